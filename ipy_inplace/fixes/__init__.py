@@ -1,0 +1,1 @@
+"""Candidate edits, and their verification on a copy."""

@@ -1,0 +1,1 @@
+"""Run the user's code again, on a copy."""

@@ -1,0 +1,1 @@
+"""The IPython side: magics, the failure handler and the history of cells."""

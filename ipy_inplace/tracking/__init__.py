@@ -1,0 +1,1 @@
+"""What happened to tensors: saves, views and writes."""
