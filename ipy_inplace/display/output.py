@@ -1,0 +1,92 @@
+"""One report's place under a cell, from the first status line to the trace table."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import uuid
+from dataclasses import replace
+from typing import Any
+
+from IPython.core.getipython import get_ipython
+
+from ipy_inplace.display.text import render_text, text_blocks
+from ipy_inplace.report import Report
+
+
+class ReportOutput:
+    """Shows a report as it grows.
+
+    Make it before a re-run starts: it keeps the stream and the publisher that it finds, so that
+    it still reaches the user while the re-run's own output is captured.
+    """
+
+    def __init__(self, widget: str, notebook: bool) -> None:
+        shell = get_ipython() if notebook else None
+        self._target = _Notebook(shell.display_pub, widget) if shell else _Terminal()
+        self._lock = threading.Lock()
+        self._report = Report()
+        self._finished = False
+
+    def progress(self, prose: str) -> None:
+        """Shows a status line until the next update. Any thread may call this."""
+        with self._lock:
+            if not self._finished:
+                self._target.show(replace(self._report, pending=prose))
+
+    def update(self, report: Report) -> None:
+        with self._lock:
+            self._report = report
+            self._target.show(report)
+
+    def finish(self, report: Report) -> None:
+        with self._lock:
+            self._finished = True
+            self._target.finish(replace(report, pending=None))
+
+
+class _Notebook:
+    def __init__(self, publisher: Any, widget: str) -> None:
+        self._publisher = publisher
+        self._widget = widget
+        self._display_id = uuid.uuid4().hex
+        self._shown = False
+
+    def show(self, report: Report, widget: str = "off") -> None:
+        from ipy_inplace.display.html import render_html
+
+        self._publisher.publish(
+            {"text/plain": render_text(report), "text/html": render_html(report, widget=widget)},
+            metadata={},
+            transient={"display_id": self._display_id},
+            update=self._shown,
+        )
+        self._shown = True
+
+    def finish(self, report: Report) -> None:
+        self.show(report, self._widget)
+        if report.events and self._widget != "off":
+            from ipy_inplace.display.widgets import widget_bundle
+
+            # A second output: in one bundle, a widget without a kernel would hide the report.
+            self._publisher.publish(widget_bundle(report, self._widget), metadata={})
+
+
+class _Terminal:
+    """Prints each part of the report once. Only the status line can be taken back."""
+
+    def __init__(self) -> None:
+        self._stream = sys.stdout
+        self._printed: set[str] = set()
+        self._status = ""
+
+    def show(self, report: Report) -> None:
+        new = [block for block in text_blocks(report) if block not in self._printed]
+        self._printed.update(new)
+        text = "\r\x1b[K" * bool(self._status) + "".join(f"{block}\n" for block in new)
+        self._status = (report.pending or "")[:79] if self._stream.isatty() else ""
+        encoding = getattr(self._stream, "encoding", None) or "utf-8"
+        self._stream.write((text + self._status).encode(encoding, "replace").decode(encoding))
+        self._stream.flush()
+
+    finish = show

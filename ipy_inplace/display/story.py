@@ -1,0 +1,209 @@
+"""What every renderer says about a finding or a fix: the lines, their order and their labels."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from ipy_inplace.report import Finding, Fix, Frame, Link, Report, Site, quoted, unit_label
+
+Role = Literal["saved", "written", "needed"]
+
+VERDICTS = {"verified": "✓ Verified", "runs": "△ Runs", "untested": "? Untested"}
+EVIDENCE = {
+    "observed": "observed as the code ran",
+    "reproduced": "reproduced in a re-run on a copy",
+    "graph": "read from the failed graph alone",
+}
+_LABELS = {
+    "saved": ("Saved", "Written"),
+    "silent": ("Saved", "Written"),
+    "twice": ("Saved", "Freed"),
+    "inference": ("Made", "Used"),
+}
+_MOST_SIDE_LINES = 3
+
+
+@dataclass(frozen=True)
+class Line:
+    frame: Frame
+    note: str = ""
+    """Prose."""
+    main: bool = False
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The save, the write or the need, with the lines that lead to it."""
+
+    role: Role
+    label: str
+    site: Site | None
+    lines: tuple[Line, ...]
+
+
+def stages(finding: Finding) -> list[Stage]:
+    """The stages in the order in which they happened. One that was not observed has no lines."""
+    first, second = _LABELS.get(finding.kind, ("Made", "Written"))
+    saved, written, needed = finding.saved, finding.written, finding.needed
+    if finding.kind not in ("saved", "silent", "twice") and _same_line(written or needed, needed):
+        written, needed = written or needed, None
+    links = [
+        link
+        for link in finding.links[:_MOST_SIDE_LINES]
+        if not (_same_line(link.site, saved) or _same_line(link.site, written))
+    ]
+    write_links = [link for link in links if _uses(written, link) and not _uses(saved, link)]
+    save_links = [link for link in links if link not in write_links]
+    also = [Line(site, "also saves it") for site in finding.also_saved[:_MOST_SIDE_LINES]]
+    result = [
+        _stage("saved", first, saved, _save_note(finding), _way(save_links, saved, written), also),
+        _stage("written", second, written, _write_note(finding), _way(write_links, written, saved)),
+    ]
+    if needed:
+        call = finding.backward
+        start = [Line(call, "starts backward")] if call and not _same_line(call, needed) else []
+        result.append(_stage("needed", "Needed", needed, _need_note(finding), start))
+    return result
+
+
+def remarks(finding: Finding) -> list[str]:
+    """Prose that follows the lines."""
+    result = []
+    if finding.wrong_gradients:
+        listed = [
+            quoted(wrong.name)
+            + (
+                ""
+                if wrong.relative_error is None
+                else f" (off by {_percent(wrong.relative_error)})"
+            )
+            for wrong in finding.wrong_gradients[:6]
+        ]
+        if rest := len(finding.wrong_gradients) - len(listed):
+            listed.append(f"{rest} more")
+        result.append(f"Wrong gradients: {_listing(listed)}.")
+    if finding.unknown:
+        result.append(finding.unknown)
+    return result
+
+
+def repeats(finding: Finding) -> str:
+    return f"{finding.count:,} saves are affected" if finding.count > 1 else ""
+
+
+def captioned_findings(report: Report) -> list[tuple[str, Finding]]:
+    """Every finding and hazard, each with the words that introduce it. The first one leads."""
+    rank = "" if report.rank is None else f"Rank {report.rank}"
+    captioned = [
+        ("Further finding" if finding.latent else "Also", finding) for finding in report.findings
+    ]
+    captioned += [("Hazard", hazard) for hazard in report.hazards]
+    if captioned:
+        caption, lead = captioned[0]
+        captioned[0] = (", ".join(filter(None, [rank, "" if report.findings else caption])), lead)
+    return captioned
+
+
+def next_step(fix: Fix, number: int) -> str:
+    """Prose: how to take the fix over."""
+    command = quoted("%inplace fix" if number == 1 else f"%inplace fix {number}")
+    handed = "diff" if all(edit.cell is None for edit in fix.edits) else "patched code"
+    sentence = f"Make the edit, or run {command} to get the {handed}."
+    cells = [unit_label(cell, None) for cell in fix.rerun]
+    return f"{sentence} Then re-run {_listing(cells)}." if cells else sentence
+
+
+def excerpt(parts: tuple[str, str, str]) -> tuple[str, str, str]:
+    """Code before, within and after a span, cut down so that a huge statement stays readable."""
+    before, within, after = (part.replace("\r", "") for part in parts)
+    lines = within.split("\n")
+    if len(lines) > 7:
+        within = "\n".join([*lines[:4], "…", *lines[-2:]])
+    return (
+        before if len(before) <= 160 else f"…{before[-160:]}",
+        within if len(within) <= 600 else f"{within[:400]}…{within[-200:]}",
+        after if len(after) <= 160 else f"{after[:160]}…",
+    )
+
+
+def _stage(
+    role: Role,
+    label: str,
+    site: Site | None,
+    note: str,
+    before: Sequence[Line],
+    after: Sequence[Line] = (),
+) -> Stage:
+    main = [Line(site, note, main=True)] if site else []
+    return Stage(role, label, site, (*before, *main, *after) if site else ())
+
+
+def _way(links: list[Link], site: Site | None, other: Site | None) -> list[Line]:
+    """The views that lead to `site`, and the call at which its stack parts from the other's."""
+    lines = [
+        Line(link.site, f"{quoted(link.name) if link.name else 'it'} shares the memory")
+        for link in links
+    ]
+    if site is None:
+        return lines
+    own = [frame for frame in site.stack if not frame.library]
+    shared = {_place(frame) for frame in other.stack} if other else set()
+    for caller in own[:-1]:
+        if _place(caller) not in shared and not _same_line(caller, site):
+            callee = quoted(site.function) if site.function else "the next line"
+            lines = [line for line in lines if not _same_line(line.frame, caller)]
+            return [*lines, Line(caller, f"leads to {callee}")]
+    return lines
+
+
+def _save_note(finding: Finding) -> str:
+    if finding.kind not in ("saved", "silent") or finding.saved_version is None:
+        return ""
+    return f"saves it at version {finding.saved_version}"
+
+
+def _write_note(finding: Finding) -> str:
+    if finding.kind == "twice":
+        return "frees the saved tensors"
+    parts = [quoted(finding.write_operation)] if finding.write_operation else []
+    saved, found = finding.saved_version, finding.found_version
+    if saved is not None and found is not None:
+        steps = {0: "version unchanged", 1: f"version {saved} → {found}"}
+        parts.append(steps.get(found - saved, f"first write after version {saved}"))
+    return ", ".join(parts)
+
+
+def _need_note(finding: Finding) -> str:
+    node = quoted(finding.node) if finding.node else "backward"
+    if finding.kind == "silent":
+        return f"{node} reads the changed values"
+    if finding.kind == "twice":
+        return f"{node} needs them again"
+    if finding.saved_version is None or finding.found_version is None:
+        return f"{node} needs it" if finding.kind == "saved" else "raises here"
+    return f"{node} expected {finding.saved_version}, found {finding.found_version}"
+
+
+def _uses(site: Site | None, link: Link) -> bool:
+    return bool(
+        site and link.name and re.search(rf"(?<!\w){re.escape(link.name)}(?!\w)", site.code)
+    )
+
+
+def _place(frame: Frame) -> tuple[int | None, str | None, int]:
+    return frame.cell, frame.file, frame.line
+
+
+def _same_line(first: Frame | None, second: Frame | None) -> bool:
+    return first is not None and second is not None and _place(first) == _place(second)
+
+
+def _percent(ratio: float) -> str:
+    return f"{ratio:,.0%}" if ratio >= 0.1 else f"{100 * ratio:.2g}%"
+
+
+def _listing(items: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))

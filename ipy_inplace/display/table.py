@@ -1,0 +1,69 @@
+"""The trace as rows."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ipy_inplace.report import Event, Report
+
+if TYPE_CHECKING:
+    import pandas
+
+COLUMN_TYPES = {
+    "step": "int64",
+    "cell": "Int64",
+    "line": "Int64",
+    "event": "object",
+    "operation": "object",
+    "tensor": "object",
+    "version_before": "Int64",
+    "version_after": "Int64",
+    "code": "object",
+    "file": "object",
+}
+
+
+def to_frame(report: Report) -> pandas.DataFrame:
+    """One row per event. What was not observed is missing, and whole numbers stay whole."""
+    import pandas
+
+    def column(name: str) -> list[object]:
+        if name in Event._fields:
+            return [getattr(event, name) for event in report.events]
+        return [getattr(event.site, name, None) for event in report.events]
+
+    return pandas.DataFrame(
+        {name: pandas.Series(column(name), dtype=dtype) for name, dtype in COLUMN_TYPES.items()}
+    )
+
+
+def guilty_storage(report: Report) -> int | None:
+    """The storage that the report leads with, if the trace has any row of it."""
+    for finding in (*report.findings, *report.hazards)[:1]:
+        storage = finding.storage
+        if storage is not None and any(event.storage == storage for event in report.events):
+            return storage
+    return None
+
+
+def history(report: Report, storage: int | None) -> list[Event]:
+    """What happened to one tensor and its views; with None, the whole trace."""
+    return [event for event in report.events if storage is None or event.storage == storage]
+
+
+def telling_rows(events: list[Event], limit: int) -> list[Event]:
+    """At most `limit` consecutive events, ending at the last conflict or else at the end."""
+    end = next((n for n in range(len(events), 0, -1) if events[n - 1].conflict), len(events))
+    start = max(end - limit, 0)
+    return events[start : start + limit]
+
+
+def version_change(event: Event) -> str:
+    """`7`, or `7 → 8`."""
+    versions = (event.version_before, event.version_after)
+    return " → ".join(dict.fromkeys(str(version) for version in versions if version is not None))
+
+
+def dropped_notice(report: Report) -> str:
+    count = report.dropped_events
+    return f"{count:,} more events were dropped to keep the trace small." if count else ""
