@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from ipy_inplace.display import story
 from ipy_inplace.display.diff import changed_lines
-from ipy_inplace.display.text import MOST_FINDINGS, stage_lines
+from ipy_inplace.display.text import MOST_CHANGED_LINES, MOST_FINDINGS, stage_lines
 from ipy_inplace.report import Finding, Fix, Report, prose_parts, quoted
 
 
@@ -32,9 +32,12 @@ def _finding(caption: str, finding: Finding) -> Iterator[str]:
 def _fix(number: int, fix: Fix) -> Iterator[str]:
     yield f"**Fix {number}:** {_prose(fix.title)}"
     lines = []
-    for change in (change for edit in fix.edits for change in changed_lines(edit)):
+    changes = [change for edit in fix.edits for change in changed_lines(edit)]
+    for change in changes[:MOST_CHANGED_LINES]:
         lines += [f"@@ {change.label} @@"] * bool(change.label)
         lines.append(f"{change.sign} {''.join(story.excerpt(change.split()))}")
+    if rest := changes[MOST_CHANGED_LINES:]:
+        lines.append(f"… and {len(rest)} more lines")
     yield _fenced("diff", lines)
     yield f"**{story.VERDICTS[fix.verdict]}:** {_prose(fix.check)}"
     yield _prose(fix.changes or "")

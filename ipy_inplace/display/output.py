@@ -66,10 +66,11 @@ class _Notebook:
     def finish(self, report: Report) -> None:
         self.show(report, self._widget)
         if report.events and self._widget != "off":
-            from ipy_inplace.display.widgets import widget_bundle
+            from ipy_inplace.display.widgets import widget_output
 
             # A second output: in one bundle, a widget without a kernel would hide the report.
-            self._publisher.publish(widget_bundle(report, self._widget), metadata={})
+            data, metadata = widget_output(report, self._widget)
+            self._publisher.publish(data, metadata=metadata)
 
 
 class _Terminal:

@@ -46,6 +46,16 @@ def guilty_storage(report: Report) -> int | None:
     return None
 
 
+def suspects(report: Report) -> list[tuple[str, int]]:
+    """A label for each storage that a finding or hazard is about, the leading one first."""
+    labels: dict[int, str] = {}
+    for finding in (*report.findings, *report.hazards)[:20]:
+        if finding.storage is not None:
+            name = finding.tensor.name or "The saved tensor"
+            labels.setdefault(finding.storage, f"{name[:60]} and its views")
+    return [(label, storage) for storage, label in labels.items()]
+
+
 def history(report: Report, storage: int | None) -> list[Event]:
     """What happened to one tensor and its views; with None, the whole trace."""
     return [event for event in report.events if storage is None or event.storage == storage]

@@ -11,7 +11,7 @@ from ipy_inplace.report import Finding, Fix, Report, prose_parts, quoted
 
 WIDTH = 100
 MOST_FINDINGS = 10
-_MOST_CHANGED_LINES = 40
+MOST_CHANGED_LINES = 40
 # A space that `textwrap` does not break at, and that no source holds.
 _GLUE = "\0"
 
@@ -95,10 +95,10 @@ def _fix(fix: Fix) -> str:
     changes = [change for edit in fix.edits for change in changed_lines(edit)]
     width = max((len(change.label) for change in changes), default=0)
     lines = [wrap(f"Fix: {fix.title}")]
-    for change in changes[:_MOST_CHANGED_LINES]:
+    for change in changes[:MOST_CHANGED_LINES]:
         code = "".join(story.excerpt(change.split()))
         lines.append(f"  {change.label:<{width}}  {change.sign} {code}".rstrip())
-    if rest := changes[_MOST_CHANGED_LINES:]:
+    if rest := changes[MOST_CHANGED_LINES:]:
         lines.append(f"  … and {len(rest)} more lines")
     prose = (f"{story.VERDICTS[fix.verdict]}: {fix.check}", fix.changes, story.next_step(fix, 1))
     return "\n".join([*lines, *(wrap(sentence, "  ") for sentence in prose if sentence)])

@@ -2,11 +2,49 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections import deque
+from typing import Any, Protocol
 
 from ipy_inplace.display.html import render_static_trace, static_rows
 from ipy_inplace.report import Report
 
+WHOLE_TRACES = 5
+"""The latest tables keep their whole trace in the kernel, and older ones a few rows."""
+OPEN_TABLES = 200
+"""ipywidgets holds every widget until it is closed, even if no output shows it any more."""
 
-def widget_bundle(report: Report, kind: str) -> dict[str, Any]:
-    return {"text/plain": static_rows(report)[1], "text/html": render_static_trace(report)}
+
+class Table(Protocol):
+    def bundle(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The data and metadata of the output that shows the widget."""
+
+    def release(self) -> None:
+        """Lets go of the whole trace."""
+
+    def close(self) -> None: ...
+
+
+_tables: deque[Table] = deque()
+
+
+def widget_output(report: Report, kind: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The data and metadata of a new table, with plain rows for viewers that run no widget."""
+    table = _new_table(report, kind)
+    _tables.append(table)
+    if len(_tables) > WHOLE_TRACES:
+        _tables[-WHOLE_TRACES - 1].release()
+    if len(_tables) > OPEN_TABLES:
+        _tables.popleft().close()
+    data, metadata = table.bundle()
+    plain = {"text/plain": static_rows(report)[1], "text/html": render_static_trace(report)}
+    return data | plain, metadata
+
+
+def _new_table(report: Report, kind: str) -> Table:
+    if kind == "basic":
+        from ipy_inplace.display.basic import BasicTable
+
+        return BasicTable(report)
+    from ipy_inplace.display.rich import RichTable
+
+    return RichTable(report)
