@@ -15,7 +15,7 @@ from ipy_inplace.display.highlight import highlight
 from ipy_inplace.display.timeline import timeline
 from ipy_inplace.report import Edit, Event, Report, prose_parts, unit_label
 
-STATIC_ROWS = 12
+_STATIC_ROWS = 8
 """Rows of the trace that are kept as plain HTML, for where no widget runs."""
 _MOST_BYTES = 70_000
 """The report's share of the 200 kB that it may add to a saved notebook."""
@@ -52,11 +52,11 @@ def render_static_trace(report: Report) -> str:
     return render_rows(*static_rows(report))
 
 
-def static_rows(report: Report, most: int = STATIC_ROWS) -> tuple[list[Event], str]:
+def static_rows(report: Report) -> tuple[list[Event], str]:
     """The rows that tell the most, and prose that says which they are."""
     storage = table.guilty_storage(report)
     events = table.history(report, storage)
-    rows = table.telling_rows(events, most)
+    rows = table.telling_rows(events, _STATIC_ROWS)
     subject = "Trace" if storage is None else "Trace of the tensor and its views"
     count = f"{len(rows)} of {len(events):,}" if len(rows) < len(events) else str(len(rows))
     return rows, f"{subject}: {count} event{'s' * (len(events) != 1)}"

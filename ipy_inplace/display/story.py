@@ -153,7 +153,7 @@ def _way(links: list[Link], site: Site | None, other: Site | None) -> list[Line]
     shared = {_place(frame) for frame in other.stack} if other else set()
     for caller in own[:-1]:
         if _place(caller) not in shared and not _same_line(caller, site):
-            callee = quoted(site.function) if site.function else "the next line"
+            callee = quoted(f"{site.function}()") if site.function else "the next line"
             lines = [line for line in lines if not _same_line(line.frame, caller)]
             return [*lines, Line(caller, f"leads to {callee}")]
     return lines

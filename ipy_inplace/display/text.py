@@ -24,7 +24,8 @@ def text_blocks(report: Report) -> list[str]:
     """The report in pieces that stand alone, so that a terminal can print just the new ones."""
     captioned = story.captioned_findings(report)
     if not captioned:
-        return [wrap(prose) for prose in (report.all_clear, report.advice, *report.notes) if prose]
+        asides = map(wrap, (report.advice or "", *report.notes))
+        return list(filter(None, [report.all_clear, *asides]))
     lead, *others = (_finding(*item) for item in captioned[:MOST_FINDINGS])
     blocks = [lead]
     if report.fixes:

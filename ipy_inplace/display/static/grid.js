@@ -140,7 +140,7 @@ function eventCells(row) {
   const times = row.repeats && element("small", {}, ` ×${row.repeats.length.toLocaleString("en")}`);
   const symbol = element("span", { class: "ipi-symbol" }, SYMBOLS[row.event] ?? "");
   return [
-    gridCell(null, String(row.step)),
+    gridCell(row.step, String(row.step)),
     gridCell(site.file ? `${site.file}:${site.line}` : null, site.label),
     gridCell(row.conflict && "Part of a conflict", symbol, row.event, row.conflict && " !", times),
     gridCell(row.operation, row.operation),

@@ -55,9 +55,8 @@ export function filtered(events, { tensor, unit, kind, text }) {
   }
   const words = text.toLowerCase().split(/\s+/).filter(Boolean);
   const hasWords = (event) => {
-    event.searched ??= [event.site.label, event.event, event.operation, event.tensor, event.site.code]
-      .join(" ")
-      .toLowerCase();
+    const { site, operation, tensor } = event;
+    event.searched ??= `${site.label} ${event.event} ${operation} ${tensor} ${site.code}`.toLowerCase();
     return words.every((word) => event.searched.includes(word));
   };
   return events.filter(

@@ -11,7 +11,7 @@ const copyBySelection = () => {
   say(document.execCommand("copy") ? "Copied" : "Copy failed");
   area.remove();
 };
-(navigator.clipboard?.writeText(this.dataset.text) ?? Promise.reject()).then(
+(navigator.clipboard?.writeText?.(this.dataset.text) ?? Promise.reject()).then(
   () => say("Copied"),
   copyBySelection,
 );
