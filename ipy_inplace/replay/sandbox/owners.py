@@ -1,0 +1,75 @@
+"""Which modules, classes and functions are the user's own."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import sys
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from ipy_inplace.source.ownership import is_library
+
+HEAP_TYPE = 1 << 9
+_IMMUTABLE_TYPE = 1 << 8
+_GLOBAL_ACCESS = {"LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME"}
+
+
+def module_globals(module: ModuleType) -> dict[str, Any]:
+    """`vars(module)`, without waking a lazy module."""
+    return object.__getattribute__(module, "__dict__")
+
+
+def is_users_globals(scope: dict[str, Any]) -> bool:
+    file, name = scope.get("__file__"), scope.get("__name__")
+    if name == "__main__":
+        return True
+    if isinstance(file, str):
+        # torch.ops and torch.classes give a file name that is not a path.
+        return file.endswith(".py") and not is_library(file) and not str(name).startswith("torch.")
+    spec = scope.get("__spec__")
+    folders = getattr(spec, "submodule_search_locations", None)
+    if folders:  # a package without __init__.py
+        return not any(map(is_library, folders))
+    return spec is None and name not in sys.modules
+
+
+def is_users_module(module: object) -> bool:
+    return issubclass(type(module), ModuleType) and is_users_globals(module_globals(module))  # type: ignore[arg-type]
+
+
+def is_users_class(cls: type) -> bool:
+    if cls.__flags__ & _IMMUTABLE_TYPE or not cls.__flags__ & HEAP_TYPE:
+        return False
+    name = vars(cls).get("__module__")
+    if name == "__main__" or (isinstance(name, str) and is_users_module(sys.modules.get(name))):
+        return True
+    # Code run by `exec` names no module. A library's generated methods name no file.
+    return any(
+        is_users_function(value) and is_users_globals(value.__globals__)
+        for value in vars(cls).values()
+    ) and (name == "builtins" or name not in sys.modules)
+
+
+def is_users_function(value: object) -> bool:
+    return type(value) is FunctionType and not is_library(value.__code__.co_filename)
+
+
+def is_users(value: Any) -> bool:
+    """Whether calling or using `value` runs the user's own code."""
+    kind = type(value)
+    if kind is MethodType:
+        return is_users(value.__func__) or is_users(value.__self__)
+    if kind is functools.partial:
+        return is_users(value.func)
+    if kind is FunctionType:
+        return is_users_function(value) or is_users(vars(value).get("__wrapped__"))
+    return is_users_class(value if issubclass(kind, type) else kind)
+
+
+@functools.lru_cache(maxsize=2048)
+def mentioned_globals(code: CodeType) -> frozenset[str]:
+    """The global names and the imports in `code` and in the code nested in it."""
+    names = {step.argval for step in dis.get_instructions(code) if step.opname in _GLOBAL_ACCESS}
+    nested = (mentioned_globals(const) for const in code.co_consts if isinstance(const, CodeType))
+    return frozenset(names.union(*nested))

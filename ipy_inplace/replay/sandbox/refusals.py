@@ -1,0 +1,151 @@
+"""Decline at effects that cannot be diverted: processes, the network, input, and stray writes."""
+
+from __future__ import annotations
+
+import _thread
+import asyncio
+import atexit
+import builtins
+import contextlib
+import functools
+import getpass
+import os
+import signal
+import socket
+import sys
+from threading import get_ident
+from typing import Any
+
+from ipy_inplace.replay.sandbox.control import Control, acting_for, members
+from ipy_inplace.replay.sandbox.overlay import WRITE_FLAGS, is_scratch
+from ipy_inplace.replay.sandbox.owners import is_users
+from ipy_inplace.report import quoted
+
+_PROCESS = "it would start another process"
+_NETWORK = "it would use the network"
+_INPUT = "it would ask for input"
+
+_REFUSED_EVENTS = {
+    **dict.fromkeys(("os.fork", "os.forkpty", "_winapi.CreateProcess", "pty.spawn"), _PROCESS),
+    **dict.fromkeys(("socket.connect", "socket.bind", "socket.sendto", "socket.sendmsg"), _NETWORK),
+    **dict.fromkeys(("socket.getaddrinfo", "socket.gethostbyname"), _NETWORK),
+    **dict.fromkeys(("builtins.input", "builtins.breakpoint", "pdb.Pdb"), _INPUT),
+    **dict.fromkeys(("os.kill", "os.killpg"), "it would send a signal to a process"),
+    "resource.setrlimit": "it would change the limits of this process",
+    "webbrowser.open": "it would open a web browser",
+}
+# The position of the command among the arguments of each event.
+_COMMAND_EVENTS = {
+    "subprocess.Popen": 1,
+    "os.system": 0,
+    "os.exec": 1,
+    "os.posix_spawn": 1,
+    "os.spawn": 2,
+    "os.startfile": 0,
+}
+# The overlay steps outside the guards, so these come only from calls that went around it.
+_FILE_EVENTS = {
+    **dict.fromkeys(("open", "os.remove", "os.rmdir", "os.mkdir", "os.truncate"), (0,)),
+    **dict.fromkeys(("os.chmod", "os.chown", "os.chflags", "os.utime", "sqlite3.connect"), (0,)),
+    **dict.fromkeys(("os.setxattr", "os.removexattr", "_winapi.CopyFile2"), (0,)),
+    **dict.fromkeys(("os.rename", "os.link", "os.symlink"), (0, 1)),
+}
+_EVENTS = frozenset({*_REFUSED_EVENTS, *_COMMAND_EVENTS, *_FILE_EVENTS})
+
+
+def refuse_outside_effects(control: Control) -> None:
+    _install_audit_hook()
+    control.refuse(builtins, "input", reason=_INPUT)
+    control.refuse(getpass, "getpass", reason=_INPUT)
+    with contextlib.suppress(AttributeError):
+        control.refuse(sys.stdin, "read", "readline", "readlines", reason=_INPUT)
+    control.refuse(os, "_exit", "abort", reason="it would end this process")
+    control.refuse(_thread, "start_new_thread", reason="it would start a thread with `_thread`")
+    control.divert(signal, "signal", lambda original, number, handler: signal.getsignal(number))
+    control.divert(signal, "alarm", lambda original, seconds: 0)
+    control.divert(signal, "setitimer", lambda original, *args: (0.0, 0.0))
+    control.divert(atexit, "register", _register_for_libraries_only)
+    control.mute(atexit, "unregister")
+    _refuse_open_sockets(control)
+    _refuse_running_loops(control)
+
+
+def refuse_new_processes(control: Control, module: Any) -> None:
+    """The `spawn` and `forkserver` methods of multiprocessing raise no audit event."""
+    control.refuse(module.BaseProcess, "start", reason=_PROCESS)
+
+
+def refuse_tls(control: Control, module: Any) -> None:
+    control.refuse(module.SSLSocket, "send", "sendall", "write", "read", reason=_NETWORK)
+
+
+@functools.cache
+def _install_audit_hook() -> None:
+    """An audit hook cannot be removed, so it waits until the first re-run."""
+    sys.addaudithook(_audit)
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if event not in _EVENTS or (control := members.get(get_ident())) is None:
+        return
+    if event in _REFUSED_EVENTS:
+        control.decline(_REFUSED_EVENTS[event])
+    if event in _COMMAND_EVENTS:
+        control.decline(f"it would run the command {_command(arguments[_COMMAND_EVENTS[event]])}")
+    if event == "open" and (isinstance(arguments[0], int) or not arguments[2] & WRITE_FLAGS):
+        return
+    for path in (arguments[position] for position in _FILE_EVENTS[event]):
+        if not isinstance(path, int) and path != ":memory:" and not is_scratch(path):
+            name = quoted(os.fsdecode(path))
+            control.decline(f"it would change {name} in a way that cannot be diverted")
+
+
+def _command(command: Any) -> str:
+    words = command if isinstance(command, (list, tuple)) else [command]
+    text = " ".join(map(os.fsdecode, words))
+    return quoted(text if len(text) <= 80 else f"{text[:79]}…")
+
+
+def _register_for_libraries_only(original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A library that the re-run imports stays imported, and needs its exit handler."""
+    is_import = sys._getframe(2).f_code.co_name == "<module>"
+    is_own = is_users(function) or not sys._getframe(2).f_globals.get("__spec__")
+    return original(function, *args, **kwargs) if is_import and not is_own else function
+
+
+def _refuse_open_sockets(control: Control) -> None:
+    """A library may hold a connection open. Only a pair made here, as asyncio does, may be used."""
+    pairs: list[socket.socket] = []
+
+    def make_pair(original: Any, *args: Any, **kwargs: Any) -> Any:
+        with acting_for(None):  # on Windows a pair is connected through the loopback interface
+            pair = original(*args, **kwargs)
+        pairs.extend(pair)
+        return pair
+
+    def use(original: Any, connection: socket.socket, *args: Any, **kwargs: Any) -> Any:
+        if connection not in pairs:
+            control.decline(_NETWORK)
+        return original(connection, *args, **kwargs)
+
+    control.divert(socket, "socketpair", make_pair)
+    for method in ("send", "sendall", "sendfile", "recv", "recv_into", "accept"):
+        control.divert(socket.socket, method, use)
+
+
+def _refuse_running_loops(control: Control) -> None:
+    """What is scheduled on the kernel's loop would run after the re-run, on the real state."""
+    loops: list[asyncio.AbstractEventLoop] = []
+
+    def make(original: Any, loop: Any, *args: Any, **kwargs: Any) -> None:
+        loops.append(loop)
+        original(loop, *args, **kwargs)
+
+    def schedule(original: Any, loop: Any, *args: Any, **kwargs: Any) -> Any:
+        if loop not in loops:
+            control.decline("it would schedule work on an event loop that outlives it")
+        return original(loop, *args, **kwargs)
+
+    control.divert(asyncio.BaseEventLoop, "__init__", make)
+    for method in ("call_soon", "call_soon_threadsafe", "call_at"):
+        control.divert(asyncio.BaseEventLoop, method, schedule)

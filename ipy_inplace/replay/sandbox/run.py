@@ -1,0 +1,250 @@
+"""Copy, swap, run, restore."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from types import FunctionType, MappingProxyType
+from typing import Any, Generic, NoReturn, TypeVar
+
+import torch
+
+from ipy_inplace.replay.sandbox import finalizers, torch_state, trackers
+from ipy_inplace.replay.sandbox.capacity import in_units
+from ipy_inplace.replay.sandbox.control import Control, acting_for, current
+from ipy_inplace.replay.sandbox.files import Files
+from ipy_inplace.replay.sandbox.journal import Journal
+from ipy_inplace.replay.sandbox.libraries import Libraries
+from ipy_inplace.replay.sandbox.memory import Memory, Written
+from ipy_inplace.replay.sandbox.monkeypatches import keep_libraries
+from ipy_inplace.replay.sandbox.muting import mute_output
+from ipy_inplace.replay.sandbox.outcomes import Declined, Restart
+from ipy_inplace.replay.sandbox.owners import is_users_module, module_globals
+from ipy_inplace.replay.sandbox.refusals import refuse_outside_effects
+from ipy_inplace.replay.sandbox.scopes import Missed, Swap
+from ipy_inplace.replay.sandbox.settings import keep_settings
+from ipy_inplace.replay.sandbox.shared_data import SharedData
+from ipy_inplace.replay.sandbox.threads import Threads
+from ipy_inplace.replay.sandbox.unwinding import Abort
+
+T = TypeVar("T")
+
+_NOTHING: Mapping[str, object] = MappingProxyType({})
+
+
+class Stage:
+    """What a job can do while the namespace holds copies."""
+
+    def __init__(self, control: Control, swaps: Journal, files: Files) -> None:
+        self.extras: dict[str, object] = {}
+        """The copies of the `extras`."""
+        self.functions: list[FunctionType] = []
+        """Every function of the user's own code that the copy reached."""
+        self.notes: list[str] = control.notes
+        """Sentences for the report, on what was diverted."""
+        self._control = control
+        self._swaps = swaps
+        self._files = files
+        self._shared: SharedData | None = None
+        self._files_note: str | None = None
+
+    def attempt(self, code: Callable[[], object]) -> BaseException | None:
+        """Run user code under the deadline, and return what it raised.
+
+        A refusal, the deadline and an interrupt are not returned: they end `run_on_copy`.
+        """
+        error = self._control.attempt(code)
+        if self._shared:
+            self._shared.check_error(error)
+        if self._files_note in self.notes:
+            self.notes.remove(self._files_note)
+        self._files_note = self._files.summary()
+        if self._files_note:
+            self.notes.append(self._files_note)
+        return error
+
+    def stop(self) -> NoReturn:
+        """End the current `attempt`, from inside it. That then returns None."""
+        self._control.stop()
+
+    def set(self, target: object, attribute: str, value: object) -> None:
+        """`setattr`, undone with everything else."""
+        self._swaps.set(target, attribute, value)
+
+
+def run_on_copy(
+    job: Callable[[Stage], T],
+    *,
+    namespace: dict[str, Any],
+    names: Collection[str],
+    bindings: Mapping[str, object] = _NOTHING,
+    extras: Mapping[str, object] = _NOTHING,
+    seconds: float,
+    on_progress: Callable[[float], None] | None = None,
+) -> T:
+    """Call `job` while `namespace` holds copies and outside effects are contained.
+
+    `names` are the globals that the code to be run mentions, `bindings` override their values,
+    and `extras` are copied along with them. `job` is called again from the start if more has to
+    be copied. `on_progress` is called on another thread. Raises `Declined` or `OutOfTime`.
+    """
+    if current() is not None:
+        raise Declined("another re-run is in progress")
+    request = _Request(job, namespace, names, bindings, extras)
+    started = time.monotonic()
+    while True:
+        try:
+            return _Pass(request, Control(started, seconds)).run(on_progress)
+        except Restart as restart:
+            restart.widen()
+
+
+@dataclass
+class _Request(Generic[T]):
+    job: Callable[[Stage], T]
+    namespace: dict[str, Any]
+    names: Collection[str]
+    bindings: Mapping[str, object]
+    extras: Mapping[str, object]
+    missed: Missed = field(default_factory=Missed)
+    written: Written = field(default_factory=Written)
+
+
+class _Pass(Generic[T]):
+    def __init__(self, request: _Request[T], control: Control) -> None:
+        self._request = request
+        self._control = control
+        self._swaps = Journal()
+        self._files = Files(control)
+        self._libraries = Libraries(control, self._files)
+        self._threads = Threads(control)
+        self._stage = Stage(control, self._swaps, self._files)
+
+    def run(self, on_progress: Callable[[float], None] | None) -> T:
+        control = self._control
+        failure: BaseException | None = None
+        with control.watching(on_progress):
+            try:
+                try:
+                    result = self._guard_and_run()
+                finally:
+                    control.interruptible = False
+            except Abort:
+                pass
+            except BaseException as error:
+                failure = error
+            failure = control.ending or failure
+            errors = self._restore(failure)
+        if isinstance(control.ending, KeyboardInterrupt):  # it came while restoring
+            failure = control.ending
+        control.ending = None
+        try:
+            if failure or errors:
+                raise failure or errors[0]
+            return result
+        finally:
+            del failure, errors  # the traceback holds this frame
+
+    def _guard_and_run(self) -> T:
+        control = self._control
+        keep_settings(control.journal)
+        finalizers.track_new_objects(control.journal)
+        mute_output(control)
+        refuse_outside_effects(control)
+        self._files.install()
+        self._threads.install()
+        self._libraries.install()
+        # On this thread, backward's hooks stay under the guards on any device.
+        with acting_for(control), torch.autograd.set_multithreading_enabled(False):
+            guard = self._swap_in_copies()
+            control.interruptible = True
+            if control.ending:
+                raise Abort
+            self._swaps.on_undo(torch_state.restore_modes, torch_state.modes())
+            guard.__enter__()
+            return self._request.job(self._stage)
+
+    def _swap_in_copies(self) -> contextlib.AbstractContextManager[Any]:
+        control, request, stage = self._control, self._request, self._stage
+        with warnings.catch_warnings(action="ignore"), torch_state.plain_torch():
+            swap = self._copy(Memory())
+            if layout := swap.copier.memory.revised_layout(request.written):
+                del swap
+                stage.extras = {}
+                gc.collect()
+                swap = self._copy(Memory(layout))
+        stage.functions = swap.functions
+        keep_libraries(self._swaps, swap.libraries, swap.words)
+        swap.apply(self._swaps)
+        self._swaps.on_undo(swap.copier.memo.clear)  # until then, weak references stay alive
+        self._watch_imports(swap.whole_modules)
+        memory = swap.copier.memory
+        if memory.shared:
+            size = in_units(sum(block.size for block in memory.shared))
+            control.note(f"{size} of data was shared with the re-run, protected against writes.")
+            stage._shared = SharedData(control, memory, request.written)
+            stage._shared.install()
+            self._threads.guard = stage._shared.guard
+        return self._threads.guard()
+
+    def _copy(self, memory: Memory) -> Swap:
+        request = self._request
+        swap = Swap(self._control, memory, request.missed, trackers.RULES)
+        self._stage.extras = swap.prepare(
+            request.namespace, request.names, request.bindings, request.extras
+        )
+        return swap
+
+    def _watch_imports(self, swapped: set[int]) -> None:
+        """An import can reach one of the user's modules that no variable leads to."""
+        control, request, known = self._control, self._request, set(sys.modules)
+
+        def on_import(name: str) -> None:
+            module = sys.modules.get(name)
+            if name not in known or name == "__main__" or id(module) in swapped:
+                return
+            if module and is_users_module(module):
+                if module_globals(module) is not request.namespace:
+                    control.end(Restart(lambda: request.missed.modules.append(module)))
+            else:
+                known.discard(name)
+
+        self._libraries.on_import = on_import
+
+    def _restore(self, failure: BaseException | None) -> list[Exception]:
+        control, stage = self._control, self._stage
+        steps = Journal()  # runs them in reverse, each whatever became of the one before
+        steps.on_undo(self._collect)
+        steps.on_undo(lambda: errors.extend(self._swaps.undo()))
+        steps.on_undo(self._finalize, failure)
+        steps.on_undo(self._threads.end)
+        errors: list[Exception] = []
+        stage.extras, stage.functions, stage._shared = {}, [], None
+        try:
+            errors += steps.undo()
+        finally:
+            errors += control.journal.undo()
+            control.replacements.clear()
+        return errors
+
+    def _finalize(self, failure: BaseException | None) -> None:
+        control = self._control
+        with acting_for(control):
+            if paused := finalizers.disarm_new_objects():
+                if not isinstance(control.ending, KeyboardInterrupt):
+                    control.ending, control.deadline = None, time.monotonic() + 1
+                control.run_guarded(lambda: finalizers.close_generators(paused))
+            if failure is not None:
+                traceback.clear_frames(failure.__traceback__)
+
+    def _collect(self) -> None:
+        self._threads.guard = contextlib.nullcontext
+        self._libraries.on_import = lambda name: None
+        with acting_for(self._control):
+            gc.collect()

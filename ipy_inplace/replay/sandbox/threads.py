@@ -1,0 +1,117 @@
+"""The threads that a re-run starts: guarded like it, and ended with it."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from typing import Any
+
+from ipy_inplace.replay.sandbox import unwinding
+from ipy_inplace.replay.sandbox.control import Control, acting_for
+
+_JOIN_SECONDS = 2.0
+
+
+class Threads:
+    def __init__(self, control: Control) -> None:
+        self.guard: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
+        """Entered on each new thread, since torch's modes belong to one thread."""
+        self._control = control
+        self._main = threading.get_ident()
+        self._threads: list[threading.Thread] = []
+        self._running: set[int] = set()
+        self._executors: dict[ThreadPoolExecutor, ThreadPoolExecutor] = {}
+        self._waiting: dict[int, threading.Condition] = {}
+        self._lock = threading.Lock()
+        self._ended = threading.Event()
+
+    def install(self) -> None:
+        self._control.divert(threading.Thread, "start", self._start)
+        self._control.divert(threading.Condition, "wait", self._wait)
+        self._control.divert(ThreadPoolExecutor, "submit", self._submit)
+        self._control.divert(time, "sleep", self._sleep)
+
+    def end(self) -> None:
+        with self._lock:
+            for ident in self._running:
+                unwinding.doomed[ident] = True
+                unwinding.abort_thread(ident)
+            self._ended.set()
+        for executor in self._executors.values():
+            executor.shutdown(wait=False, cancel_futures=True)
+        deadline = time.monotonic() + _JOIN_SECONDS
+        for thread in self._threads:
+            while thread.is_alive() and time.monotonic() < deadline:
+                self._wake_waiters()
+                thread.join(0.02)
+        with self._lock:
+            # These are blocked in native code. When it returns, they run no line of the user's.
+            for ident in self._running:
+                unwinding.doomed[ident] = False
+                unwinding.abort_thread(ident)
+        self._threads.clear()
+        self._executors.clear()
+
+    def _wake_waiters(self) -> None:
+        for condition in list(self._waiting.values()):
+            if condition.acquire(timeout=0.02):
+                condition.notify_all()
+                condition.release()
+
+    def _start(self, original: Any, thread: threading.Thread) -> None:
+        run = thread.run
+
+        def run_as_member() -> None:
+            with acting_for(self._control), contextlib.suppress(BaseException):
+                try:
+                    with self._lock:
+                        if self._ended.is_set():
+                            return
+                        self._running.add(threading.get_ident())
+                    with self.guard():
+                        unwinding.enter(run)
+                finally:
+                    self._leave()
+
+        if thread.ident is None:
+            thread.daemon = True  # one that never wakes must not keep the process alive
+            thread.run = run_as_member  # type: ignore[method-assign]
+            self._threads.append(thread)
+        original(thread)
+
+    def _leave(self) -> None:
+        ident = threading.get_ident()
+        while ident in self._running:
+            with contextlib.suppress(unwinding.Abort), self._lock:
+                self._running.discard(ident)
+        unwinding.doomed.pop(ident, None)
+
+    def _wait(self, original: Any, condition: threading.Condition, timeout: Any = None) -> Any:
+        ident = threading.get_ident()
+        try:
+            self._waiting[ident] = condition
+            return original(condition, timeout)
+        finally:
+            self._waiting.pop(ident, None)
+
+    def _sleep(self, original: Any, seconds: float) -> None:
+        if threading.get_ident() != self._main:
+            self._ended.wait(seconds)
+            return
+        # In slices, because without signals nothing else would wake it at the deadline.
+        until = time.monotonic() + seconds
+        original(min(seconds, 0.1))
+        while (left := until - time.monotonic()) > 0:
+            original(min(left, 0.1))
+
+    def _submit(self, original: Any, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if executor not in self._executors:
+            # A library's long-lived pool has threads outside the guards.
+            is_older = bool(executor._threads)
+            own = ThreadPoolExecutor(executor._max_workers) if is_older else executor
+            self._executors[executor] = own
+        return original(self._executors[executor], *args, **kwargs)
