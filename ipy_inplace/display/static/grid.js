@@ -2,7 +2,6 @@
 import { SYMBOLS, counted, element, markedCode } from "./dom.js";
 import { SORT_KEYS, versionText } from "./trace.js";
 
-const ROW_HEIGHT = 24;
 const ROWS_IN_VIEW = 12;
 const SPARE_ROWS = 10;
 const KEY_STEPS = {
@@ -13,6 +12,8 @@ const KEY_STEPS = {
   End: Infinity,
   Home: -Infinity,
 };
+
+const rowsHigh = (count) => `calc(${count} * var(--row-height))`;
 
 export class Grid {
   rows = [];
@@ -35,7 +36,7 @@ export class Grid {
       { class: "ipi-scroller", role: "rowgroup", tabindex: -1, onscroll: () => this.draw() },
       this.body,
     );
-    this.scroller.style.maxHeight = `${ROWS_IN_VIEW * ROW_HEIGHT}px`;
+    this.scroller.style.maxHeight = rowsHigh(ROWS_IN_VIEW);
     this.node = element(
       "div",
       {
@@ -60,19 +61,24 @@ export class Grid {
       header.setAttribute("aria-sort", header.textContent === column ? order : "none");
     }
     this.node.setAttribute("aria-rowcount", rows.length + 1);
-    this.body.style.height = `${Math.max(rows.length, 1) * ROW_HEIGHT}px`;
+    this.body.style.height = rowsHigh(Math.max(rows.length, 1));
     this.draw();
   }
 
+  /** In pixels. It depends on the width, and a detached node has no style. */
+  get rowHeight() {
+    return parseFloat(getComputedStyle(this.node).getPropertyValue("--row-height")) || 1;
+  }
+
   scrollTo(index) {
-    const top = index * ROW_HEIGHT;
-    const lowest = top - (ROWS_IN_VIEW - 1) * ROW_HEIGHT;
+    const top = index * this.rowHeight;
+    const lowest = top - (ROWS_IN_VIEW - 1) * this.rowHeight;
     this.scroller.scrollTop = Math.min(top, Math.max(this.scroller.scrollTop, lowest));
     this.draw();
   }
 
   draw() {
-    const first = Math.max(Math.floor(this.scroller.scrollTop / ROW_HEIGHT) - SPARE_ROWS, 0);
+    const first = Math.max(Math.floor(this.scroller.scrollTop / this.rowHeight) - SPARE_ROWS, 0);
     const inView = this.rows.slice(first, first + ROWS_IN_VIEW + 2 * SPARE_ROWS);
     const nodes = inView.map((row, offset) => this.rowNode(row, first + offset));
     if (!nodes.length) nodes.push(element("div", { class: "ipi-muted" }, "No event matches."));
@@ -100,7 +106,7 @@ export class Grid {
       },
       row.heading ? headingCell(row.heading) : eventCells(row),
     );
-    Object.assign(node.style, { top: `${index * ROW_HEIGHT}px`, height: `${ROW_HEIGHT}px` });
+    node.style.top = rowsHigh(index);
     return node;
   }
 
