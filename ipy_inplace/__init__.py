@@ -1,1 +1,37 @@
-"""Name the line behind PyTorch's in-place autograd error, and check a fix."""
+"""Name the line behind PyTorch's in-place autograd error, and check a fix.
+
+In IPython, `%load_ext ipy_inplace`. Elsewhere, `with ipy_inplace.watch():`, or
+`python -m ipy_inplace train.py`. Importing this package imports neither torch nor IPython.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ipy_inplace.latest import last_report
+from ipy_inplace.live import Watch, watch
+from ipy_inplace.report import Report
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+__all__ = [
+    "Report",
+    "Watch",
+    "last_report",
+    "load_ipython_extension",
+    "unload_ipython_extension",
+    "watch",
+]
+
+
+def load_ipython_extension(shell: InteractiveShell) -> None:
+    from ipy_inplace.shell.extension import load
+
+    load(shell)
+
+
+def unload_ipython_extension(shell: InteractiveShell) -> None:
+    from ipy_inplace.shell.extension import unload
+
+    unload(shell)

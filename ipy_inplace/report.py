@@ -6,6 +6,7 @@ it and `prose_parts` reads it.
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
@@ -66,6 +67,10 @@ class Frame:
     def label(self) -> str:
         return f"{unit_label(self.cell, self.file)}:{self.line}"
 
+    @property
+    def place(self) -> tuple[int | None, str | None, int]:
+        return self.cell, self.file, self.line
+
     def split(self) -> tuple[str, str, str]:
         """`code` before, within and after the span."""
         start = max(self.column - self.indent, 0)
@@ -79,6 +84,15 @@ class Site(Frame):
 
     stack: tuple[Frame, ...] = ()
     """From the cell inwards, through this line and on into libraries."""
+
+    @property
+    def own_frames(self) -> list[Frame]:
+        return [frame for frame in self.stack if not frame.library]
+
+    @property
+    def library_frames(self) -> list[Frame]:
+        """The way from this line into library code."""
+        return list(itertools.takewhile(lambda frame: frame.library, self.stack[::-1]))[::-1]
 
 
 @dataclass(frozen=True)

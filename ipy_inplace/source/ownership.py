@@ -6,6 +6,7 @@ import functools
 import os
 import sysconfig
 from pathlib import Path
+from types import ModuleType
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
@@ -27,3 +28,8 @@ def is_library(filename: str) -> bool:
         or not _INSTALL_FOLDERS.isdisjoint(path.parts)
         or path.is_relative_to(os.path.realpath(sysconfig.get_path("stdlib")))
     )
+
+
+def is_users_module(module: object) -> bool:
+    file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+    return isinstance(file, str) and file.endswith(".py") and not is_library(file)

@@ -1,0 +1,91 @@
+"""Gather the faults of one run, and fold them into findings."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from ipy_inplace.diagnosis import causes, refused, silent, stale, trace
+from ipy_inplace.diagnosis.failure import Failure
+from ipy_inplace.diagnosis.scene import Fault, Scene
+from ipy_inplace.report import Event, Evidence, Finding
+from ipy_inplace.source.catalog import Catalog
+from ipy_inplace.tracking import internals
+from ipy_inplace.tracking.tracker import OverwriteError, Tracker
+
+
+@dataclass
+class Diagnosis:
+    """Plain data, like a report."""
+
+    faults: list[Fault]
+    hazards: list[Fault] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+    dropped_events: int = 0
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether both lines of the first fault are known."""
+        return bool(self.faults and self.faults[0].finding.written and self.faults[0].finding.saved)
+
+
+def diagnose(
+    failure: Failure | None,
+    catalog: Catalog,
+    namespace: Mapping[str, object],
+    cell: int | None,
+    tracker: Tracker | None = None,
+    evidence: Evidence = "graph",
+    *,
+    with_trace: bool = True,
+    with_hazards: bool = False,
+) -> Diagnosis:
+    with internals.unobserved():
+        scopes = [namespace, *(failure.own_locals if failure else ())]
+        scene = Scene(catalog, scopes, tracker, evidence, cell)
+        faults = (_faults_of(scene, failure) if failure else []) + silent.silent_faults(scene)
+        hazards = stale.hazards(scene) if with_hazards else []
+        known = {_cause_key(fault) for fault in faults}
+        diagnosis = Diagnosis(faults, [h for h in hazards if _cause_key(h) not in known])
+        if tracker and with_trace:
+            everything = [*faults, *diagnosis.hazards]
+            diagnosis.events, diagnosis.dropped_events = trace.events(scene, everything, failure)
+        return diagnosis
+
+
+def _faults_of(scene: Scene, failure: Failure) -> list[Fault]:
+    if isinstance(failure.error, OverwriteError):
+        return [silent.fault_of_strict_stop(scene, failure.error.save)]
+    if failure.kind == "saved":
+        return stale.faults_of_failure(scene, failure)
+    if failure.kind == "twice":
+        return [refused.fault_of_second_backward(scene, failure)]
+    return [refused.fault_of_refusal(scene, failure)]
+
+
+def _cause_key(fault: Fault) -> object:
+    finding = fault.finding
+    written = finding.written
+    return (finding.kind, written.place) if written else (finding.tensor, finding.saved)
+
+
+def folded(faults: Sequence[Fault], catalog: Catalog) -> list[Finding]:
+    """One finding per writing line, in words."""
+    groups: dict[object, list[Fault]] = {}
+    for fault in faults:
+        groups.setdefault(_cause_key(fault), []).append(fault)
+    findings = []
+    for first, *rest in groups.values():
+        found = [fault.finding for fault in (first, *rest)]
+        saves = {finding.saved.place: finding.saved for finding in found if finding.saved}
+        saves.pop(first.finding.saved.place if first.finding.saved else None, None)  # type: ignore[arg-type]
+        wrong = {error.name: error for finding in found for error in finding.wrong_gradients}
+        merged = replace(
+            first.finding,
+            count=sum(finding.count for finding in found),
+            also_saved=tuple(saves.values()),
+            wrong_gradients=tuple(wrong.values()),
+            elements_changed=any(f.elements_changed for f in found) or found[0].elements_changed,
+        )
+        findings.append(causes.explained(replace(first, finding=merged), catalog))
+    return findings

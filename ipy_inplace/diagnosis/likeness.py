@@ -1,0 +1,67 @@
+"""Whether a re-run failed in the way that the original run did. An equal message is not enough."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import torch
+
+from ipy_inplace.diagnosis.failure import Failure
+from ipy_inplace.source.catalog import Catalog
+from ipy_inplace.tracking import graph
+
+
+class Likeness(IntEnum):
+    OTHER = 0
+    ALIKE = 1
+    """The same operations, up to sizes and the number of loop repeats."""
+    SAME_GRAPH = 2
+    SAME_VALUES = 3
+
+
+@dataclass(frozen=True)
+class Signature:
+    error: tuple[object, ...]
+    lines: tuple[tuple[str, int], ...]
+    """The user's part of the traceback, innermost first."""
+    edges: frozenset[tuple[str, int, str]]
+    node: str | None
+    sizes: tuple[object, ...]
+    checksums: tuple[int | None, ...]
+
+    @classmethod
+    def of(cls, failure: Failure, catalog: Catalog, during: int | None) -> Signature:
+        complaint, stale = failure.complaint, failure.raising_save
+        own = [frame for frame in catalog.frames(failure.path, during) if not frame.library]
+        roots = failure.call.roots if failure.call else ()
+        values = [t for t in (stale.tensor, *roots) if isinstance(t, torch.Tensor)]
+        writes = (complaint.found or 0) - (complaint.expected or 0)
+        return cls(
+            (failure.kind, failure.variant, complaint.dtype, complaint.producer),
+            tuple((frame.code, frame.line) for frame in own[::-1]),
+            frozenset(
+                (node.name(), position, child.name())
+                for node in failure.nodes
+                for position, (child, _) in enumerate(node.next_functions)
+                if child is not None
+            ),
+            stale.node and stale.node.name(),
+            (len(failure.nodes), complaint.shape, writes),
+            tuple(map(graph.checksum, values)),
+        )
+
+    def likeness(self, rerun: Signature, stub: str) -> Likeness:
+        """`stub` names the node that stands for a part of the graph that was not re-run."""
+        # A resumed loop lacks the outer frames.
+        same_lines = all(a == b for a, b in zip(self.lines, rerun.lines, strict=False))
+        if (self.error, self.node) != (rerun.error, rerun.node) or not same_lines:
+            return Likeness.OTHER
+        real = {edge for edge in rerun.edges if stub not in edge}
+        if real != rerun.edges:
+            return Likeness.ALIKE if real <= self.edges else Likeness.OTHER
+        if real != self.edges:
+            return Likeness.OTHER
+        if self.sizes != rerun.sizes:
+            return Likeness.ALIKE
+        return Likeness.SAME_VALUES if self.checksums == rerun.checksums else Likeness.SAME_GRAPH

@@ -1,0 +1,108 @@
+"""Errors that torch raises at the operation itself, and a second backward through a freed graph."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+
+from ipy_inplace.diagnosis.failure import Failure
+from ipy_inplace.diagnosis.scene import Fault, Scene
+from ipy_inplace.tracking import graph, internals
+from ipy_inplace.tracking.log import Birth, Entry, History, birth_of
+
+_SPREADING = {"expand", "expand_as", "broadcast_to", "as_strided", "unfold"}
+
+
+def fault_of_refusal(scene: Scene, failure: Failure) -> Fault:
+    """For leaf, view, inference and overlap: the refused line, and where its tensor came from."""
+    operands = failure.operands
+    tensor = next((t for t in operands if _is_refused(scene, failure, t)), None)
+    history = None if tensor is None else scene.log.known(tensor)
+    written = scene.catalog.site(failure.path, scene.cell)
+    if "its base or another view of its base" in failure.message:  # raised later, on using it
+        written = scene.site(history.writes[-1]) if history and history.writes else None
+    origin = None if tensor is None else _origin(failure, tensor, history)
+    finding = replace(scene.blank_finding(failure), written=written, saved=scene.site(origin))
+    others = [t for t in operands if t is not tensor]
+    has_graph = any(internals.grad_fn_of(other) is not None for other in others)
+    fault = Fault(finding, failure.variant, carries_gradient=has_graph)
+    return scene.described(fault, tensor, history)
+
+
+def _is_refused(scene: Scene, failure: Failure, tensor: torch.Tensor) -> bool:
+    base = internals.base_of(tensor)
+    if failure.kind == "leaf":
+        return base.requires_grad and base.is_leaf
+    if failure.kind == "inference":
+        return tensor.is_inference()
+    if failure.kind == "view":
+        history = scene.log.known(tensor)
+        is_known = failure.variant in ("hook", "function") or bool(history and history.restriction)
+        return is_known and (base is not tensor or failure.variant in ("no_grad", "many"))
+    if failure.variant == "expanded":
+        history = scene.log.known(tensor)
+        return bool(history and _spread(history)) or 0 in tensor.stride()
+    return True
+
+
+def _origin(
+    failure: Failure, tensor: torch.Tensor, history: History | None
+) -> Entry | Birth | None:
+    if failure.variant in ("hook", "function"):
+        node = internals.grad_fn_of(tensor)
+        birth = None if node is None else birth_of(node)
+        inside = history and history.restriction
+        is_in_forward = birth and inside and inside.step > birth.step
+        return inside if is_in_forward and failure.variant == "function" else birth or inside
+    if history is None:
+        return None
+    if failure.kind == "view":
+        return history.restriction
+    if failure.variant == "expanded":
+        return _spread(history)
+    if failure.variant == "partial":
+        return max(history.views.values(), key=lambda entry: entry.step, default=None)
+    return history.origin
+
+
+def _spread(history: History) -> Entry | None:
+    views = [entry for entry in history.views.values() if entry.operation in _SPREADING]
+    return min(views, key=lambda entry: entry.step, default=None)
+
+
+def fault_of_second_backward(scene: Scene, failure: Failure) -> Fault:
+    finding = scene.blank_finding(failure)
+    node = scene.raising_node(failure)
+    if node is None:
+        node = max(
+            filter(graph.is_freed, failure.nodes), key=internals.sequence_number, default=None
+        )
+    birth = None if node is None else birth_of(node)
+    fault = Fault(finding)
+    earlier = None
+    if birth is not None:
+        *before, failing = scene.backwards_since(birth.step) or [None]
+        freeing = [entry for entry in before if entry and entry.operation == "backward"]
+        is_one_line = len({entry.stack for entry in freeing}) == 1
+        earlier = getattr(birth, "freed_by", freeing[0] if is_one_line else None)
+        fault.outlived_backward = bool(earlier and failing and earlier.stack is failing.stack)
+        fault.write_steps.update([earlier.step] if earlier else [])
+        scene.note_old_graph(fault, failure, node)
+    saved = scene.site(birth)
+    # The innermost line may only return it; some caller gives the result its name.
+    given = (scene.assigned_name(f) for f in (saved.own_frames[::-1] if saved else ()))  # type: ignore[arg-type]
+    holders = (name for name, t in scene.live.tensors if internals.grad_fn_of(t) is node)
+    name = next(holders, None) if node is not None else None
+    fault.finding = replace(
+        finding,
+        saved=saved,
+        written=scene.site(earlier),
+        node=None if node is None else node.name(),
+        write_operation="backward",
+        tensor=replace(
+            finding.tensor,
+            name=name or next(filter(None, given), None) or (saved and saved.split()[1]),
+        ),
+    )
+    return fault

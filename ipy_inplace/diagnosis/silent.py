@@ -1,0 +1,75 @@
+"""Saved values that changed without an error from torch."""
+
+from __future__ import annotations
+
+from ipy_inplace.diagnosis.scene import Fault, Scene
+from ipy_inplace.report import Finding, GradientError, Kind, Site, TensorInfo
+from ipy_inplace.tracking.log import Entry
+from ipy_inplace.tracking.polling import OUTSIDE_TORCH
+from ipy_inplace.tracking.saves import Save
+
+
+def silent_faults(scene: Scene) -> list[Fault]:
+    watcher = scene.tracker and scene.tracker.saves
+    faults = []
+    for change in watcher.changes.values() if watcher else ():
+        leaves = (leaf for reference in change.leaves if (leaf := reference()) is not None)
+        wrong = sorted(filter(None, map(scene.live.name, leaves)))
+        fault = _fault(
+            scene,
+            "silent",
+            change.save,
+            change.save.culprit,
+            scene.site(change.backward),
+            count=change.count,
+            wrong=tuple(map(GradientError, wrong)),
+        )
+        faults.append(fault)
+    return faults
+
+
+def fault_of_strict_stop(scene: Scene, save: Save) -> Fault:
+    write = save.culprit or save.history.writes[-1]
+    is_checked = save.keeper == "autograd" and write.before is not None
+    return _fault(scene, "saved" if is_checked else "silent", save, write, None)
+
+
+def _fault(
+    scene: Scene,
+    kind: Kind,
+    save: Save,
+    write: Entry | None,
+    needed: Site | None,
+    count: int = 1,
+    wrong: tuple[GradientError, ...] = (),
+) -> Fault:
+    finding = Finding(
+        kind=kind,
+        evidence=scene.evidence,
+        tensor=TensorInfo(),
+        saved=scene.site(save),
+        written=scene.site(write),
+        needed=needed,
+        node=save.operation,
+        write_operation=write and write.operation,
+        saved_version=save.after,
+        found_version=write.after if write and write.after is not None else save.after,
+        elements_changed=save.changed or kind == "silent",
+        count=count,
+        wrong_gradients=wrong,
+    )
+    fault = Fault(finding, _variant(save, write) if kind == "silent" else "", save.slot[0])
+    fault.saves.add((save.storage, save.after))
+    fault.write_steps.update([write.step] if write else [])
+    return scene.described(fault, save.tensor(), save.history)
+
+
+def _variant(save: Save, write: Entry | None) -> str:
+    """Why torch did not notice."""
+    if write is None or write.operation == OUTSIDE_TORCH:
+        return "numpy"
+    if save.keeper != "autograd" and (write.before is not None or save.keeper == "checkpoint"):
+        return save.keeper
+    if write.operation.endswith(".step") or write.operation.startswith("_fused"):
+        return "fused"
+    return "statistics" if write.operation.endswith("_norm") else "data"

@@ -1,0 +1,138 @@
+"""Pair each stale saved tensor with the write that spoiled it."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+
+from ipy_inplace.diagnosis.failure import Failure
+from ipy_inplace.diagnosis.scene import Fault, Scene
+from ipy_inplace.report import Finding, TensorInfo
+from ipy_inplace.tracking import graph, internals
+from ipy_inplace.tracking.graph import Stale
+from ipy_inplace.tracking.log import Entry, History, birth_of
+from ipy_inplace.tracking.saves import saves_of
+
+_ITEM_SIZES = {"bool": 1, "uint8": 1, "int8": 1, "int64": 8, "float64": 8, "float32": 4}
+
+
+def faults_of_failure(scene: Scene, failure: Failure) -> list[Fault]:
+    """The first is about the very save that raised."""
+    first, node = failure.raising_save, scene.raising_node(failure)
+    if node is not None and node is not first.node:
+        fitting = (s for s in failure.stale if s.node is node and s.complaint == failure.complaint)
+        first = next(fitting, Stale(node, None, failure.complaint))
+    others = [stale for stale in failure.stale if stale is not first]
+    faults = _faults(scene, [first, *others], scene.blank_finding(failure))
+    if faults[0].outlived_backward:
+        scene.note_old_graph(faults[0], failure, first.node)
+    return faults
+
+
+def hazards(scene: Scene) -> list[Fault]:
+    """Stale saves in the graphs that the user's variables still hold."""
+    outputs = [(name, t, n) for name, t in scene.live.tensors if (n := internals.grad_fn_of(t))]
+    # A late scalar is most likely the loss.
+    outputs.sort(key=lambda item: (item[1].dim() > 0, -internals.sequence_number(item[2])))
+    seen: set[internals.Node] = set()
+    blank = Finding(kind="saved", evidence=scene.evidence, tensor=TensorInfo())
+    found = []
+    for name, _, root in outputs:
+        for fault in _faults(scene, graph.stale_saves(graph.walk([root], seen)), blank):
+            fault.through = name
+            found += [fault] if fault.finding.written else []
+    return found
+
+
+def _faults(scene: Scene, stale_saves: Iterable[Stale], blank: Finding) -> list[Fault]:
+    writes = _Writes(scene)
+    faults: dict[object, Fault] = {}
+    counts: dict[object, int] = defaultdict(int)
+    for stale in stale_saves:
+        birth = None if stale.node is None else birth_of(stale.node)
+        history, write = writes.spoiler_of(stale, birth.step if birth else 0)
+        node = None if stale.node is None else stale.node.name()
+        slot = stale.slot and stale.slot.name
+        # With no line to go by, it is the memory that tells one cause from another.
+        memory = None if write or stale.tensor is None else id(internals.storage_of(stale.tensor))
+        key = birth and birth.stack, write and write.stack, node, slot, memory
+        if key not in faults:
+            finding = replace(
+                blank,
+                saved=scene.site(birth),
+                written=scene.site(write),
+                node=node,
+                write_operation=write and write.operation,
+                saved_version=stale.complaint.expected,
+                found_version=stale.complaint.found,
+            )
+            faults[key] = scene.described(Fault(finding, slot=slot), stale.tensor, history)
+        fault = faults[key]
+        counts[key] += 1
+        fault.write_steps.update([write.step] if write else [])
+        fault.saves.add((history and history.number, stale.complaint.expected))
+        if not fault.finding.elements_changed and (changed := _changed(stale, write)) is not None:
+            fault.finding = replace(fault.finding, elements_changed=changed)
+        if birth and blank.needed and counts[key] == 1:
+            calls = [entry.stack for entry in scene.backwards_since(birth.step)]
+            fault.outlived_backward = bool(calls) and calls[-1] in calls[:-1]
+    for key, fault in faults.items():
+        fault.finding = replace(fault.finding, count=counts[key])
+    return list(faults.values())
+
+
+def _changed(stale: Stale, write: Entry | None) -> bool | None:
+    for save in saves_of(stale.node) if stale.slot and write else ():
+        if stale.slot and save.slot == stale.slot[:2] and save.checksum is not None:
+            now = save.checksum_now()
+            return None if now is None else now != save.checksum
+    return None
+
+
+class _Writes:
+    def __init__(self, scene: Scene) -> None:
+        self._scene = scene
+        self._by_version: dict[int, dict[int, list[Entry]]] = {}
+
+    def spoiler_of(self, stale: Stale, born: int) -> tuple[History | None, Entry | None]:
+        """The write that took the version past the expected one, if only one line can have."""
+        if stale.tensor is None:
+            histories = self._fitting(stale) if born else []
+        else:
+            histories = [history] if (history := self._scene.log.known(stale.tensor)) else []
+        pairs = [
+            (history, write)
+            for history in histories
+            for write in self._leaving(history, stale.complaint.expected)
+            if write.step > born
+        ]
+        if stale.tensor is None and len(pairs) > 1 and stale.node is not None:
+            # An in-place operation on a view hides what it saves, which is mostly that very view.
+            birth = birth_of(stale.node)
+            pairs = [pair for pair in pairs if birth and pair[1].stack is birth.stack] or pairs
+        sites = {site and site.place for site in (self._scene.site(write) for _, write in pairs)}
+        if len(sites) == 1:
+            return pairs[0]
+        return histories[0] if stale.tensor is not None and histories else None, None
+
+    def _fitting(self, stale: Stale) -> list[History]:
+        """For a hidden tensor: the live storages that are large enough and at its version."""
+        complaint = stale.complaint
+        size = math.prod(complaint.shape or ()) * _ITEM_SIZES.get(complaint.dtype or "", 2)
+        fitting = [
+            (storage.nbytes(), history)
+            for history in list(self._scene.log.histories.values())
+            if (storage := history()) is not None and storage.nbytes() >= size
+            if any(write.after == complaint.found for write in history.writes[-8:])
+        ]
+        return [history for _, history in sorted(fitting, key=lambda pair: pair[0])]
+
+    def _leaving(self, history: History, version: int | None) -> list[Entry]:
+        if history.number not in self._by_version:
+            index = self._by_version[history.number] = defaultdict(list)
+            for write in history.writes:
+                for passed in range(write.before or 0, write.after or 0):
+                    index[passed].append(write)
+        return [] if version is None else self._by_version[history.number].get(version, [])

@@ -1,0 +1,90 @@
+"""Rules for tensors that torch refuses to write to: mend the line that made them so."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from ipy_inplace.diagnosis import names
+from ipy_inplace.fixes.editing import (
+    Candidate,
+    Spot,
+    Subject,
+    is_read_later,
+    keyword,
+    method_name,
+    reads,
+)
+from ipy_inplace.report import quoted
+from ipy_inplace.source.unit import FUNCTIONS
+
+
+def update_without_grad(subject: Subject) -> Iterator[Candidate]:
+    """For a line that sets or updates a parameter, and is no part of the forward pass."""
+    write = subject.write
+    target = write and names.written_expression(write.statement.node)
+    if not (write and target) or subject.fault.carries_gradient:
+        return
+    statement = write.statement
+    uses_gradient = any("grad" in name for name in reads(statement.node))
+    is_arithmetic = isinstance(statement.node, ast.AugAssign) and isinstance(target, ast.Name)
+    is_forward = getattr(write.scope, "name", None) == "forward" or is_arithmetic
+    if uses_gradient or not (
+        is_forward and is_read_later(write, names.variable_text(target) or "")
+    ):
+        title = "Write under `torch.no_grad()`, since this sets the tensor and is not to be derived"
+        yield Candidate(title, [statement.wrap("with torch.no_grad():")])
+
+
+def buffer_without_requires_grad(subject: Subject) -> Iterator[Candidate]:
+    """A buffer for results gets its gradient from what is written into it."""
+    save = subject.save
+    flag = save and keyword(save.node, "requires_grad")
+    if save and flag and subject.fault.carries_gradient:
+        title = "Make the buffer without `requires_grad=True`; it inherits that from its contents"
+        yield Candidate(title, [save.remove_argument(flag)])
+
+
+def clone_at_origin(subject: Subject) -> Iterator[Candidate]:
+    save = subject.save
+    if save and isinstance(save.node, ast.expr):
+        yield Candidate(f"Use a copy of {quoted(save.text)}", [save.call("clone")])
+
+
+def clone_overlapping_source(subject: Subject) -> Iterator[Candidate]:
+    write = subject.write
+    node = write and write.node
+    sources = node.args[:1] if isinstance(node, ast.Call) else [getattr(node, "value", None)]
+    for source in filter(None, sources):
+        assert write is not None
+        copied = write.at(source)
+        yield Candidate(f"Read from a copy of {quoted(copied.text)}", [copied.call("clone")])
+
+
+def no_grad_for_inference_mode(subject: Subject) -> Iterator[Candidate]:
+    for mode, _ in _modes(subject, "inference_mode"):
+        text = mode.text.replace("inference_mode", "no_grad")
+        title = "Use `torch.no_grad()`, whose tensors stay usable in training"
+        yield Candidate(title, [mode.replace(text)], rebuilds=True)
+
+
+def view_with_grad_enabled(subject: Subject) -> Iterator[Candidate]:
+    title = "Take the view outside `torch.no_grad()`, so that the write reaches its base"
+    for mode, owner in _modes(subject, "no_grad"):
+        if isinstance(owner.node, FUNCTIONS):
+            yield Candidate(title, [mode.remove_lines()], rebuilds=True)
+        elif len(owner.node.body) == 1:
+            yield Candidate(title, [owner.rewrite(owner.at(owner.node.body[0]).lines)])
+        elif subject.save and subject.save.statement.node in owner.node.body:
+            view = subject.save.statement
+            yield Candidate(title, [view.wrap("with torch.enable_grad():")])
+
+
+def _modes(subject: Subject, name: str) -> Iterator[tuple[Spot, Spot]]:
+    """The decorators and `with` items of that name around the origin, with their statements."""
+    for save in subject.saves[::-1]:
+        for outer in save.unit.ancestors(save.node):
+            items = [item.context_expr for item in getattr(outer, "items", ())]
+            for mode in (*items, *getattr(outer, "decorator_list", ())):
+                if name in (method_name(mode), getattr(mode, "attr", None)):
+                    yield save.at(mode), save.at(outer)

@@ -1,0 +1,199 @@
+"""Combine candidate edits until the code runs, and rank what was found."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from ipy_inplace.diagnosis.diagnose import folded
+from ipy_inplace.diagnosis.scene import Fault
+from ipy_inplace.fixes.candidates import candidates
+from ipy_inplace.fixes.editing import Candidate, Subject
+from ipy_inplace.fixes.verifier import Trial, Verifier
+from ipy_inplace.replay.plans import Cells
+from ipy_inplace.replay.sandbox import Declined, OutOfTime
+from ipy_inplace.report import Comparison, Edit, Finding, Fix
+from ipy_inplace.source.catalog import Catalog
+from ipy_inplace.source.unit import Unit
+
+_MOST_FIXES = 3
+_MOST_EDITS = 12
+_MOST_TRIALS = 60
+_SECONDS_FOR_OTHERS = 0.6
+"""How long to look for other fixes once a verified one is in hand."""
+
+
+@dataclass(frozen=True)
+class _Chain:
+    """Candidates applied one after another, each for a fault that the ones before it left."""
+
+    steps: tuple[Candidate, ...] = ()
+    edited: dict[str, Unit] = field(default_factory=dict)
+    uncovered: tuple[Fault, ...] = ()
+
+    @property
+    def changes(self) -> str | None:
+        return " ".join(dict.fromkeys(s.changes for s in self.steps if s.changes)) or None
+
+
+@dataclass
+class Search:
+    verifier: Verifier
+    from_the_start: Callable[[], Verifier | None]
+    fixes: list[Fix] = field(default_factory=list)
+    uncovered: list[Finding] = field(default_factory=list)
+    """Faults that showed only once an earlier one was mended."""
+    ran_out_of_time: bool = False
+    _tried: set[frozenset[str]] = field(default_factory=set)
+    _deadline: float = float("inf")
+
+    def run(self) -> None:
+        faults = self.verifier.reproduction.diagnosis.faults
+        found: list[tuple[tuple[object, ...], Fix]] = []
+        try:
+            for chain, verifier in self._extensions(_Chain(), faults[0], self.verifier):
+                for done, fix in self._completions(chain, verifier, faults):
+                    if not found:
+                        self.uncovered = self._as_written(done.uncovered)
+                    leads = fix.changes and any(step.is_root_cause for step in done.steps)
+                    found.append(((not leads, fix.verdict != "verified", len(done.steps)), fix))
+                    if self._deadline == float("inf"):
+                        self._deadline = verifier.bench.elapsed + _SECONDS_FOR_OTHERS
+                    break
+                if len(found) == _MOST_FIXES:
+                    break
+        except OutOfTime:
+            self.ran_out_of_time = not found
+        finally:
+            self.fixes = [fix for _, fix in sorted(found, key=lambda pair: pair[0])]
+
+    def _extensions(
+        self, chain: _Chain, fault: Fault, verifier: Verifier
+    ) -> Iterator[tuple[_Chain, Verifier]]:
+        catalog = verifier.bench.catalog
+        for candidate, edited in candidates(subject_of(fault, catalog, chain.edited)):
+            longer = replace(chain, steps=(*chain.steps, candidate), edited=chain.edited | edited)
+            texts = frozenset(unit.text for unit in longer.edited.values())
+            if len(self._tried) >= _MOST_TRIALS or verifier.bench.elapsed > self._deadline:
+                return
+            able = self.from_the_start() if candidate.rebuilds else verifier
+            if texts not in self._tried and able:
+                self._tried.add(texts)
+                yield longer, able
+
+    def _completions(
+        self, chain: _Chain, verifier: Verifier, before: Sequence[Fault]
+    ) -> Iterator[tuple[_Chain, Fix]]:
+        try:
+            trial = verifier.run(chain.edited)
+        except Declined:
+            return
+        if not verifier.runs_on(trial):
+            return
+        if not trial.faults:
+            if fix := _fix(chain, verifier, trial):
+                yield chain, fix
+            return
+        keys = [Counter(map(self._key, faults)) for faults in (before, trial.faults)]
+        is_mended = keys[1][self._key(before[0])] < keys[0][self._key(before[0])]
+        if is_mended and len(chain.steps) < _MOST_EDITS:
+            if chain.changes or verifier.keeps_forward(trial):
+                chain = replace(chain, uncovered=(*chain.uncovered, *trial.faults))
+                for longer, able in self._extensions(chain, trial.faults[0], verifier):
+                    yield from self._completions(longer, able, trial.faults)
+
+    def _key(self, fault: Fault) -> object:
+        finding, catalog = fault.finding, self.verifier.bench.catalog
+        sites = (catalog.as_written(site) for site in (finding.saved, finding.written))
+        return finding.kind, finding.node, fault.slot, *(site and site.place for site in sites)
+
+    def _as_written(self, faults: Sequence[Fault]) -> list[Finding]:
+        catalog = self.verifier.bench.catalog
+        findings = []
+        for finding in folded(faults, catalog):
+            sites = {
+                n: catalog.as_written(getattr(finding, n)) for n in ("written", "saved", "needed")
+            }
+            if sites["written"]:
+                apart = {"links": (), "also_saved": (), "backward": None, "storage": None}
+                findings.append(replace(finding, latent=True, **sites, **apart))  # type: ignore[arg-type]
+        return findings
+
+
+def subject_of(fault: Fault, catalog: Catalog, edited: dict[str, Unit]) -> Subject:
+    newest = {unit.key: unit for unit in (*catalog.users_files(), *catalog.cells)}
+    return Subject(fault, catalog, list((newest | edited).values())[::-1])
+
+
+def _fix(chain: _Chain, verifier: Verifier, trial: Trial) -> Fix | None:
+    proof, reference = verifier.proof(trial), verifier.reference
+    if proof:
+        check = _verified_check(proof, trial)
+    elif reference is None:
+        check = "The fixed code runs on. There is no reference gradient to compare this kind with."
+    elif chain.changes:
+        check = "The fixed code runs on. Its gradients differ from those of the code as written."
+    elif reference.error and trial.recording.backward_calls > reference.recording.backward_calls:
+        check = "The fixed code runs on, further than any reference gradient could be computed."
+    else:
+        return None
+    plan = verifier.reproduction.plan
+    rerun = [run.unit.cell for run in plan.runs] if isinstance(plan, Cells) else []
+    fix = unchecked_fix(
+        chain.steps, chain.edited, verifier.bench.catalog, verifier.bench.cell, rerun
+    )
+    return replace(
+        fix,
+        verdict="verified" if proof else "runs",
+        check=check,
+        changes=None if proof else chain.changes,
+        comparison=proof,
+    )
+
+
+def _verified_check(proof: Comparison, trial: Trial) -> str:
+    gradients = (
+        "the gradient equals" if proof.gradients == 1 else f"all {proof.gradients} gradients equal"
+    )
+    steps = "1 step" if proof.steps == 1 else f"{proof.steps} steps"
+    later = f" Further on, both end in a {trial.error}." if trial.error else ""
+    return (
+        f"The forward values are unchanged, and {gradients} the reference over {steps} "
+        f"(largest difference {proof.largest_difference:.2g}).{later}"
+    )
+
+
+def unchecked_fix(
+    steps: Sequence[Candidate],
+    edited: dict[str, Unit],
+    catalog: Catalog,
+    cell: int | None,
+    rerun: Sequence[int | None] = (),
+) -> Fix:
+    titles = list(dict.fromkeys(step.title for step in steps))
+    units = sorted(edited.values(), key=lambda unit: unit.cell or 0)
+    cells = {*(unit.cell for unit in units), *rerun, cell}
+    return Fix(
+        verdict="untested",
+        title="; ".join([titles[0], *(title[0].lower() + title[1:] for title in titles[1:])]),
+        edits=tuple(
+            Edit(
+                cell=u.cell, file=u.file, cell_id=u.cell_id, source=u.text, original=u.original.text
+            )
+            for u in units
+            if u.original
+        ),
+        check="It was not run.",
+        changes=steps[0].changes if steps[0].is_root_cause else None,
+        rerun=tuple(sorted(filter(None, cells))),
+    )
+
+
+def first_guess(fault: Fault, catalog: Catalog, cell: int | None) -> list[Fix]:
+    """For when nothing can be re-run: the likeliest edit, marked as untested."""
+    with contextlib.suppress(StopIteration):
+        candidate, edited = next(candidates(subject_of(fault, catalog, {})))
+        return [unchecked_fix([candidate], edited, catalog, cell)]
+    return []

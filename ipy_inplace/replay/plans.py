@@ -1,0 +1,118 @@
+"""Choose what to run again: the failing cell with the cells it depends on, or just its loop."""
+
+from __future__ import annotations
+
+import ast
+import sys
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType
+from typing import Any
+
+from ipy_inplace.replay.notes import CellRun
+from ipy_inplace.source.catalog import Catalog, Instruction
+from ipy_inplace.source.ownership import is_library, is_users_module
+from ipy_inplace.source.unit import LOOPS, Unit
+
+_MOST_LOOPS = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Cells:
+    """Whole cells, each from the bindings and random state noted before it."""
+
+    runs: tuple[CellRun, ...]
+
+    @property
+    def description(self) -> str:
+        labels = [run.unit.label for run in self.runs]
+        return " and ".join(filter(None, [", ".join(labels[:-1]), labels[-1]]))
+
+
+@dataclass(frozen=True, eq=False)
+class LoopBody:
+    """The body of a loop that failed, over and over, from the variables that it left."""
+
+    unit: Unit
+    index: int
+    """Among the unit's loops. It stays the same when a fix is applied."""
+    failed_line: int
+    module: ModuleType | None
+    """Whose globals it runs in; None for the notebook's."""
+    variables: dict[str, Any] | None
+    """The locals, if the loop is in a function."""
+
+    def loop_in(self, unit: Unit) -> Any:
+        return [node for node in unit.nodes if isinstance(node, LOOPS)][self.index]
+
+    @property
+    def description(self) -> str:
+        return f"the body of the loop at {self.unit.label}:{self.loop_in(self.unit).lineno}"
+
+
+Plan = Cells | LoopBody
+
+
+def related_runs(
+    history: Sequence[CellRun], namespace: Mapping[str, object], left_out: Collection[CellRun]
+) -> list[CellRun]:
+    """The last run, after the earlier ones that are tied to it through the user's variables."""
+
+    def variables(run: CellRun) -> set[str]:
+        return {name for name in run.unit.names if _can_hold_state(name, namespace)}
+
+    *earlier, last = history
+    runnable = [
+        run
+        for run in earlier
+        if run not in left_out and run.unit.plain.tree
+        if not (run.failed and run.unit.text == last.unit.text)
+    ]
+    # Without notes of the random state, seeding it again is the next best thing.
+    chosen = {last, *(run for run in runnable if run.random is None and "seed" in run.unit.text)}
+    names = variables(last)
+    while tied := [run for run in runnable if run not in chosen and variables(run) & names]:
+        chosen.update(tied)
+        names.update(*map(variables, tied))
+    return [run for run in history if run in chosen]
+
+
+def _can_hold_state(name: str, namespace: Mapping[str, object]) -> bool:
+    if name not in namespace:
+        return name not in sys.modules["builtins"].__dict__
+    value = namespace[name]
+    if type(value) in (type, FunctionType, BuiltinFunctionType):
+        value = sys.modules.get(value.__module__, value)
+    if isinstance(value, ModuleType):
+        return is_users_module(value) or value.__name__ == "__main__"
+    return True
+
+
+def loop_bodies(
+    frames: Sequence[FrameType],
+    path: Sequence[Instruction],
+    catalog: Catalog,
+    namespace: Mapping[str, object],
+    cell: int | None,
+) -> Iterator[LoopBody]:
+    """The loops that a traceback passes through, innermost first."""
+    found = 0
+    for depth in reversed(range(len(frames))):
+        frame, code = frames[depth], frames[depth].f_code
+        site = None if is_library(code.co_filename) else catalog.site(path[: depth + 1], cell)
+        node = site and catalog.node(site)
+        module = sys.modules.get(frame.f_globals.get("__name__", ""))
+        is_notebook = frame.f_globals is namespace
+        if not (site and node and (is_notebook or (module and vars(module) is frame.f_globals))):
+            continue
+        if code.co_name != "<module>" and (code.co_name[0] == "<" or not site.function):
+            continue
+        unit = catalog.unit(site)
+        loops = [node for node in unit.nodes if isinstance(node, LOOPS)]
+        variables = dict(frame.f_locals) if site.function else None
+        for loop in unit.loops(node):
+            suspends = any(isinstance(n, (ast.Yield, ast.YieldFrom)) for n in ast.walk(loop))
+            if not suspends and found < _MOST_LOOPS:
+                found += 1
+                home = None if is_notebook else module
+                yield LoopBody(unit, loops.index(loop), site.line, home, variables)

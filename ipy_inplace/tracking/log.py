@@ -1,0 +1,178 @@
+"""The record of what happened to each storage. It is bounded, and keeps no tensor alive."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import weakref
+from collections import deque
+from typing import Any
+
+import torch
+
+from ipy_inplace.report import EventName
+from ipy_inplace.tracking import internals
+from ipy_inplace.tracking.stacks import Stack
+
+MOST_EVENTS = 100_000
+_FEWEST_WRITES = 64
+
+tick = itertools.count(1).__next__
+"""The clock that orders all entries and nodes."""
+
+
+class Entry:
+    """One event. `before` and `after` are versions, or None where the counter was bypassed."""
+
+    __slots__ = ("after", "before", "event", "operation", "stack", "step", "storage")
+
+    def __init__(
+        self,
+        event: EventName,
+        operation: str,
+        stack: Stack,
+        storage: int | None = None,
+        before: int | None = None,
+        after: int | None = None,
+    ) -> None:
+        self.step = tick()
+        self.event = event
+        self.operation = operation
+        self.stack = stack
+        self.storage = storage
+        self.before = before
+        self.after = after
+
+
+class Epoch:
+    """A stretch without writes. It lives as long as any node that was made in it."""
+
+    __slots__ = ("__weakref__", "step")
+    step: int
+
+
+class Birth(list[str]):
+    """Where and when a node was made. Anomaly mode stores it, and insists on a list of str."""
+
+    __slots__ = ("epoch", "freed_by", "saves", "stack", "step")
+    epoch: Epoch
+    freed_by: Entry
+    saves: list[Any]
+    stack: Stack
+    step: int
+
+
+def birth_of(node: internals.Node) -> Birth | None:
+    record = internals.anomaly_record(node)
+    return record if isinstance(record, Birth) else None
+
+
+class History(weakref.ref[torch.UntypedStorage]):
+    """What happened to one storage. Calling it gives the storage, while that lives."""
+
+    __slots__ = (
+        "address",
+        "aliases",
+        "exported",
+        "limit",
+        "number",
+        "origin",
+        "restriction",
+        "saves",
+        "views",
+        "writes",
+    )
+    address: int
+    number: int
+    writes: list[Entry]
+    limit: int
+    views: dict[Stack, Entry]
+    """The latest view taken at each place."""
+    aliases: list[weakref.ref[torch.Tensor]]
+    """Results of `.data`, which share the memory but have a version counter of their own."""
+    origin: Entry | None
+    """What made it a leaf that requires grad, or an inference tensor."""
+    restriction: Entry | None
+    """The latest view that autograd forbids writing to."""
+    saves: list[Any]
+    """Weak references to the saves that a write would spoil."""
+    exported: bool
+
+
+class Log:
+    def __init__(self) -> None:
+        self.events: deque[Entry] = deque(maxlen=MOST_EVENTS)
+        self.count = self.backward_count = 0
+        self.backwards: dict[Stack, deque[Entry]] = {}
+        """The latest two backward calls from each place."""
+        self.histories: dict[int, History] = {}
+        self._epoch: Epoch | None = None
+        self._epochs: weakref.WeakSet[Epoch] = weakref.WeakSet()
+        histories = self.histories
+        self._forget = lambda history: histories.pop(history.address, None)
+
+    def known(self, tensor: torch.Tensor) -> History | None:
+        return self.histories.get(id(internals.storage_of(tensor)))
+
+    def history(self, tensor: torch.Tensor) -> History | None:
+        """None for the few kinds of tensor that have no storage."""
+        storage = internals.storage_of(tensor)
+        history = self.histories.get(id(storage))
+        if history is None and storage is not None:
+            history = self.histories[id(storage)] = History(storage, self._forget)
+            history.address, history.number, history.limit = id(storage), tick(), _FEWEST_WRITES
+            history.writes, history.views, history.aliases, history.saves = [], {}, [], []
+            history.origin = history.restriction = None
+            history.exported = False
+        return history
+
+    def add(self, entry: Entry) -> Entry:
+        self.events.append(entry)
+        self.count += 1
+        return entry
+
+    def birth(self, stack: Stack) -> Birth:
+        step = tick()
+        # The number comes back in anomaly mode's warning, and tells which node raised.
+        birth = Birth((stack.text, f"  (node {step})\n"))
+        epoch = self._epoch
+        if epoch is None:
+            epoch = self._epoch = Epoch()
+            epoch.step = step
+            self._epochs.add(epoch)
+        birth.step, birth.stack, birth.epoch = step, stack, epoch
+        return birth
+
+    def backward(self, stack: Stack, keeps_graph: bool) -> Entry:
+        entry = Entry("backward", "backward, graph kept" if keeps_graph else "backward", stack)
+        self.backward_count += 1
+        self.backwards.setdefault(stack, deque(maxlen=2)).append(entry)
+        return self.add(entry)
+
+    def write(
+        self, history: History, operation: str, stack: Stack, before: int | None, after: int | None
+    ) -> Entry:
+        entry = self.add(Entry("written", operation, stack, history.number, before, after))
+        self._epoch = None
+        history.writes.append(entry)
+        if len(history.writes) > history.limit:
+            self._prune(history)
+        return entry
+
+    def _prune(self, history: History) -> None:
+        """Drop old writes, except each place's first two after a node that is still alive.
+
+        Two, because an in-place operation makes its node before its own write is logged.
+        """
+        alive = sorted(epoch.step for epoch in self._epochs)
+        recent = history.writes[-_FEWEST_WRITES // 2].step
+        earlier: dict[Stack, tuple[int, int]] = {}
+        kept = []
+        for entry in history.writes:
+            older, newer = earlier.get(entry.stack, (0, 0))
+            earlier[entry.stack] = newer, entry.step
+            follows_node = bisect.bisect(alive, older) < bisect.bisect(alive, entry.step)
+            if follows_node or not older or entry.step >= recent:
+                kept.append(entry)
+        history.writes = kept
+        history.limit = max(_FEWEST_WRITES, 2 * len(kept))

@@ -1,0 +1,193 @@
+"""Hooks for what a function mode does not see: new nodes, backward, optimizers and threads."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.compiler import is_compiling
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from ipy_inplace.tracking import internals
+from ipy_inplace.tracking.log import birth_of
+from ipy_inplace.tracking.operations import tensors_in
+from ipy_inplace.tracking.patching import replaced
+
+if TYPE_CHECKING:
+    from ipy_inplace.tracking.tracker import Tracker
+
+Hook = AbstractContextManager[Any]
+
+
+def new_nodes(tracker: Tracker) -> Hook:
+    """Anomaly mode's cost is formatting a stack per node; this formats each stack once."""
+    owner, name = internals.seam("stack")
+    original, take, birth = getattr(owner, name), tracker.stacks.take, tracker.log.birth
+
+    def format_stack() -> list[str]:
+        if internals.is_tracing_graph():
+            return original()
+        tracker.has_new_nodes = True
+        return birth(take(sys._getframe().f_back))
+
+    return replaced(owner, name, format_stack)
+
+
+def backward_calls(tracker: Tracker) -> Hook:
+    owner, name = internals.seam("backward")
+    original = getattr(owner, name)
+
+    def tracked_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if is_compiling():
+            return original(outputs, *args, **kwargs)
+        call = internals.backward_call(outputs, args)
+        entry = tracker.log.backward(tracker.stacks.take(sys._getframe(1)), call.keeps_graph)
+        saves = tracker.saves
+        nodes = saves and tracker.guarded(saves.before_backward, call, entry)
+        listener = tracker.anomaly.listen()
+        try:
+            # The mode steps aside while it calls backward, but hooks and checkpoints write too.
+            with tracker.mode:
+                result = original(outputs, *args, **kwargs)
+        except RuntimeError as error:
+            tracker.guarded(tracker.anomaly.restore_hint, error)
+            raise
+        finally:
+            tracker.anomaly.stop_listening(listener)
+        if saves and nodes and not call.keeps_graph:
+            saves.after_backward(nodes, entry)
+        return result
+
+    return replaced(owner, name, tracked_backward)
+
+
+@contextlib.contextmanager
+def optimizer_steps(tracker: Tracker) -> Iterator[None]:
+    """Log a step of torch's own optimizers as one write per parameter, not as its many parts."""
+    stepping: dict[int, Any] = {}
+
+    def before(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        if is_compiling():
+            return
+        runs_users_code = len(args) > 1 or kwargs or internals.has_step_hooks(optimizer)
+        if runs_users_code or not type(optimizer).__module__.startswith("torch.optim"):
+            return
+        if internals.remove_mode(tracker.mode) or threading.get_ident() in stepping:
+            groups = optimizer.param_groups
+            stepped = [p for group in groups for p in group["params"] if p.grad is not None]
+            stepping[threading.get_ident()] = tracker.guarded(tracker.before_writes, stepped)
+
+    def after(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        __tracebackhide__ = True
+        if not is_compiling() and threading.get_ident() in stepping:
+            targets = stepping.pop(threading.get_ident()) or []
+            name, stack = f"{type(optimizer).__name__}.step", tracker.stacks.take(sys._getframe(1))
+            tracker.guarded(tracker.after_writes, targets, name, stack, True)
+            internals.push_mode(tracker.mode)
+            if tracker.refusal is not None:
+                raise tracker.take_refusal()
+
+    with register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after):
+        yield
+
+
+def new_parameters(tracker: Tracker) -> Hook:
+    original = torch.nn.Parameter.__new__
+
+    def new(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        parameter = original(cls, *args, **kwargs)
+        if not is_compiling():
+            tracker.guarded(tracker.note_origin, parameter, "Parameter", sys._getframe(1))
+        return parameter
+
+    return replaced(torch.nn.Parameter, "__new__", staticmethod(new))
+
+
+def new_threads(tracker: Tracker) -> Hook:
+    """Modes are per thread."""
+    original = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
+
+    def bootstrap(thread: threading.Thread) -> None:
+        tracker.poller.other_threads = True
+        with tracker.mode:
+            original(thread)
+
+    return replaced(threading.Thread, "_bootstrap_inner", bootstrap)
+
+
+def fast_paths(tracker: Tracker) -> Hook:
+    """Attention layers leave their fast path under any mode, which changes their results."""
+    original = torch.overrides.has_torch_function
+
+    def has_torch_function(arguments: Any) -> bool:
+        if is_compiling():
+            return original(arguments)
+        with internals.without_mode(tracker.mode):
+            return original(arguments)
+
+    return replaced(torch.overrides, "has_torch_function", has_torch_function)
+
+
+def custom_functions(tracker: Tracker) -> Hook:
+    owner, name = internals.seam("function")
+    own = vars(owner).get(name)
+    saves = tracker.saves
+    assert saves is not None
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        original = own.__get__(None, cls) if own else getattr(super(owner, cls), name)
+        recomputes = cls.__name__ == "CheckpointFunction"
+        with saves.checkpointed() if recomputes else contextlib.nullcontext() as reads:
+            result = original(*args, **kwargs)
+        tracker.guarded(note, tensors_in([result]), reads)
+        return result
+
+    def note(results: list[torch.Tensor], reads: Any) -> None:
+        saves.note_nodes(results)
+        for node in {internals.grad_fn_of(result) for result in results} - {None}:
+            if reads and (birth := birth_of(node)):
+                birth.saves.append(reads)
+
+    return replaced(owner, name, classmethod(apply))
+
+
+def checkpoints(tracker: Tracker) -> Hook:
+    owner, name = internals.seam("checkpoint")
+    original, saves = getattr(owner, name), tracker.saves
+    assert saves is not None
+
+    def checkpoint_steps(*args: Any, **kwargs: Any) -> Iterator[None]:
+        steps = original(*args, **kwargs)
+        with contextlib.closing(steps):
+            next(steps)
+            with saves.checkpointed() if torch.is_grad_enabled() else contextlib.nullcontext():
+                yield  # the checkpointed function runs here
+            yield from steps
+
+    return replaced(owner, name, checkpoint_steps)
+
+
+HOOKS: dict[Callable[[Tracker], Hook], str] = {
+    new_nodes: "the lines that save tensors",
+    backward_calls: "what happens during backward",
+    optimizer_steps: "optimizer steps",
+    new_parameters: "new parameters",
+    new_threads: "other threads",
+    fast_paths: "attention layers",
+}
+"""Each hook, and what goes untracked without it."""
+
+VALUE_HOOKS: dict[Callable[[Tracker], Hook], str] = {
+    custom_functions: "tensors kept by custom Functions",
+    checkpoints: "checkpointed code",
+}
