@@ -8,10 +8,16 @@ import psutil
 import torch
 
 _USABLE_SHARE = 0.8  # the re-run needs room for its activations too
+# For versions 2 and 1: the folder, the limit, the usage, and the part of it that is only cache.
 _CGROUP_FILES = (
     ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
-    ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-)  # fmt: skip
+    (
+        "/sys/fs/cgroup/memory",
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        "total_inactive_file",
+    ),
+)
 
 
 def shortage(device: torch.device, size: int) -> str | None:

@@ -51,6 +51,17 @@ def _enrol(ident: int, control: Control | None) -> None:
         members[ident] = control
 
 
+@functools.cache
+def _install_audit_hook() -> None:
+    """An audit hook cannot be removed, so it waits until the first re-run."""
+
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if members and (control := members.get(get_ident())) and event in control.listeners:
+            control.listeners[event](*arguments)
+
+    sys.addaudithook(audit)
+
+
 class Control:
     """One pass through a job. Made on the thread that runs it."""
 
@@ -60,8 +71,10 @@ class Control:
         self.journal = Journal()
         self.notes: list[str] = []
         self.ending: BaseException | None = None
-        self.replacements: dict[int, object] = {}
+        self.replacements: dict[int, Any] = {}
         """By the id of each diverted function, so that `from os import remove` is diverted too."""
+        self.listeners: dict[str, Callable[..., object]] = {}
+        """What to call at each of Python's audit events, on the threads of the re-run."""
         self.interruptible = False
         """While false, an interrupt is only noted."""
         self.is_over = False
@@ -78,9 +91,12 @@ class Control:
 
         @functools.wraps(original, updated=())
         def diverted(*args: Any, **kwargs: Any) -> Any:
-            if members.get(get_ident()) is self:
+            control = members.get(get_ident())
+            if control is self:
                 return replacement(original, *args, **kwargs)
-            return original(*args, **kwargs)
+            # A library that an earlier re-run imported may have kept this function.
+            function = control.replacements.get(id(original), original) if control else original
+            return function(*args, **kwargs)
 
         self.journal.set(target, attribute, diverted)
         self.replacements[id(original)] = diverted
@@ -92,6 +108,10 @@ class Control:
     def refuse(self, target: Any, *attributes: str, reason: str) -> None:
         for attribute in attributes:
             self.divert(target, attribute, lambda *args, **kwargs: self.decline(reason))
+
+    def listen(self, event: str, listener: Callable[..., object]) -> None:
+        _install_audit_hook()
+        self.listeners[event] = listener
 
     def note(self, text: str) -> None:
         if text not in self.notes:

@@ -111,11 +111,11 @@ class Copier:
             subject = f"{quoted(variable)}, {kind}" if is_top else f"{kind} in {quoted(variable)}"
 
         def use() -> object:
-            if current() is not control:
-                return original
-            if not is_finished[0]:  # what is being rebuilt around it cannot be copied either
-                raise TypeError(f"{kind} cannot be copied")
-            control.decline(f"it would use {subject}, which cannot be copied", variable)
+            if current() is control:
+                if not is_finished[0]:  # what is being rebuilt around it cannot be copied either
+                    raise TypeError(f"{kind} cannot be copied")
+                control.decline(f"it would use {subject}, which cannot be copied", variable)
+            return original
 
         return Placeholder(use)
 
@@ -150,20 +150,22 @@ class Copier:
         recipe = reducer(original) if reducer else original.__reduce_ex__(4)
         if isinstance(recipe, str):  # the name of a global
             return original
-        make, arguments, state, items, pairs, set_state = (*recipe, None, None, None, None)[:6]
-        copy = self.copy(make)(*map(self.copy, arguments))
-        if copy is original:
+        parts: Any = (*recipe, None, None, None, None)
+        make, arguments, state, items, pairs, set_state = parts[:6]
+        make, arguments = self.copy(make), self.copy(arguments)
+        # A survey hands back originals, and nothing may be built from those.
+        copy = original if self.memory.is_surveying else make(*arguments)
+        if self.remember(original, copy) is not original:
+            disarm(copy)
+        state, items, pairs = self.copy([state, list(items or ()), list(pairs or ())])
+        if copy is original or self.memory.is_surveying:
             return original
-        disarm(self.remember(original, copy))
         if state is not None:
-            state = self.copy(state)
-            if self.memory.is_surveying:  # the state holds originals, which must not be touched
-                return copy
             (set_state or getattr(type(copy), "__setstate__", _set_fields))(copy, state)
-        for item in items or ():
-            copy.append(self.copy(item))
-        for key, value in pairs or ():
-            copy[self.copy(key)] = self.copy(value)
+        for item in items:
+            copy.append(item)
+        for key, value in pairs:
+            copy[key] = value
         return copy
 
     def _fill(self, base: Any, original: Any, copy: Any) -> None:
@@ -208,6 +210,8 @@ class Copier:
 
     def _listed_rule(self, cls: type) -> Rule | None:
         for base in cls.__mro__:
+            if is_users_class(base):  # its module may have the name of a library
+                continue
             module = str(base.__module__)
             package = ".".join(module.split(".")[:2])
             keys = base, f"{module}.{base.__name__}", package, package.partition(".")[0]

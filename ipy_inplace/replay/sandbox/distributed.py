@@ -1,4 +1,4 @@
-"""Never enter a collective: the other ranks are not re-running, so it would hang or mislead them."""
+"""Never enter a collective: the other ranks are not re-running, and would hang or be misled."""
 
 from __future__ import annotations
 

@@ -6,22 +6,44 @@ import builtins
 import functools
 import io
 import os
-import stat
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
+from ipy_inplace.replay.sandbox.captured import divert_captured
 from ipy_inplace.replay.sandbox.control import Control, acting_for
+from ipy_inplace.replay.sandbox.outcomes import Restart
 from ipy_inplace.replay.sandbox.overlay import WRITE_FLAGS, Overlay, is_scratch
+from ipy_inplace.replay.sandbox.scanning import Entry, Scan
+from ipy_inplace.report import quoted
+from ipy_inplace.source.ownership import is_library
 
 _PATH_TESTS = ("exists", "lexists", "isfile", "isdir", "islink")  # native on Windows
-_METADATA = ("chmod", "lchmod", "chown", "lchown", "chflags", "utime", "setxattr", "removexattr")
+_METADATA = ("chmod", "chown", "lchown", "chflags", "utime", "setxattr", "removexattr")
+
+# The overlay steps outside the guards, so these audit events come only from calls that went
+# around it. Each has its paths first.
+_STRAY_EVENTS = {
+    **dict.fromkeys(("os.remove", "os.rmdir", "os.mkdir", "os.truncate", "sqlite3.connect"), 1),
+    **dict.fromkeys(("os.chmod", "os.chown", "os.chflags", "os.utime"), 1),
+    **dict.fromkeys(("os.setxattr", "os.removexattr"), 1),
+    **dict.fromkeys(("os.rename", "os.link", "os.symlink", "_winapi.CopyFile2"), 2),
+}
+_OLD_DESCRIPTOR = "it would use a file descriptor that was opened before"
+
+
+@dataclass
+class Strays:
+    seen: bool = False
+    """Whether an earlier pass reached a file without going through the overlay."""
 
 
 class Files:
-    def __init__(self, control: Control) -> None:
+    def __init__(self, control: Control, strays: Strays) -> None:
         self._control = control
+        self._strays = strays
         self._overlay = Overlay(control.decline)
         self._pipes: set[int] = set()
         control.journal.on_undo(self._overlay.close)
@@ -47,17 +69,27 @@ class Files:
             (os, ["getcwd"], lambda original: self._overlay.folder or original()),
             (os, ["pipe"], self._pipe),
             (os, ["write", "writev", "pwrite"], self._write),
+            (os, _METADATA, self._change_metadata),
             (tempfile, ["gettempdir"], self._temporary_folder),
         ]
         if os.name == "nt":
             table.append((os.path, _PATH_TESTS, self._test))
+        originals = [vars(module).get(name) for module, names, _ in table for name in names]
         for module, names, replacement in table:
             for name in names:
-                self.divert(module, name, replacement)
-        self._control.mute(os, *_METADATA)
-        self._control.refuse(os, "dup2", reason="it would redirect a file descriptor")
+                self._divert(module, name, replacement)
+        control = self._control
+        if self._strays.seen:
+            divert_captured(control, list(filter(None, originals)))
+        for name in ("close", "read", "lseek", "ftruncate", "fchmod"):
+            control.divert(os, name, self._use_descriptor)
+        control.refuse(os, "dup2", reason="it would redirect a file descriptor")
+        control.listen("open", self._on_stray_open)
+        control.listen("os.scandir", self._on_stray_read)
+        for event, count in _STRAY_EVENTS.items():
+            control.listen(event, functools.partial(self._on_stray_change, count))
 
-    def divert(self, target: Any, name: str, replacement: Callable[..., Any]) -> None:
+    def _divert(self, target: Any, name: str, replacement: Callable[..., Any]) -> None:
         def outside_the_guards(*args: Any, **kwargs: Any) -> Any:
             with acting_for(None):
                 return replacement(*args, **kwargs)
@@ -81,11 +113,36 @@ class Files:
             "Changes to files and folders were not carried out." if self._overlay.entries else None
         )
 
+    def _on_stray_open(self, path: Any, mode: object, flags: int) -> None:
+        if flags & WRITE_FLAGS:
+            self._on_stray_change(1, path)
+        else:
+            self._on_stray_read(path)
+
+    def _on_stray_read(self, path: Any) -> None:
+        if self._strays.seen or not self._overlay.entries or isinstance(path, int):
+            return
+        with acting_for(None):
+            is_changed = self._overlay.has_changed(self._overlay.name(path or "."))
+        if is_changed:
+            self._restart()
+
+    def _on_stray_change(self, count: int, *details: Any) -> None:
+        for path in details[:count]:
+            if not isinstance(path, int) and path not in ("", ":memory:") and not is_scratch(path):
+                if not self._strays.seen:
+                    self._restart()
+                name = quoted(os.fsdecode(path))
+                self._control.decline(f"it would change {name} in a way that cannot be diverted")
+
+    def _restart(self) -> None:
+        self._control.end(Restart(functools.partial(setattr, self._strays, "seen", True)))
+
     def _open(self, original: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         if isinstance(file, int):
             if not set(mode).isdisjoint("wax+") and not self._is_own(file):
                 if file not in (1, 2):
-                    self._control.decline("it would write to a descriptor that was opened before")
+                    self._control.decline(_OLD_DESCRIPTOR)
                 return original(os.devnull, mode)
             return original(file, mode, *args, **kwargs)
         opener = kwargs.pop("opener", None)
@@ -123,8 +180,22 @@ class Files:
         if self._is_own(descriptor):
             return original(descriptor, data, *args)
         if descriptor not in (1, 2):
-            self._control.decline("it would write to a descriptor that was opened before")
+            self._control.decline(_OLD_DESCRIPTOR)
         return len(data)
+
+    def _use_descriptor(self, original: Any, descriptor: int, *args: Any) -> Any:
+        # Libraries also come by descriptors in ways that are not seen here.
+        if not self._is_own(descriptor) and not is_library(sys._getframe(2).f_code.co_filename):
+            self._control.decline(_OLD_DESCRIPTOR)
+        return original(descriptor, *args)
+
+    def _change_metadata(self, original: Any, path: Any, *args: Any, **kwargs: Any) -> None:
+        name = self._overlay.name(path, kwargs.pop("dir_fd", None))
+        real = self._overlay.to_read(name)
+        if is_scratch(real) and real != os.devnull:
+            original(real, *args, **kwargs)
+        else:
+            os.stat(real)  # `Path.touch` relies on the error
 
     def _inspect(self, original: Any, path: Any, *args: Any, follow: bool = True, **kw: Any) -> Any:
         if isinstance(path, int) or not self._overlay.entries:
@@ -157,8 +228,8 @@ class Files:
         path = "." if path is None else path
         folder = self._overlay.name(path)
         prefix = "" if isinstance(path, int) else os.fspath(path)
-        return _Scan(
-            _Entry(name, os.path.join(prefix, name), os.path.join(folder, os.fsdecode(name)))
+        return Scan(
+            Entry(name, os.path.join(prefix, name), os.path.join(folder, os.fsdecode(name)))
             for name in self._listdir(original, path)
         )
 
@@ -191,61 +262,4 @@ class Files:
 
     def _temporary_folder(self, original: Any) -> str:
         # Real files, so that native code can use them too.
-        folder = os.path.join(self._overlay.scratch(), "tmp")
-        return folder if is_scratch(folder) else original()
-
-
-class _Entry:
-    """An `os.DirEntry` that asks the overlay."""
-
-    def __init__(self, name: Any, path: Any, absolute: str) -> None:
-        self.name, self.path, self._absolute = name, path, absolute
-
-    def __fspath__(self) -> Any:
-        return self.path
-
-    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
-        return os.stat(self._absolute, follow_symlinks=follow_symlinks)
-
-    def inode(self) -> int:
-        return self.stat(follow_symlinks=False).st_ino
-
-    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
-        return self._is(stat.S_ISDIR, follow_symlinks)
-
-    def is_file(self, *, follow_symlinks: bool = True) -> bool:
-        return self._is(stat.S_ISREG, follow_symlinks)
-
-    def is_symlink(self) -> bool:
-        return self._is(stat.S_ISLNK, follow_symlinks=False)
-
-    def is_junction(self) -> bool:
-        return False
-
-    def _is(self, test: Callable[[int], bool], follow_symlinks: bool) -> bool:
-        try:
-            return test(self.stat(follow_symlinks=follow_symlinks).st_mode)
-        except FileNotFoundError:
-            return False
-
-
-class _Scan:
-    """What `os.scandir` returns: an iterator that is also a context manager."""
-
-    def __init__(self, entries: Iterator[_Entry]) -> None:
-        self._entries = entries
-
-    def __iter__(self) -> _Scan:
-        return self
-
-    def __next__(self) -> _Entry:
-        return next(self._entries)
-
-    def __enter__(self) -> _Scan:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self._entries = iter(())
+        return os.path.join(self._overlay.scratch(), "tmp")

@@ -8,6 +8,7 @@ import enum
 import functools
 import gc
 import io
+import logging
 import os
 import queue
 import threading
@@ -25,7 +26,7 @@ from ipy_inplace.report import quoted
 if TYPE_CHECKING:
     from ipy_inplace.replay.sandbox.copying import Copier, Rule
 
-_DESCRIPTIONS = {
+_DESCRIPTIONS: dict[type, str] = {
     types.GeneratorType: "a generator",
     types.CoroutineType: "a coroutine",
     types.AsyncGeneratorType: "an asynchronous generator",
@@ -124,7 +125,7 @@ def _simple_queue(copier: Copier, original: Any) -> Any:
 
 
 def _executor(copier: Copier, original: Any) -> Any:
-    copy = type(original).__new__(type(original))
+    copy = object.__new__(type(original))
     start_up = copier.copy(
         [vars(original).get("_initializer"), vars(original).get("_initargs", ())]
     )
@@ -189,6 +190,21 @@ def _data_parallel(copier: Copier, original: Any) -> Any:
     return copier.by_pickle_protocol(original)
 
 
+def _table_block(copier: Copier, original: Any) -> Any:
+    copy = copier.by_pickle_protocol(original)
+    references = copier.copy(original.refs)
+    if copy is not original:
+        copy.refs = references
+    return copy
+
+
+def _block_references(copier: Copier, original: Any) -> Any:
+    """By these, pandas knows which tables share a column and must copy it before a write."""
+    copy = type(original)()
+    copier.later(lambda: copy.referenced_blocks.extend(copier.copy(original.referenced_blocks)))
+    return copy
+
+
 # A dotted name is a class, or a package of one or two levels. Nothing here is imported for it.
 _IMMUTABLE: list[Any] = [
     *(enum.Enum, np.dtype, np.number, np.bool_, np.character, np.ufunc, slice),
@@ -203,9 +219,9 @@ _IMMUTABLE: list[Any] = [
     *("numpy._ArrayFunctionDispatcher", "pyarrow.lib", "matplotlib.ft2font"),
 ]
 _GUARDED: list[Any] = [
-    *("logging.Logger", "logging.Handler", "logging.Manager", "comm", "ipykernel", "zmq"),
+    *("logging.Logger", "logging.Manager", "comm", "ipykernel", "zmq"),
     *("IPython.core.interactiveshell.InteractiveShell", "IPython.core.autocall.IPyAutocall"),
-    *("traitlets.traitlets.BaseDescriptor", "asyncio.events.AbstractEventLoop"),
+    "traitlets.traitlets.BaseDescriptor",
     "torch.distributed.distributed_c10d.ProcessGroup",
     "torch.distributed.device_mesh.DeviceMesh",
 ]
@@ -237,6 +253,7 @@ RULES: dict[Any, Rule] = {
     queue.SimpleQueue: _simple_queue,
     ThreadPoolExecutor: _executor,
     _csv.Writer: _csv_writer,
+    logging.Handler: lambda copier, it: copier.by_fields(it) if is_users(it) else it,
     torch.UntypedStorage: _storage,
     torch.ScriptModule: _script_module,
     torch.jit.ScriptModule: _script_wrapper,
@@ -246,6 +263,10 @@ RULES: dict[Any, Rule] = {
     "asyncio.locks.Event": by_fields,
     "asyncio.locks.Semaphore": by_fields,
     "asyncio.queues.Queue": by_fields,
+    "pandas.core.indexes.base.Index": by_pickle_protocol,  # which drops its cached hash table
+    "pandas.Index": by_pickle_protocol,
+    "pandas._libs.internals.Block": _table_block,
+    "pandas._libs.internals.BlockValuesRefs": _block_references,
     # Artists drop their renderers and rebuild their weak links when they are pickled.
     "matplotlib.artist.Artist": by_pickle_protocol,
     "matplotlib.transforms.TransformNode": by_pickle_protocol,

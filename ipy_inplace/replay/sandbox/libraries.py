@@ -45,8 +45,6 @@ _NATIVE_FILES: dict[str, list[tuple[str, int, str, int]]] = {
     "pyarrow.feather": [("write_feather", 1, "dest", _WRITE)],
     "soundfile": [("write", 0, "file", _WRITE)],
 }
-# Modules that took `open` for themselves when they were imported.
-_OWN_REFERENCES = {"tarfile": "bltn_open", "bz2": "_builtin_open", "tokenize": "_builtin_open"}
 
 
 class Libraries:
@@ -56,13 +54,14 @@ class Libraries:
         self._files = files
         self._pending: list[tuple[str, Callable[[Control, Any], None]]] = [
             *((name, self._divert_native_files) for name in _NATIVE_FILES),
-            *((name, self._divert_own_open) for name in _OWN_REFERENCES),
+            ("torch", self._divert_mapped_files),
             ("sqlite3", self._divert_sqlite),
             ("h5py", self._divert_hdf5),
             ("ssl", refusals.refuse_tls),
             ("multiprocessing.process", refusals.refuse_new_processes),
             ("torch.utils.data", loaders.load_in_this_process),
             ("torch.distributed", distributed.refuse_collectives),
+            ("pandas._config.config", lambda control, m: _keep_options(control, m._global_config)),
             ("tqdm.std", _mute_tqdm),
             ("matplotlib", _keep_plot_settings),
             ("matplotlib.pyplot", _hide_figures),
@@ -108,9 +107,13 @@ class Libraries:
             kwargs[keyword] = self._files.real_path(kwargs[keyword], flags)
         return original(*args, **kwargs)
 
-    def _divert_own_open(self, control: Control, module: Any) -> None:
-        name = _OWN_REFERENCES[module.__name__]
-        control.divert(module, name, lambda original, *args, **kw: builtins.open(*args, **kw))  # noqa: SIM115
+    def _divert_mapped_files(self, control: Control, module: Any) -> None:
+        def map_file(original: Any, filename: Any, shared: Any = False, *a: Any, **k: Any) -> Any:
+            path = self._files.real_path(filename, _UPDATE if shared else _READ)
+            return original(path, shared, *a, **k)
+
+        control.divert(module, "from_file", map_file)
+        control.divert(module.UntypedStorage, "from_file", map_file)
 
     def _divert_sqlite(self, control: Control, module: Any) -> None:
         def connect(original: Any, database: Any, *args: Any, **kwargs: Any) -> Any:
@@ -129,6 +132,13 @@ class Libraries:
             return original(file, self._files.real_path(name, flags), mode, *a, **k)
 
         control.divert(module.File, "__init__", open_file)
+
+
+def _keep_options(control: Control, options: dict[str, Any]) -> None:
+    control.journal.on_undo(options.update, options.copy())
+    for group in options.values():
+        if type(group) is dict:
+            _keep_options(control, group)
 
 
 def _mute_tqdm(control: Control, module: Any) -> None:

@@ -78,6 +78,9 @@ class Overlay:
             name = self.name(os.path.join(os.path.dirname(name), os.readlink(real)), follow=False)
         return name
 
+    def has_changed(self, name: str) -> bool:
+        return self._lookup(name) != name or name in map(os.path.dirname, list(self.entries))
+
     def to_read(self, name: str) -> str:
         return self._lookup(name) or _fail(errno.ENOENT, name)
 
@@ -159,7 +162,7 @@ class Overlay:
             self.entries[source] = None
         self.entries[target] = real
         if source in self.written or is_scratch(source):
-            self.written ^= {source} & self.written
+            self.written.discard(source)
             self.written.add(target)
 
     def _lookup(self, name: str) -> str | None:

@@ -12,7 +12,9 @@ from ipy_inplace.source.ownership import is_library
 
 HEAP_TYPE = 1 << 9
 _IMMUTABLE_TYPE = 1 << 8
-_GLOBAL_ACCESS = {"LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME"}
+_GLOBAL_ACCESS = frozenset(
+    {"LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME"}
+)
 
 
 def module_globals(module: ModuleType) -> dict[str, Any]:
@@ -64,12 +66,23 @@ def is_users(value: Any) -> bool:
         return is_users(value.func)
     if kind is FunctionType:
         return is_users_function(value) or is_users(vars(value).get("__wrapped__"))
+    if issubclass(kind, ModuleType):
+        return is_users_module(value)
     return is_users_class(value if issubclass(kind, type) else kind)
 
 
-@functools.lru_cache(maxsize=2048)
 def mentioned_globals(code: CodeType) -> frozenset[str]:
-    """The global names and the imports in `code` and in the code nested in it."""
-    names = {step.argval for step in dis.get_instructions(code) if step.opname in _GLOBAL_ACCESS}
-    nested = (mentioned_globals(const) for const in code.co_consts if isinstance(const, CodeType))
-    return frozenset(names.union(*nested))
+    """The global names and the imports in `code`."""
+    return names_in(code, _GLOBAL_ACCESS)
+
+
+def names_in(code: CodeType, operations: frozenset[str]) -> frozenset[str]:
+    return frozenset(name for operation, name in _named_steps(code) if operation in operations)
+
+
+@functools.lru_cache(maxsize=2048)
+def _named_steps(code: CodeType) -> frozenset[tuple[str, str]]:
+    """Each instruction that takes a name, here and in nested code."""
+    steps = {(s.opname, s.argval) for s in dis.get_instructions(code) if s.opcode in dis.hasname}
+    nested = (_named_steps(const) for const in code.co_consts if isinstance(const, CodeType))
+    return frozenset(steps.union(*nested))

@@ -1,4 +1,4 @@
-"""Decline at effects that cannot be diverted: processes, the network, input, and stray writes."""
+"""Decline at effects that cannot be diverted: processes, the network and input."""
 
 from __future__ import annotations
 
@@ -13,11 +13,9 @@ import os
 import signal
 import socket
 import sys
-from threading import get_ident
 from typing import Any
 
-from ipy_inplace.replay.sandbox.control import Control, acting_for, members
-from ipy_inplace.replay.sandbox.overlay import WRITE_FLAGS, is_scratch
+from ipy_inplace.replay.sandbox.control import Control, acting_for
 from ipy_inplace.replay.sandbox.owners import is_users
 from ipy_inplace.report import quoted
 
@@ -43,18 +41,13 @@ _COMMAND_EVENTS = {
     "os.spawn": 2,
     "os.startfile": 0,
 }
-# The overlay steps outside the guards, so these come only from calls that went around it.
-_FILE_EVENTS = {
-    **dict.fromkeys(("open", "os.remove", "os.rmdir", "os.mkdir", "os.truncate"), (0,)),
-    **dict.fromkeys(("os.chmod", "os.chown", "os.chflags", "os.utime", "sqlite3.connect"), (0,)),
-    **dict.fromkeys(("os.setxattr", "os.removexattr", "_winapi.CopyFile2"), (0,)),
-    **dict.fromkeys(("os.rename", "os.link", "os.symlink"), (0, 1)),
-}
-_EVENTS = frozenset({*_REFUSED_EVENTS, *_COMMAND_EVENTS, *_FILE_EVENTS})
 
 
 def refuse_outside_effects(control: Control) -> None:
-    _install_audit_hook()
+    for event, reason in _REFUSED_EVENTS.items():
+        control.listen(event, functools.partial(_refuse, control, reason))
+    for event, position in _COMMAND_EVENTS.items():
+        control.listen(event, functools.partial(_refuse_command, control, position))
     control.refuse(builtins, "input", reason=_INPUT)
     control.refuse(getpass, "getpass", reason=_INPUT)
     with contextlib.suppress(AttributeError):
@@ -79,31 +72,14 @@ def refuse_tls(control: Control, module: Any) -> None:
     control.refuse(module.SSLSocket, "send", "sendall", "write", "read", reason=_NETWORK)
 
 
-@functools.cache
-def _install_audit_hook() -> None:
-    """An audit hook cannot be removed, so it waits until the first re-run."""
-    sys.addaudithook(_audit)
+def _refuse(control: Control, reason: str, *details: object) -> None:
+    control.decline(reason)
 
 
-def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if event not in _EVENTS or (control := members.get(get_ident())) is None:
-        return
-    if event in _REFUSED_EVENTS:
-        control.decline(_REFUSED_EVENTS[event])
-    if event in _COMMAND_EVENTS:
-        control.decline(f"it would run the command {_command(arguments[_COMMAND_EVENTS[event]])}")
-    if event == "open" and (isinstance(arguments[0], int) or not arguments[2] & WRITE_FLAGS):
-        return
-    for path in (arguments[position] for position in _FILE_EVENTS[event]):
-        if not isinstance(path, int) and path != ":memory:" and not is_scratch(path):
-            name = quoted(os.fsdecode(path))
-            control.decline(f"it would change {name} in a way that cannot be diverted")
-
-
-def _command(command: Any) -> str:
-    words = command if isinstance(command, (list, tuple)) else [command]
-    text = " ".join(map(os.fsdecode, words))
-    return quoted(text if len(text) <= 80 else f"{text[:79]}…")
+def _refuse_command(control: Control, position: int, *details: Any) -> None:
+    command = details[position]
+    text = " ".join(map(os.fsdecode, command if isinstance(command, (list, tuple)) else [command]))
+    control.decline(f"it would run {quoted(text if len(text) <= 80 else text[:79] + '…')}")
 
 
 def _register_for_libraries_only(original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -18,11 +18,11 @@ import torch
 from ipy_inplace.replay.sandbox import finalizers, torch_state, trackers
 from ipy_inplace.replay.sandbox.capacity import in_units
 from ipy_inplace.replay.sandbox.control import Control, acting_for, current
-from ipy_inplace.replay.sandbox.files import Files
+from ipy_inplace.replay.sandbox.files import Files, Strays
 from ipy_inplace.replay.sandbox.journal import Journal
 from ipy_inplace.replay.sandbox.libraries import Libraries
 from ipy_inplace.replay.sandbox.memory import Memory, Written
-from ipy_inplace.replay.sandbox.monkeypatches import keep_libraries
+from ipy_inplace.replay.sandbox.monkeypatches import Monkeypatches
 from ipy_inplace.replay.sandbox.muting import mute_output
 from ipy_inplace.replay.sandbox.outcomes import Declined, Restart
 from ipy_inplace.replay.sandbox.owners import is_users_module, module_globals
@@ -114,6 +114,7 @@ class _Request(Generic[T]):
     extras: Mapping[str, object]
     missed: Missed = field(default_factory=Missed)
     written: Written = field(default_factory=Written)
+    strays: Strays = field(default_factory=Strays)
 
 
 class _Pass(Generic[T]):
@@ -121,7 +122,7 @@ class _Pass(Generic[T]):
         self._request = request
         self._control = control
         self._swaps = Journal()
-        self._files = Files(control)
+        self._files = Files(control, request.strays)
         self._libraries = Libraries(control, self._files)
         self._threads = Threads(control)
         self._stage = Stage(control, self._swaps, self._files)
@@ -154,12 +155,12 @@ class _Pass(Generic[T]):
     def _guard_and_run(self) -> T:
         control = self._control
         keep_settings(control.journal)
-        finalizers.track_new_objects(control.journal)
         mute_output(control)
         refuse_outside_effects(control)
         self._files.install()
         self._threads.install()
         self._libraries.install()
+        finalizers.track_new_objects(control.journal)
         # On this thread, backward's hooks stay under the guards on any device.
         with acting_for(control), torch.autograd.set_multithreading_enabled(False):
             guard = self._swap_in_copies()
@@ -180,7 +181,10 @@ class _Pass(Generic[T]):
                 gc.collect()
                 swap = self._copy(Memory(layout))
         stage.functions = swap.functions
-        keep_libraries(self._swaps, swap.libraries, swap.words)
+        monkeypatches = Monkeypatches(self._swaps, swap.libraries)
+        for function in swap.functions:
+            monkeypatches.expect(function.__code__)
+        control.listen("exec", monkeypatches.expect)
         swap.apply(self._swaps)
         self._swaps.on_undo(swap.copier.memo.clear)  # until then, weak references stay alive
         self._watch_imports(swap.whole_modules)
@@ -245,6 +249,7 @@ class _Pass(Generic[T]):
 
     def _collect(self) -> None:
         self._threads.guard = contextlib.nullcontext
+        self._control.listeners.pop("exec", None)
         self._libraries.on_import = lambda name: None
         with acting_for(self._control):
             gc.collect()

@@ -68,8 +68,6 @@ class Swap:
         self.whole_modules: set[int] = set()
         self.libraries: list[Any] = []
         """The library modules and classes that the user's code can reach by name."""
-        self.words: set[str] = set()
-        """Every global name and attribute name in the code that was reached."""
         self._control = control
         self._missed = missed
         self._scopes: dict[int, _Scope] = {}
@@ -93,7 +91,6 @@ class Swap:
         self._namespace = namespace
         bound = {**namespace, **bindings}
         scope = self._scope(namespace, {k: v for k, v in bound.items() if v is not ABSENT})
-        self.words.update(names)
         for registry in torch_state.global_hooks():
             self._in_place(self.copier.remember(registry, registry))
         self._reach(scope, names)
@@ -195,7 +192,6 @@ class Swap:
         live = function.__globals__
         if live is self._namespace or is_users_globals(live):
             self.functions.append(function)
-            self.words.update(function.__code__.co_names)
             self._reach(self._scope(live), mentioned_globals(function.__code__))
             copier.later(copy_state)
         return function
@@ -231,9 +227,9 @@ class Swap:
             return value
 
         def use() -> object:
-            if current() is not control:
-                return value
-            control.end(Restart(lambda: missed.names.add(name)))
+            if current() is control:
+                control.end(Restart(lambda: missed.names.add(name)))
+            return value
 
         return Placeholder(use)
 

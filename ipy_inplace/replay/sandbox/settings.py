@@ -135,7 +135,7 @@ def _configuration(logger: logging.Logger) -> tuple[Any, ...]:
 
 
 def _reset_loggers(before: dict[logging.Logger, Any], disable: int, modules: set[str]) -> None:
-    imported = {name for name in sys.modules.keys() - modules}
+    imported = sys.modules.keys() - modules
     for logger in _loggers():
         # A library that the re-run imported stays imported, and needs what it set up.
         if logger in before or logger.name not in imported:

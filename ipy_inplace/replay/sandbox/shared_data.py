@@ -18,6 +18,7 @@ from ipy_inplace.tracking.operations import Targets, name_of, targets_rule, writ
 _AS_ARRAY = ("numpy", "__array__")
 # After these, memory can be written where no torch function sees it.
 _ESCAPES = ("__dlpack__", "__cuda_array_interface__", "share_memory_")
+_STORAGE_WRITES = ("__setitem__", "copy_", "fill_", "resize_", "byteswap", "share_memory_")
 
 
 class SharedData:
@@ -33,6 +34,8 @@ class SharedData:
         self._control.divert(torch.autograd, "_engine_run_backward", self._guarded_backward)
         for script in (torch.ScriptFunction, torch.ScriptMethod):
             self._control.divert(script, "__call__", self._call_script)
+        for method in _STORAGE_WRITES:
+            self._control.divert(torch.UntypedStorage, method, self._write_storage)
 
     def guard(self) -> TorchFunctionMode:
         return _Guard(self._call)
@@ -74,6 +77,11 @@ class SharedData:
         if torch_state.may_write(script):
             self._protect(torch_state.leaves((args, kwargs)))
         return original(script, *args, **kwargs)
+
+    def _write_storage(self, original: Any, storage: Any, *args: Any, **kwargs: Any) -> Any:
+        if block := self._memory.shared_block(storage):
+            self._copy_too(block)
+        return original(storage, *args, **kwargs)
 
     def _protect(self, values: Any) -> None:
         for value in values:

@@ -63,7 +63,7 @@ def _bare_copy(copier: Copier, original: torch.Tensor) -> torch.Tensor | None:
     copy = torch_state.with_class_of(original, _on_shared_counter(copier, original, values))
     if not original.requires_grad:
         return copy
-    if original.is_leaf and not _has_base_with_graph(original):
+    if torch_state.is_leaf(original) and not _has_base_with_graph(original):
         return copy.requires_grad_()
     return EarlierGraph.apply(torch.empty(0, device="cpu", requires_grad=True), [copy])
 
@@ -79,7 +79,7 @@ def _is_plain_view(tensor: torch.Tensor) -> bool:
     return (
         base is not None
         and type(tensor) is torch.Tensor
-        and tensor.is_leaf
+        and torch_state.is_leaf(tensor)
         and base.is_leaf
         and base.dtype == tensor.dtype
         and torch_state.is_dense(base)

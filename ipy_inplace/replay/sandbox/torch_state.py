@@ -41,8 +41,15 @@ def base_of(tensor: torch.Tensor) -> Any:
     return tensor._base
 
 
+def is_leaf(tensor: torch.Tensor) -> bool:
+    try:
+        return tensor.is_leaf
+    except RuntimeError:  # a view whose history autograd refuses to rebuild
+        return False
+
+
 def gradient(tensor: torch.Tensor) -> torch.Tensor | None:
-    return tensor.grad if tensor.is_leaf or tensor.retains_grad else None
+    return tensor.grad if is_leaf(tensor) or tensor.retains_grad else None
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
