@@ -1,4 +1,4 @@
-"""Which threads belong to a re-run, and when it has to end."""
+"""One pass of a re-run: its guards, its deadline, and the ways out of it."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 
 from ipy_inplace.replay.sandbox import unwinding
 from ipy_inplace.replay.sandbox.journal import Journal
+from ipy_inplace.replay.sandbox.membership import current, install_audit_hook
 from ipy_inplace.replay.sandbox.outcomes import Declined, OutOfTime
 from ipy_inplace.replay.sandbox.unwinding import Abort
 from ipy_inplace.source.ownership import is_library, is_ours
@@ -23,43 +24,6 @@ from ipy_inplace.source.ownership import is_library, is_ours
 _WAKE_SIGNAL = getattr(signal, "SIGURG", None)
 _REPEAT_SECONDS = 0.25
 _IMPORT_GRACE_SECONDS = 20.0
-
-members: dict[int, Control] = {}
-"""The re-run that each thread belongs to. The kernel's other threads are not listed."""
-
-
-def current() -> Control | None:
-    return members.get(get_ident())
-
-
-@contextlib.contextmanager
-def acting_for(control: Control | None) -> Iterator[None]:
-    """Count this thread as part of a re-run or, given None, let it past every guard."""
-    ident = get_ident()
-    before = members.get(ident)
-    try:
-        _enrol(ident, control)
-        yield
-    finally:
-        _enrol(ident, before)
-
-
-def _enrol(ident: int, control: Control | None) -> None:
-    if control is None:
-        members.pop(ident, None)
-    else:
-        members[ident] = control
-
-
-@functools.cache
-def _install_audit_hook() -> None:
-    """An audit hook cannot be removed, so it waits until the first re-run."""
-
-    def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if members and (control := members.get(get_ident())) and event in control.listeners:
-            control.listeners[event](*arguments)
-
-    sys.addaudithook(audit)
 
 
 class Control:
@@ -76,7 +40,7 @@ class Control:
         self.listeners: dict[str, Callable[..., object]] = {}
         """What to call at each of Python's audit events, on the threads of the re-run."""
         self.interruptible = False
-        """While false, an interrupt is only noted."""
+        """Outside an attempt an interrupt is only noted, unless this holds and it is repeated."""
         self.is_over = False
         self._thread = get_ident()
         self._attempting = self._stopping = self._has_signal = False
@@ -91,7 +55,7 @@ class Control:
 
         @functools.wraps(original, updated=())
         def diverted(*args: Any, **kwargs: Any) -> Any:
-            control = members.get(get_ident())
+            control = current()
             if control is self:
                 return replacement(original, *args, **kwargs)
             # A library that an earlier re-run imported may have kept this function.
@@ -110,7 +74,7 @@ class Control:
             self.divert(target, attribute, lambda *args, **kwargs: self.decline(reason))
 
     def listen(self, event: str, listener: Callable[..., object]) -> None:
-        _install_audit_hook()
+        install_audit_hook()
         self.listeners[event] = listener
 
     def note(self, text: str) -> None:
@@ -160,7 +124,7 @@ class Control:
                 with self._lock:  # an abort that is on its way arrives here at the latest
                     pass
         except BaseException as error:
-            raised = error
+            raised, self._attempting = error, False
         unwinding.doomed.pop(self._thread, None)
         if sys.gettrace() is not tracer:
             sys.settrace(tracer)
@@ -216,7 +180,7 @@ class Control:
             self._wake_watchdog()
             if is_repeated or not _is_importing_library():
                 self._abort()
-        elif self.interruptible:
+        elif self.interruptible and is_repeated:
             self.interruptible = False
             raise Abort
 

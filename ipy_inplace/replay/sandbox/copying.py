@@ -20,11 +20,17 @@ import numpy as np
 import torch
 
 from ipy_inplace.replay.sandbox import kinds, tensors
-from ipy_inplace.replay.sandbox.control import Control, current
+from ipy_inplace.replay.sandbox.control import Control
 from ipy_inplace.replay.sandbox.finalizers import disarm, finalizer_of
 from ipy_inplace.replay.sandbox.layouts import native_base, slots_of
+from ipy_inplace.replay.sandbox.membership import current
 from ipy_inplace.replay.sandbox.memory import Memory
-from ipy_inplace.replay.sandbox.owners import is_users_class, is_users_module, module_globals
+from ipy_inplace.replay.sandbox.owners import (
+    HEAP_TYPE,
+    is_users_class,
+    is_users_module,
+    module_globals,
+)
 from ipy_inplace.replay.sandbox.placeholders import Placeholder
 from ipy_inplace.report import quoted
 
@@ -34,7 +40,7 @@ Rule = Callable[[Any, Any], Any]
 ATOMS = frozenset({NoneType, bool, int, float, complex, str, bytes, range, object, torch.dtype})
 
 _MAX_DEPTH = 50  # deeper objects are filled in later, so that a long chain needs no long stack
-_CHECK_EVERY = 4096
+_EXTRA_FRAMES = 3000
 
 
 class Copier:
@@ -53,6 +59,7 @@ class Copier:
         self._originals: list[object] = []  # held, so that no id in the memo is used again
         self._later: deque[tuple[str | None, bool, Callable[[], object]]] = deque()
         self._depth = 0
+        self._rebuilding = 0
         self._is_finished = [False]
 
     def copy(self, original: Any) -> Any:
@@ -61,8 +68,7 @@ class Copier:
             return original
         if id(original) in self.memo:
             return self.memo[id(original)]
-        if not len(self._originals) % _CHECK_EVERY:
-            self.control.check()
+        self.control.check()
         self._depth += 1
         try:
             rule = self._rule_of.get(cls) or self._rule_of.setdefault(cls, self._find_rule(cls))
@@ -84,9 +90,17 @@ class Copier:
         self._later.append((variable or self.variable, self.is_training, step))
 
     def finish(self) -> None:
-        while self._later:
-            self.variable, self.is_training, step = self._later.popleft()
-            step()
+        limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(limit + _EXTRA_FRAMES)
+        try:
+            while self._later:
+                self.variable, self.is_training, step = self._later.popleft()
+                step()
+        except Exception as error:
+            subject = quoted(self.variable) if self.variable else "the state"
+            self.control.decline(f"copying {subject} raised {quoted(repr(error))}", self.variable)
+        finally:
+            sys.setrecursionlimit(limit)
         self._is_finished[0] = True
 
     @contextlib.contextmanager
@@ -139,13 +153,21 @@ class Copier:
         copy = self.remember(original, base.__new__(cls))
         if cls is not base and finalizer_of(cls):
             disarm(copy)
-        if self._depth > _MAX_DEPTH:
+        can_wait = not self._rebuilding and cls.__hash__ in (None, object.__hash__)
+        if self._depth > _MAX_DEPTH and can_wait:
             self.later(lambda: self._fill(base, original, copy))
         else:
             self._fill(base, original, copy)
         return copy
 
     def by_pickle_protocol(self, original: Any) -> Any:
+        self._rebuilding += 1  # `__setstate__` needs its state complete, however deep that is
+        try:
+            return self._rebuild(original)
+        finally:
+            self._rebuilding -= 1
+
+    def _rebuild(self, original: Any) -> Any:
         reducer = copyreg.dispatch_table.get(type(original))
         recipe = reducer(original) if reducer else original.__reduce_ex__(4)
         if isinstance(recipe, str):  # the name of a global
@@ -199,8 +221,8 @@ class Copier:
 
     def _find_rule(self, cls: type) -> Rule:
         is_users = is_users_class(cls)
-        if is_users:
-            self.copy(cls)
+        if cls.__flags__ & HEAP_TYPE:
+            self.later(lambda: self.copy(cls))
         rule = self._listed_rule(cls) or _rule_by_layout(cls)
         if issubclass(cls, torch.optim.Optimizer):
             return functools.partial(_as_training_state, rule)
@@ -209,16 +231,12 @@ class Copier:
         return functools.partial(Copier._unless_singleton, rule=rule)
 
     def _listed_rule(self, cls: type) -> Rule | None:
-        for base in cls.__mro__:
-            if is_users_class(base):  # its module may have the name of a library
-                continue
-            module = str(base.__module__)
-            package = ".".join(module.split(".")[:2])
-            keys = base, f"{module}.{base.__name__}", package, package.partition(".")[0]
-            for key in keys:
-                if key in self._rules:
-                    return self._rules[key]
-        return None
+        # One of the user's modules may have the name of a library.
+        bases = [base for base in cls.__mro__ if not is_users_class(base)]
+        keys = [key for base in bases for key in (base, f"{base.__module__}.{base.__name__}")]
+        paths = [str(base.__module__).split(".") for base in bases]
+        keys += [".".join(path[:levels]) for path in paths for levels in (2, 1)]
+        return next((self._rules[key] for key in keys if key in self._rules), None)
 
     def _unless_singleton(self, original: object, rule: Rule) -> Any:
         """A library compares its own globals by identity, as with `dataclasses.MISSING`."""

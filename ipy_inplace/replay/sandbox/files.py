@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ipy_inplace.replay.sandbox.captured import divert_captured
-from ipy_inplace.replay.sandbox.control import Control, acting_for
+from ipy_inplace.replay.sandbox.control import Control
+from ipy_inplace.replay.sandbox.membership import excused
 from ipy_inplace.replay.sandbox.outcomes import Restart
 from ipy_inplace.replay.sandbox.overlay import WRITE_FLAGS, Overlay, is_scratch
 from ipy_inplace.replay.sandbox.scanning import Entry, Scan
@@ -91,7 +92,7 @@ class Files:
 
     def _divert(self, target: Any, name: str, replacement: Callable[..., Any]) -> None:
         def outside_the_guards(*args: Any, **kwargs: Any) -> Any:
-            with acting_for(None):
+            with excused():
                 return replacement(*args, **kwargs)
 
         self._control.divert(target, name, outside_the_guards)
@@ -100,7 +101,7 @@ class Files:
         """What to hand to native code in place of `path`. Anything else is passed on."""
         if not isinstance(path, (str, os.PathLike)):
             return path
-        with acting_for(None):
+        with excused():
             name = self._overlay.name(path)
             if flags & WRITE_FLAGS:
                 return self._overlay.to_write(name, flags)
@@ -122,7 +123,7 @@ class Files:
     def _on_stray_read(self, path: Any) -> None:
         if self._strays.seen or not self._overlay.entries or isinstance(path, int):
             return
-        with acting_for(None):
+        with excused():
             is_changed = self._overlay.has_changed(self._overlay.name(path or "."))
         if is_changed:
             self._restart()
@@ -149,7 +150,7 @@ class Files:
 
         # Through an opener, the file object keeps the name that the user gave.
         def open_descriptor(path: Any, flags: int) -> int:
-            with acting_for(self._control):
+            with excused(False):
                 return opener(path, flags) if opener else os.open(path, flags, 0o666)
 
         return original(file, mode, *args, **kwargs, opener=open_descriptor)

@@ -183,11 +183,20 @@ def _script_wrapper(copier: Copier, original: Any) -> Any:
 
 
 def _data_parallel(copier: Copier, original: Any) -> Any:
-    # Its own protocol builds a new reducer, which hooks the copied parameters.
-    if torch.distributed.get_world_size(original.process_group) > 1:
-        copier.copy(original.module)
-        return copier.by_fields(original)  # its forward is refused
-    return copier.by_pickle_protocol(original)
+    # Its own protocol builds a new reducer. With several ranks, its forward is refused anyway.
+    is_alone = torch.distributed.get_world_size() == 1
+    return copier.by_pickle_protocol(original) if is_alone else copier.by_fields(original)
+
+
+def _shared_value(copier: Copier, original: Any) -> Any:
+    value = original.get_obj()
+    return type(original)(type(value).from_buffer_copy(value), threading.RLock())
+
+
+def _image(copier: Copier, original: Any) -> Any:
+    # Pickling would load an image that is still on disk, and close the original's file.
+    is_on_disk = getattr(original, "fp", None) is not None
+    return copier.by_fields(original) if is_on_disk else copier.by_pickle_protocol(original)
 
 
 def _table_block(copier: Copier, original: Any) -> Any:
@@ -259,6 +268,12 @@ RULES: dict[Any, Rule] = {
     torch.jit.ScriptModule: _script_wrapper,
     torch.nn.parallel.DistributedDataParallel: _data_parallel,
     "torch._dynamo.eval_frame.OptimizedModule": by_fields,
+    "multiprocessing.synchronize.Lock": lambda copier, lock: threading.Lock(),
+    "multiprocessing.synchronize.RLock": lambda copier, lock: threading.RLock(),
+    "multiprocessing.sharedctypes.SynchronizedBase": _shared_value,
+    "pyarrow.lib.NativeFile": withhold,
+    "pyarrow.lib._CRecordBatchWriter": withhold,
+    "PIL.Image.Image": _image,
     "asyncio.locks.Lock": by_fields,
     "asyncio.locks.Event": by_fields,
     "asyncio.locks.Semaphore": by_fields,

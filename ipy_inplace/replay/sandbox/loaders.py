@@ -1,15 +1,52 @@
-"""Run a DataLoader's workers in this process."""
+"""DataLoaders: run their workers in this process, and copy their iterators."""
 
 from __future__ import annotations
 
 import copy
 import random
-from typing import Any
+from types import GeneratorType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from torch.utils.data import BatchSampler, RandomSampler
 
+from ipy_inplace.replay.sandbox import kinds
 from ipy_inplace.replay.sandbox.control import Control
+
+if TYPE_CHECKING:
+    from ipy_inplace.replay.sandbox.copying import Copier, Rule
+
+
+def _copy_generator(copier: Copier, generator: Any) -> Any:
+    """No generator can be copied, but what is left of one of torch's samplers can be told."""
+    frame = generator.gi_frame
+    if frame is None:
+        return generator  # exhausted
+    if frame.f_globals.get("__name__") != BatchSampler.__module__:
+        return kinds.withhold(copier, generator)
+    sampler = frame.f_locals["self"]
+    if not generator.gi_suspended:
+        return _start_later(copier.copy(sampler))
+    if isinstance(sampler, BatchSampler):
+        indices = copier.copy(frame.f_locals["sampler_iter"])
+        return iter(BatchSampler(indices, sampler.batch_size, sampler.drop_last))
+    draws_again = isinstance(sampler, RandomSampler) and (
+        sampler.replacement or sampler.num_samples != len(sampler.data_source)
+    )
+    if generator.gi_yieldfrom is None or draws_again:
+        return kinds.withhold(copier, generator)
+    return copier.copy(generator.gi_yieldfrom)
+
+
+def _start_later(sampler: Any) -> Any:
+    yield from sampler
+
+
+RULES: dict[Any, Rule] = {
+    GeneratorType: _copy_generator,
+    "torch.utils.data.dataloader._MultiProcessingDataLoaderIter": kinds.withhold,
+}
 
 
 def load_in_this_process(control: Control, data: Any) -> None:

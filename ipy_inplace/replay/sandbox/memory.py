@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import bisect
 import ctypes
+import itertools
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
@@ -37,6 +38,7 @@ class Block:
     owners: list[Any]
     """The original storages and arrays, held so that their addresses stay valid."""
     is_trained: bool = False
+    is_parameter: bool = False
     is_shared: bool = False
 
     @property
@@ -82,10 +84,13 @@ class Memory:
     def is_surveying(self) -> bool:
         return not self._is_planned and self._total > ALLOWANCE
 
-    def storage(self, original: torch.UntypedStorage, is_trained: bool) -> Any:
+    def storage(
+        self, original: torch.UntypedStorage, is_trained: bool, is_parameter: bool = False
+    ) -> Any:
         identity, size, device = torch_state.identity(original), original.nbytes(), original.device
         start = original.data_ptr() if device == _CPU and size else identity
         block = self._block((device, start, size), original, is_trained)
+        block.is_parameter |= is_parameter
         if self.is_surveying:
             return None
         if identity not in self._storages:
@@ -108,12 +113,13 @@ class Memory:
         if self.is_surveying:
             return None
         if block.is_shared:
-            copy = original.view(np.ndarray)
+            raw = np.asarray(_ReadOnly(block))
         else:
             raw = torch.empty(0, dtype=torch.uint8, device=_CPU).set_(self._copy_of(block)).numpy()
-            offset = address - block.start
-            copy = np.ndarray(original.shape, original.dtype, raw, offset, original.strides)
-        if block.is_shared or not original.flags.writeable:
+        copy = np.ndarray(
+            original.shape, original.dtype, raw, address - block.start, original.strides
+        )
+        if not original.flags.writeable:
             copy.flags.writeable = False
         return copy
 
@@ -134,16 +140,9 @@ class Memory:
         blocks = sorted(set(layout.values()), key=lambda block: block.size)
         if len(blocks) == len(layout) and not self.is_surveying:
             return None
-        data = 0
-        needed: Counter[torch.device] = Counter()
-        for block in blocks:
-            if not block.is_trained and block not in written:
-                data += block.size
-                block.is_shared = data > ALLOWANCE
-            needed[block.device] += 0 if block.is_shared else block.size
-        for device, size in needed.items():
-            if size > ALLOWANCE and (shortage := capacity.shortage(device, size)):
-                raise Declined(shortage)
+        shortage = _choose_shared(blocks, written, share_frozen=False)
+        if shortage and (shortage := _choose_shared(blocks, written, share_frozen=True)):
+            raise Declined(shortage)
         return layout
 
     def _block(self, key: Key, owner: object, is_trained: bool) -> Block:
@@ -161,6 +160,33 @@ class Memory:
         return self._copies[block]
 
 
+class _ReadOnly:
+    """A block's bytes for NumPy. Unlike a view of the original, this cannot be made writable."""
+
+    def __init__(self, block: Block) -> None:
+        self._owners = block.owners
+        self.__array_interface__ = {
+            "data": (block.start, True),
+            "shape": (block.size,),
+            "typestr": "|u1",
+            "version": 3,
+        }
+
+
+def _choose_shared(blocks: list[Block], written: Written, share_frozen: bool) -> str | None:
+    """Mark the blocks to share, and say why the others do not fit, if they do not."""
+    data = 0
+    needed: Counter[torch.device] = Counter()
+    for block in blocks:
+        is_data = not block.is_trained and (share_frozen or not block.is_parameter)
+        if is_data and block not in written:
+            data += block.size
+            block.is_shared = data > ALLOWANCE
+        needed[block.device] += 0 if block.is_shared else block.size
+    large = (item for item in needed.items() if item[1] > ALLOWANCE)
+    return next(filter(None, itertools.starmap(capacity.shortage, large)), None)
+
+
 def _merged(blocks: dict[Key, Block]) -> dict[Key, Block]:
     layout = {key: block for key, block in blocks.items() if block.device != _CPU or not block.size}
     last = None
@@ -171,5 +197,6 @@ def _merged(blocks: dict[Key, Block]) -> dict[Key, Block]:
         last.size = max(last.size, block.start + block.size - last.start)
         last.owners += block.owners
         last.is_trained |= block.is_trained
+        last.is_parameter |= block.is_parameter
         layout[key] = last
     return layout

@@ -25,11 +25,11 @@ class Monkeypatches:
         self._kept: dict[int, dict[str, Any]] = {}
         self._assigned: set[str] = set()
 
-    def expect(self, code: CodeType) -> None:
-        """Note the state of every module and class that the names in `code` lead to."""
-        if is_library(code.co_filename):
-            return
-        words, assigned = names_in(code, _STEPS), names_in(code, _ASSIGNMENTS)
+    def expect(self, *codes: CodeType) -> None:
+        """Note the state of every module and class that the names in `codes` lead to."""
+        own = [code for code in codes if not is_library(code.co_filename)]
+        words = {word for code in own for word in names_in(code, _STEPS)}
+        assigned = {word for code in own for word in names_in(code, _ASSIGNMENTS)}
         if not assigned and "setattr" not in words:
             return
         self._assigned |= assigned
@@ -39,7 +39,7 @@ class Monkeypatches:
             if id(owner) not in seen and _is_patchable(owner):
                 seen.add(id(owner))
                 attributes = self._keep(owner)
-                pending += [attributes[word] for word in words if word in attributes]
+                pending += [attributes[word] for word in words & attributes.keys()]
 
     def _keep(self, owner: Any) -> dict[str, Any]:
         if id(owner) not in self._kept:

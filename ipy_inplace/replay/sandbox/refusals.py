@@ -15,7 +15,8 @@ import socket
 import sys
 from typing import Any
 
-from ipy_inplace.replay.sandbox.control import Control, acting_for
+from ipy_inplace.replay.sandbox.control import Control
+from ipy_inplace.replay.sandbox.membership import excused
 from ipy_inplace.replay.sandbox.owners import is_users
 from ipy_inplace.report import quoted
 
@@ -94,7 +95,7 @@ def _refuse_open_sockets(control: Control) -> None:
     pairs: list[socket.socket] = []
 
     def make_pair(original: Any, *args: Any, **kwargs: Any) -> Any:
-        with acting_for(None):  # on Windows a pair is connected through the loopback interface
+        with excused():  # on Windows a pair is connected through the loopback interface
             pair = original(*args, **kwargs)
         pairs.extend(pair)
         return pair

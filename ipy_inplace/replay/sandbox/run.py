@@ -10,17 +10,18 @@ import traceback
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from types import FunctionType, MappingProxyType
+from types import CodeType, FunctionType, MappingProxyType
 from typing import Any, Generic, NoReturn, TypeVar
 
 import torch
 
-from ipy_inplace.replay.sandbox import finalizers, torch_state, trackers
+from ipy_inplace.replay.sandbox import finalizers, loaders, torch_state, trackers
 from ipy_inplace.replay.sandbox.capacity import in_units
-from ipy_inplace.replay.sandbox.control import Control, acting_for, current
+from ipy_inplace.replay.sandbox.control import Control
 from ipy_inplace.replay.sandbox.files import Files, Strays
 from ipy_inplace.replay.sandbox.journal import Journal
 from ipy_inplace.replay.sandbox.libraries import Libraries
+from ipy_inplace.replay.sandbox.membership import current, member_of
 from ipy_inplace.replay.sandbox.memory import Memory, Written
 from ipy_inplace.replay.sandbox.monkeypatches import Monkeypatches
 from ipy_inplace.replay.sandbox.muting import mute_output
@@ -162,7 +163,7 @@ class _Pass(Generic[T]):
         self._libraries.install()
         finalizers.track_new_objects(control.journal)
         # On this thread, backward's hooks stay under the guards on any device.
-        with acting_for(control), torch.autograd.set_multithreading_enabled(False):
+        with member_of(control), torch.autograd.set_multithreading_enabled(False):
             guard = self._swap_in_copies()
             control.interruptible = True
             if control.ending:
@@ -182,10 +183,14 @@ class _Pass(Generic[T]):
                 swap = self._copy(Memory(layout))
         stage.functions = swap.functions
         monkeypatches = Monkeypatches(self._swaps, swap.libraries)
-        for function in swap.functions:
-            monkeypatches.expect(function.__code__)
-        control.listen("exec", monkeypatches.expect)
         swap.apply(self._swaps)
+
+        def expect(*codes: CodeType) -> None:
+            monkeypatches.expect(*codes)
+            swap.expect(*codes)
+
+        expect(*(function.__code__ for function in swap.functions))
+        control.listen("exec", expect)
         self._swaps.on_undo(swap.copier.memo.clear)  # until then, weak references stay alive
         self._watch_imports(swap.whole_modules)
         memory = swap.copier.memory
@@ -199,7 +204,7 @@ class _Pass(Generic[T]):
 
     def _copy(self, memory: Memory) -> Swap:
         request = self._request
-        swap = Swap(self._control, memory, request.missed, trackers.RULES)
+        swap = Swap(self._control, memory, request.missed, loaders.RULES | trackers.RULES)
         self._stage.extras = swap.prepare(
             request.namespace, request.names, request.bindings, request.extras
         )
@@ -239,7 +244,7 @@ class _Pass(Generic[T]):
 
     def _finalize(self, failure: BaseException | None) -> None:
         control = self._control
-        with acting_for(control):
+        with member_of(control):
             if paused := finalizers.disarm_new_objects():
                 if not isinstance(control.ending, KeyboardInterrupt):
                     control.ending, control.deadline = None, time.monotonic() + 1
@@ -251,5 +256,5 @@ class _Pass(Generic[T]):
         self._threads.guard = contextlib.nullcontext
         self._control.listeners.pop("exec", None)
         self._libraries.on_import = lambda name: None
-        with acting_for(self._control):
+        with member_of(self._control):
             gc.collect()

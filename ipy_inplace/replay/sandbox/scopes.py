@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import enum
 import sys
-import threading
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from types import BuiltinFunctionType, CellType, FrameType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-from ipy_inplace.replay.sandbox import kinds, torch_state
-from ipy_inplace.replay.sandbox.control import Control, current
+from ipy_inplace.replay.sandbox import bystanders, kinds, torch_state
+from ipy_inplace.replay.sandbox.control import Control
 from ipy_inplace.replay.sandbox.copying import ATOMS, Copier, Rule
 from ipy_inplace.replay.sandbox.journal import ABSENT, Journal, rebind, refill
+from ipy_inplace.replay.sandbox.membership import current
 from ipy_inplace.replay.sandbox.memory import Memory
 from ipy_inplace.replay.sandbox.outcomes import Restart
 from ipy_inplace.replay.sandbox.owners import (
-    is_users,
     is_users_class,
     is_users_function,
     is_users_globals,
@@ -27,6 +26,7 @@ from ipy_inplace.replay.sandbox.owners import (
 )
 from ipy_inplace.replay.sandbox.placeholders import Placeholder
 from ipy_inplace.report import quoted
+from ipy_inplace.source.ownership import is_library
 
 _EXACT_RESTARTS = 3
 # torch.compile keeps its code among the globals of the function, and its cache outlives a re-run.
@@ -76,6 +76,7 @@ class Swap:
         self._cells: list[tuple[CellType, object]] = []
         self._contents: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
         self._namespace: dict[str, Any] = {}
+        self._lent: set[str] = set()
         streams = sys.stdin, sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__
         for shared in (*streams, sys.path, sys.argv, sys.modules):
             self.copier.remember(shared, shared)
@@ -102,7 +103,7 @@ class Swap:
 
     def apply(self, journal: Journal) -> None:
         for scope in self._scopes.values():
-            lent = self._lent_to_other_threads(scope)
+            lent = self._lend(scope)
             journal.on_undo(_restore_globals, scope.live, dict(scope.live), lent)
             swapped = {name: self._stand_in(scope, name) for name in scope.originals}
             _restore_globals(scope.live, swapped, lent)
@@ -116,6 +117,12 @@ class Swap:
         for container, contents in self._contents:
             journal.keep_contents(container)
             refill(container, contents)
+
+    def expect(self, *codes: CodeType) -> None:
+        """Decline code that would rebind a global under a running thread."""
+        for code in codes:
+            if self._lent and not is_library(code.co_filename):
+                self._refuse(self._lent & bystanders.rebound_by(code))
 
     def _scope(self, live: dict[str, Any], originals: dict[str, Any] | None = None) -> _Scope:
         if id(live) not in self._scopes:
@@ -158,7 +165,10 @@ class Swap:
     def _class(self, copier: Copier, cls: type) -> type:
         copier.remember(cls, cls)
         if not is_users_class(cls):
-            self.libraries.append(cls)
+            # A class that was made for one instance, as `parametrize` does, is part of its state.
+            module = sys.modules.get(str(cls.__module__))
+            is_named = module and cls.__qualname__.partition(".")[0] in module_globals(module)
+            (self.libraries if is_named else self._classes).append(cls)
             return cls
 
         def copy_attributes() -> None:
@@ -233,31 +243,18 @@ class Swap:
 
         return Placeholder(use)
 
-    def _lent_to_other_threads(self, scope: _Scope) -> set[str]:
-        """The globals that a running thread mentions. They stay real, so the re-run gets none."""
-        lent: set[str] = set()
-        pending = [frame.f_code for frame in _other_frames() if frame.f_globals is scope.live]
-        while pending:
-            for name in mentioned_globals(pending.pop()) - lent:
-                lent.add(name)
-                value = scope.live.get(name)
-                methods = vars(type(value)).values() if is_users(value) else ()
-                pending += [f.__code__ for f in (value, *methods) if is_users_function(f)]  # type: ignore[union-attr]
-        for name in sorted(lent & scope.copies.keys()):
-            if scope.copies[name] is not scope.originals[name]:
-                self._control.decline(f"a thread that is still running uses {quoted(name)}")
-        return lent - scope.copies.keys()
+    def _lend(self, scope: _Scope) -> set[str]:
+        """The globals that a running thread uses stay real, so the re-run can have none of them."""
+        lent = bystanders.names_in_use(scope.live)
+        self._refuse(
+            {n for n in lent & scope.copies.keys() if scope.copies[n] is not scope.originals[n]}
+        )
+        self._lent |= lent
+        return lent
 
-
-def _other_frames() -> list[FrameType]:
-    frames = []
-    for ident, innermost in sys._current_frames().items():
-        frame: FrameType | None = innermost
-        while frame is not None and ident != threading.get_ident():
-            if frame.f_code.co_name != "<module>":  # such a frame waits for this very re-run
-                frames.append(frame)
-            frame = frame.f_back
-    return frames
+    def _refuse(self, contested: Collection[str]) -> None:
+        if contested:
+            self._control.decline(f"a thread that is still running uses {quoted(min(contested))}")
 
 
 def _is_machinery(name: object) -> bool:

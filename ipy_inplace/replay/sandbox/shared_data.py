@@ -60,7 +60,9 @@ class SharedData:
         if func not in self._rules:
             self._rules[func] = name_of(func), targets_rule(func)
         name, rule = self._rules[func]
-        if name != "data =":  # which rebinds the tensor and leaves its memory alone
+        if name == "grad =":  # backward adds to it, unseen
+            self._protect(args[1:])
+        elif name != "data =":  # which rebinds the tensor and leaves its memory alone
             self._protect(args[:1] if name in _ESCAPES else write_targets(rule, args, kwargs))
         result = func(*args, **kwargs)
         if name in _AS_ARRAY and (block := self._block_of(args[0])):
@@ -69,6 +71,8 @@ class SharedData:
         return result
 
     def _guarded_backward(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        # The gradients that are passed in may end up as `.grad`.
+        self._protect(torch_state.leaves((args[1:2], kwargs.get("grad_tensors"))))
         with self.guard():
             return original(*args, **kwargs)
 
@@ -107,4 +111,6 @@ class _Guard(TorchFunctionMode):
 
 
 def _is_refusal(error: BaseException) -> bool:
-    return any(words in str(error) for words in ("read-only", "readonly", "writeable", "writable"))
+    return any(
+        words in str(error).lower() for words in ("read-only", "readonly", "writeable", "writable")
+    )

@@ -31,17 +31,17 @@ class EarlierGraph(torch.autograd.Function):
 
 
 def copy_tensor(copier: Copier, original: torch.Tensor) -> torch.Tensor:
-    is_trained = original.requires_grad or isinstance(original, torch.nn.Parameter)
-    with copier.training(is_trained):
+    gradient = torch_state.gradient(original)
+    with copier.training(original.requires_grad or gradient is not None):
         copy = _bare_copy(copier, original)
         if copy is None:  # only surveying
             copier.remember(original, original)
-            copier.copy([torch_state.gradient(original), *vars(original).values()])
+            copier.copy([gradient, *vars(original).values()])
             return original
         if id(original) in copier.memo:  # reached again through an attribute of its base
             return copier.memo[id(original)]
         copier.remember(original, copy)
-        if (gradient := torch_state.gradient(original)) is not None:
+        if gradient is not None:
             copy.grad = copier.copy(gradient)
     if original.retains_grad:
         copy.retain_grad()
@@ -108,7 +108,8 @@ def _values(copier: Copier, original: Any) -> torch.Tensor | None:
         return original.__tensor_unflatten__(inner, context, original.shape, original.stride())
     if not torch_state.is_dense(original):
         return None if copier.memory.is_surveying else original.detach().clone()
-    storage = copier.memory.storage(original.untyped_storage(), copier.is_training)
+    is_parameter = isinstance(original, torch.nn.Parameter)
+    storage = copier.memory.storage(original.untyped_storage(), copier.is_training, is_parameter)
     if storage is None:
         return None
     values = torch.empty(0, dtype=original.dtype, device=original.device)

@@ -11,7 +11,8 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from ipy_inplace.replay.sandbox import unwinding
-from ipy_inplace.replay.sandbox.control import Control, acting_for
+from ipy_inplace.replay.sandbox.control import Control
+from ipy_inplace.replay.sandbox.membership import member_of
 
 _JOIN_SECONDS = 2.0
 
@@ -32,6 +33,7 @@ class Threads:
     def install(self) -> None:
         self._control.divert(threading.Thread, "start", self._start)
         self._control.divert(threading.Condition, "wait", self._wait)
+        self._control.divert(ThreadPoolExecutor, "__init__", self._make_executor)
         self._control.divert(ThreadPoolExecutor, "submit", self._submit)
         self._control.divert(time, "sleep", self._sleep)
 
@@ -66,7 +68,7 @@ class Threads:
         run = thread.run
 
         def run_as_member() -> None:
-            with acting_for(self._control), contextlib.suppress(BaseException):
+            with member_of(self._control), contextlib.suppress(BaseException):
                 try:
                     with self._lock:
                         if self._ended.is_set():
@@ -108,10 +110,11 @@ class Threads:
         while (left := until - time.monotonic()) > 0:
             original(min(left, 0.1))
 
+    def _make_executor(self, original: Any, executor: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(executor, *args, **kwargs)
+        self._executors[executor] = executor
+
     def _submit(self, original: Any, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if executor not in self._executors:
-            # A library's long-lived pool has threads outside the guards.
-            is_older = bool(executor._threads)
-            own = ThreadPoolExecutor(executor._max_workers) if is_older else executor
-            self._executors[executor] = own
+        if executor not in self._executors:  # a library's own pool, which outlives the re-run
+            self._executors[executor] = ThreadPoolExecutor(executor._max_workers)
         return original(self._executors[executor], *args, **kwargs)

@@ -16,6 +16,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from ipy_inplace.replay.sandbox.membership import excuse
 from ipy_inplace.replay.sandbox.outcomes import frames_below
 from ipy_inplace.source.ownership import is_library
 
@@ -27,6 +28,7 @@ doomed: dict[int, bool] = {}
 
 class Abort(BaseException):
     def __init__(self, *args: object) -> None:
+        excuse(False)  # it may strike before the sandbox's own work has put the guards back
         _arm()
 
 
