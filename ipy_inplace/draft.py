@@ -49,12 +49,12 @@ class Draft:
         if found is None:
             self.obstacle = obstacle or self.obstacle
             self.notes += [self.obstacle] * seen.is_complete
-            alike = folded([f for f in look_alikes if f.finding.written], self._catalog)
-            self._further += [replace(finding, latent=True, storage=None) for finding in alike]
+            self._add_further(look_alikes)
             return
         self.obstacle = _UNSEEN
         self.notes += [f"Re-ran {found.plan.description} on a copy: {_LIKENESS[found.likeness]}."]
         self.notes += [*found.notes, *_skipped(found)]
+        self._add_further(found.other_paths)
         ours, theirs = seen.faults[0].finding, found.diagnosis.faults[0].finding
         if seen.is_complete:
             if ours.elements_changed is None and _line(ours) == _line(theirs):
@@ -63,6 +63,10 @@ class Draft:
             self.diagnosis = replace(found.diagnosis, hazards=seen.hazards)
             kept = {"needed": ours.needed, "backward": ours.backward}
             self.diagnosis.faults[0].finding = replace(theirs, **kept)  # type: ignore[arg-type]
+
+    def _add_further(self, faults: list[Fault]) -> None:
+        findings = folded([fault for fault in faults if fault.finding.written], self._catalog)
+        self._further += [replace(finding, latent=True, storage=None) for finding in findings]
 
     def add_gradient_errors(self, errors: list[GradientError] | None) -> None:
         if errors:

@@ -35,6 +35,10 @@ class Reproduction:
     backward_calls: int
     """How many had been made when it failed."""
     notes: list[str]
+    cells_to_rerun: list[int | None]
+    """What the user must run after an edit. The plan may reach further back, to be certain."""
+    other_paths: list[Fault] = field(default_factory=list)
+    """The faults of a re-run with the same graph and other values, which may be on other lines."""
 
     @property
     def rank(self) -> tuple[bool, Likeness]:
@@ -158,6 +162,9 @@ class Reproducer:
         if found and found.likeness is Likeness.OTHER:
             self.look_alikes = self.look_alikes or found.diagnosis.faults
         elif found and (self.best is None or found.rank > self.best.rank):
+            if self._is_settled and self.best and self.best.likeness is Likeness.SAME_GRAPH:
+                found.cells_to_rerun = self.best.cells_to_rerun
+                found.other_paths = self.best.diagnosis.faults
             self.best = found
         return not self._timed_out
 
@@ -173,7 +180,8 @@ class Reproducer:
         except Declined as declined:
             site = bench.catalog.site(declined.stack, bench.cell)
             where = f" at {site.label}" if site else ""
-            self.obstacle = self.obstacle or f"The re-run stopped{where}: {declined.reason}."
+            if bench.latest in (None, bench.history[-1]) or not self.obstacle:
+                self.obstacle = f"The re-run stopped{where}: {declined.reason}."
             if declined.variable:  # an earlier cell may make that object anew
                 return None
         if bench.latest is not None and bench.latest is not bench.history[-1]:
@@ -196,7 +204,9 @@ class Reproducer:
                 self.obstacle = self.obstacle or f"The re-run ended in another error, {ending}."
             return None
         calls = tracker.log.backward_count if failure else 1
-        return Reproduction(plan, diagnosis, self._likeness(failure, diagnosis), calls, stage.notes)
+        cells = [run.unit.cell for run in plan.runs] if isinstance(plan, Cells) else [bench.cell]
+        likeness = self._likeness(failure, diagnosis)
+        return Reproduction(plan, diagnosis, likeness, calls, stage.notes, cells)
 
     def _likeness(self, failure: Failure | None, diagnosis: Diagnosis) -> Likeness:
         if failure and self._signature:

@@ -109,7 +109,12 @@ def cause_of(fault: Fault, catalog: Catalog) -> Cause:
     if kind == "leaf":
         return _LEAF
     if kind == "view":
-        why = f"{{name}} {_VIEW_ORIGINS[fault.variant]}, and autograd cannot record a write to it."
+        origin = _VIEW_ORIGINS[fault.variant]
+        why = f"{{name}} {origin}, and autograd cannot record a write to it."
+        if fault.wrote_base:
+            why = (
+                f"A later line uses a part of {{name}} that {origin}, and so cannot follow a write."
+            )
         return Cause("restricted-views", why, "Use the out-of-place form, or write to a clone.")
     if kind == "silent":
         why = f"{_UNNOTICED[fault.variant]}, so backward read the new values and raised no error."
@@ -183,7 +188,9 @@ def _headline(fault: Fault, name: str) -> str:
         return f"Wrong gradients: {text}" if is_wrong else text
     what = {
         "leaf": "a leaf that requires grad",
-        "view": "a view that autograd protects",
+        "view": "the base of a protected view"
+        if fault.wrote_base
+        else "a view that autograd protects",
         "inference": "an inference tensor",
         "overlap": "whose memory overlaps",
     }[finding.kind]

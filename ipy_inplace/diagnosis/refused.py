@@ -20,13 +20,14 @@ def fault_of_refusal(scene: Scene, failure: Failure) -> Fault:
     tensor = next((t for t in operands if _is_refused(scene, failure, t)), None)
     history = None if tensor is None else scene.log.known(tensor)
     written = scene.catalog.site(failure.path, scene.cell)
-    if "its base or another view of its base" in failure.message:  # raised later, on using it
+    wrote_base = "its base or another view of its base" in failure.message
+    if wrote_base:  # torch raises only later, when the view is used
         written = scene.site(history.writes[-1]) if history and history.writes else None
     origin = None if tensor is None else _origin(failure, tensor, history)
     finding = replace(scene.blank_finding(failure), written=written, saved=scene.site(origin))
     others = [t for t in operands if t is not tensor]
     has_graph = any(internals.grad_fn_of(other) is not None for other in others)
-    fault = Fault(finding, failure.variant, carries_gradient=has_graph)
+    fault = Fault(finding, failure.variant, carries_gradient=has_graph, wrote_base=wrote_base)
     return scene.described(fault, tensor, history)
 
 

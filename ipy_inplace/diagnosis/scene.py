@@ -34,6 +34,8 @@ class Fault:
     """The same backward call has run before since the save, so the graph is an old one."""
     carries_gradient: bool = False
     """The value written is part of a graph."""
+    wrote_base: bool = False
+    """The write went to the base of a restricted view, not to the view."""
     through: str | None = None
     """For a hazard, the variable whose backward would fail."""
     holders: dict[str, bool] = field(default_factory=dict)
@@ -168,6 +170,8 @@ class Scene:
         if finding.saved is None:
             return None
         operation = (finding.node or "").rpartition("::")[2].partition("Backward")[0]
+        if operation == "CopySlices":
+            operation = ""
         is_result = fault.slot is None or fault.slot.startswith("result")
         same_call = finding.written and finding.written.place == finding.saved.place
         assigned = self.assigned_name(finding.saved) if is_result and not same_call else None

@@ -108,18 +108,20 @@ class _Writes:
             for write in self._leaving(history, stale.complaint.expected)
             if write.step > born
         ]
-        if stale.tensor is None and len(pairs) > 1 and stale.node is not None:
-            # An in-place operation on a view hides what it saves, which is mostly that very view.
-            birth = birth_of(stale.node)
-            pairs = [pair for pair in pairs if birth and pair[1].stack is birth.stack] or pairs
         sites = {site and site.place for site in (self._scene.site(write) for _, write in pairs)}
         if len(sites) == 1:
             return pairs[0]
         return histories[0] if stale.tensor is not None and histories else None, None
 
     def _fitting(self, stale: Stale) -> list[History]:
-        """For a hidden tensor: the live storages that are large enough and at its version."""
+        """For a hidden tensor: the operands, or else the live storages, that fit the message."""
         complaint = stale.complaint
+        if operands := getattr(birth_of(stale.node), "operands", None):
+            at_version = [
+                (h, shape) for h, version, shape in operands if version == complaint.expected
+            ]
+            exact = [history for history, shape in at_version if shape == complaint.shape]
+            return exact or [history for history, _ in at_version]
         size = math.prod(complaint.shape or ()) * _ITEM_SIZES.get(complaint.dtype or "", 2)
         fitting = [
             (storage.nbytes(), history)

@@ -71,6 +71,8 @@ class Recorder:
         original = getattr(owner, name)
 
         def backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+            if internals.is_tracing_backward():
+                return original(outputs, *args, **kwargs)
             leaves = self._before_backward(internals.backward_call(outputs, args))
             result = original(outputs, *args, **kwargs)
             if self._is_recording:
@@ -105,6 +107,8 @@ class Recorder:
         return leaves
 
     def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        if any(map(callable, [*args[1:], *kwargs.values()])):
+            return  # it reads gradients after each call of its closure, as if it had no step
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         self.recording.stepped.update(map(id, parameters))
         if self._is_recording:

@@ -67,7 +67,13 @@ def cut_carried_state(subject: Subject) -> Iterator[Candidate]:
                 ("reset", f"{name} = 0") if is_scalar else ("detach", f"{name} = {name}.detach()")
             )
         elif any(tail.rpartition(".")[2] == name.rpartition(".")[2] for tail in appended):
-            cuts[name] = "clear", f"{name}.clear()"
+            # Lists that grow in step with it, such as rewards, have to go too.
+            uses = (s for s in subject.everywhere(ast.Assign) if name in reads(s.node))
+            partners = sorted({other for use in uses for other in reads(use.node) & appended})
+            cuts[name] = (
+                "clear",
+                "\n".join(f"{n}.clear()" for n in dict.fromkeys([name, *partners])),
+            )
         else:
             cuts[name] = "detach", f"{name} = tuple(part.detach() for part in {name})"
     groups = [[name] for name in cuts] + [list(cuts)] * (len(cuts) > 1)
@@ -92,7 +98,7 @@ def _is_carried(name: str, loop: Spot) -> bool:
             touching = (n for n in inner if not hasattr(n, "body") and name in reads(n) | binds(n))
             first = min(touching, key=lambda n: n.lineno, default=statement)
             return name in reads(first)
-    return "." in name
+    return True  # only functions that the loop calls touch it
 
 
 def compute_in_loop(subject: Subject) -> Iterator[Candidate]:
@@ -111,6 +117,9 @@ def compute_in_loop(subject: Subject) -> Iterator[Candidate]:
         for parameter, attribute in () if in_reach else _stored_parameters(first):
             code = re.sub(rf"(?<![\w.]){parameter}\b", attribute, code)
         name = quoted(", ".join(sorted(binds(again[-1].node))))
+        held = {re.sub(r"\[.*", "", path) for path in subject.fault.holders}
+        if held.isdisjoint(set().union(*(binds(spot.node) for spot in again))):
+            continue
         if not in_reach and "." not in name:
             continue
         if not subject.fault.is_trained and subject.fault.finding.kind == "twice":

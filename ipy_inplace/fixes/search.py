@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from ipy_inplace.diagnosis.diagnose import folded
@@ -12,7 +13,6 @@ from ipy_inplace.diagnosis.scene import Fault
 from ipy_inplace.fixes.candidates import candidates
 from ipy_inplace.fixes.editing import Candidate, Subject
 from ipy_inplace.fixes.verifier import Trial, Verifier
-from ipy_inplace.replay.plans import Cells
 from ipy_inplace.replay.sandbox import Declined, OutOfTime
 from ipy_inplace.report import Comparison, Edit, Finding, Fix
 from ipy_inplace.source.catalog import Catalog
@@ -58,7 +58,9 @@ class Search:
                     if not found:
                         self.uncovered = self._as_written(done.uncovered)
                     leads = fix.changes and any(step.is_root_cause for step in done.steps)
-                    found.append(((not leads, fix.verdict != "verified", len(done.steps)), fix))
+                    # The rules come cheapest first; only a much longer fix loses its place.
+                    rank = not leads, fix.verdict != "verified", len(done.steps) // 3
+                    found.append((rank, fix))
                     if self._deadline == float("inf"):
                         self._deadline = verifier.bench.elapsed + _SECONDS_FOR_OTHERS
                     break
@@ -139,11 +141,8 @@ def _fix(chain: _Chain, verifier: Verifier, trial: Trial) -> Fix | None:
         check = "The fixed code runs on, further than any reference gradient could be computed."
     else:
         return None
-    plan = verifier.reproduction.plan
-    rerun = [run.unit.cell for run in plan.runs] if isinstance(plan, Cells) else []
-    fix = unchecked_fix(
-        chain.steps, chain.edited, verifier.bench.catalog, verifier.bench.cell, rerun
-    )
+    rerun = verifier.reproduction.cells_to_rerun
+    fix = unchecked_fix(chain.steps, chain.edited, verifier.bench.catalog, rerun)
     return replace(
         fix,
         verdict="verified" if proof else "runs",
@@ -169,12 +168,15 @@ def unchecked_fix(
     steps: Sequence[Candidate],
     edited: dict[str, Unit],
     catalog: Catalog,
-    cell: int | None,
-    rerun: Sequence[int | None] = (),
+    rerun: Iterable[int | None],
 ) -> Fix:
     titles = list(dict.fromkeys(step.title for step in steps))
     units = sorted(edited.values(), key=lambda unit: unit.cell or 0)
-    cells = {*(unit.cell for unit in units), *rerun, cell}
+    cells = {*rerun, *(unit.cell for unit in units)}
+    # Instances keep the class that they were made from.
+    classes = {node.name for unit in units for node in unit.nodes if isinstance(node, ast.ClassDef)}
+    newest = {unit.key: unit for unit in catalog.cells}
+    cells.update(unit.cell for unit in newest.values() if classes and classes & unit.names)
     return Fix(
         verdict="untested",
         title="; ".join([titles[0], *(title[0].lower() + title[1:] for title in titles[1:])]),
@@ -195,5 +197,5 @@ def first_guess(fault: Fault, catalog: Catalog, cell: int | None) -> list[Fix]:
     """For when nothing can be re-run: the likeliest edit, marked as untested."""
     with contextlib.suppress(StopIteration):
         candidate, edited = next(candidates(subject_of(fault, catalog, {})))
-        return [unchecked_fix([candidate], edited, catalog, cell)]
+        return [unchecked_fix([candidate], edited, catalog, [cell])]
     return []

@@ -117,6 +117,11 @@ def is_tracing_graph() -> bool:
     return torch.fx.traceback.should_preserve_node_meta
 
 
+def is_tracing_backward() -> bool:
+    """Whether the compiler, rather than the user, is calling backward."""
+    return torch._guards.TracingContext.try_get() is not None
+
+
 def anomaly_record(node: Node) -> Any:
     """What the stack formatter returned when anomaly mode made this node."""
     return node.metadata.get("traceback_")
@@ -237,6 +242,7 @@ _REQUIRED: dict[str, Callable[[Any], Any]] = {
         "_C._len_torch_function_stack",
         "_C._pop_torch_function_stack",
         "_C._push_on_torch_function_stack",
+        "_guards.TracingContext.try_get",
     )
 }
 

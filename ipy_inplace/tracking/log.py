@@ -54,9 +54,11 @@ class Epoch:
 class Birth(list[str]):
     """Where and when a node was made. Anomaly mode stores it, and insists on a list of str."""
 
-    __slots__ = ("epoch", "freed_by", "saves", "stack", "step")
+    __slots__ = ("epoch", "freed_by", "operands", "saves", "stack", "step")
     epoch: Epoch
     freed_by: Entry
+    operands: list[tuple[History, int | None, Any]]
+    """For a node that hides its saves: the memory, version and shape of what it may have saved."""
     saves: list[Any]
     stack: Stack
     step: int

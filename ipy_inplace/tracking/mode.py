@@ -11,8 +11,8 @@ import torch
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
-from ipy_inplace.tracking import internals, operations
-from ipy_inplace.tracking.log import Entry, History
+from ipy_inplace.tracking import graph, internals, operations
+from ipy_inplace.tracking.log import Entry, History, birth_of
 from ipy_inplace.tracking.operations import tensors_in
 
 if TYPE_CHECKING:
@@ -108,6 +108,8 @@ class TrackingMode(TorchFunctionMode):
         if targets:
             stack = tracker.stacks.take(caller)
             tracker.after_writes(targets, traits.name, stack, traits.is_unversioned)
+            if tracker.has_new_nodes and torch.is_grad_enabled():
+                self._note_operands(targets, tensors_in([*args[1:], *kwargs.values()]))
             if tracker.has_new_nodes and tracker.saves:  # `x[i] = y` returns nothing
                 tracker.saves.note_nodes(tensor for tensor, _, _ in targets)
         elif traits.is_view and args:
@@ -116,6 +118,18 @@ class TrackingMode(TorchFunctionMode):
             tensor = args[0] if traits.makes_leaf else result
             if isinstance(tensor, torch.Tensor) and tensor.requires_grad and tensor.is_leaf:
                 tracker.note_origin(tensor, traits.name, caller)
+
+    def _note_operands(self, targets: list[Target], others: list[torch.Tensor]) -> None:
+        """The node of a write to a view does not show what it has saved."""
+        target, written, before = targets[0]
+        node = internals.grad_fn_of(internals.base_of(target))
+        birth = birth_of(node) if type(node).__name__ == "CopySlices" else None
+        if birth is not None and not hasattr(birth, "operands"):
+            birth.operands = [(written, internals.version(target), None)]
+            for other in others:
+                if history := self.tracker.log.history(other):
+                    version = before if history is written else internals.version(other)
+                    birth.operands.append((history, version, graph.shape_of(other)))
 
     def _note_view(self, name: str, source: Any, result: Any, caller: Any) -> None:
         view = result[0] if isinstance(result, (tuple, list)) and result else result

@@ -230,9 +230,14 @@ class SaveWatcher:
                     if key in self.changes:
                         self.changes[key].count += 1
                     else:
-                        behind = graph.leaves(n for n in graph.walk([node]) if n in running)
+                        served = graph.walk([_served(save, node)])
+                        behind = graph.leaves(n for n in served if n in running)
                         self.changes[key] = SilentChange(save, entry, [*map(weakref.ref, behind)])
         return nodes
+
+    def forget_backward(self, entry: Entry) -> None:
+        """It raised, so nothing about it was silent."""
+        self.changes = {key: c for key, c in self.changes.items() if c.backward is not entry}
 
     def after_backward(self, nodes: list[Node], entry: Entry) -> None:
         for node in nodes:
@@ -266,9 +271,14 @@ def _kept_by(node: Node) -> Iterator[tuple[Keeper, tuple[str, int], torch.Tensor
                 yield "ctx", (name, position), tensor
 
 
+def _served(save: Save, node: Node) -> Node | None:
+    """The part of the graph whose gradients depend on the saved values."""
+    position = _SERVES_ONLY.get((save.operation, save.slot[0]))
+    return node if position is None else node.next_functions[position][0]
+
+
 def _is_silently_wrong(save: Save, node: Node, running: set[Node]) -> bool:
-    served = _SERVES_ONLY.get((save.operation, save.slot[0]))
-    if served is not None and node.next_functions[served][0] not in running:
+    if _served(save, node) not in running:
         return False
     if save.keeper == "checkpoint":
         return save.checksum_now() not in (None, save.checksum)

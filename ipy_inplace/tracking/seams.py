@@ -47,7 +47,7 @@ def backward_calls(tracker: Tracker) -> Hook:
 
     def tracked_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        if is_compiling():
+        if is_compiling() or internals.is_tracing_backward():
             return original(outputs, *args, **kwargs)
         call = internals.backward_call(outputs, args)
         entry = tracker.log.backward(tracker.stacks.take(sys._getframe(1)), call.keeps_graph)
@@ -60,6 +60,8 @@ def backward_calls(tracker: Tracker) -> Hook:
                 result = original(outputs, *args, **kwargs)
         except RuntimeError as error:
             tracker.guarded(tracker.anomaly.restore_hint, error)
+            if saves:
+                saves.forget_backward(entry)
             raise
         finally:
             tracker.anomaly.stop_listening(listener)

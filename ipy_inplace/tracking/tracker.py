@@ -103,6 +103,8 @@ class Tracker:
                 continue
             if after == before or (history.aliases and _is_data_alias(tensor, history)):
                 before = after = None
+            if tensor.is_sparse or operation == "set_":  # it has moved to other memory
+                history = self.log.history(tensor) or history
             write = self.log.write(history, operation, stack, before, after)
             if self.saves and history.saves:
                 for save in self.saves.after_write(history, write):
