@@ -149,10 +149,9 @@ def _way(links: list[Link], site: Site | None, other: Site | None) -> list[Line]
     ]
     if site is None:
         return lines
-    own = [frame for frame in site.stack if not frame.library]
-    shared = {_place(frame) for frame in other.stack} if other else set()
-    for caller in own[:-1]:
-        if _place(caller) not in shared and not _same_line(caller, site):
+    shared = {frame.place for frame in other.stack} if other else set()
+    for caller in site.own_frames[:-1]:
+        if caller.place not in shared and not _same_line(caller, site):
             callee = quoted(f"{site.function}()") if site.function else "the next line"
             lines = [line for line in lines if not _same_line(line.frame, caller)]
             return [*lines, Line(caller, f"leads to {callee}")]
@@ -193,12 +192,8 @@ def _uses(site: Site | None, link: Link) -> bool:
     )
 
 
-def _place(frame: Frame) -> tuple[int | None, str | None, int]:
-    return frame.cell, frame.file, frame.line
-
-
 def _same_line(first: Frame | None, second: Frame | None) -> bool:
-    return first is not None and second is not None and _place(first) == _place(second)
+    return first is not None and second is not None and first.place == second.place
 
 
 def _percent(ratio: float) -> str:

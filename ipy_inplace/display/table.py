@@ -69,9 +69,10 @@ def telling_rows(events: list[Event], limit: int) -> list[Event]:
 
 
 def version_change(event: Event) -> str:
-    """`7`, or `7 → 8`."""
-    versions = (event.version_before, event.version_after)
-    return " → ".join(dict.fromkeys(str(version) for version in versions if version is not None))
+    """`7`, `7 → 8`, or `8, not 7` where backward found another version than it expected."""
+    both = (event.version_before, event.version_after)
+    versions = [str(version) for version in dict.fromkeys(both) if version is not None]
+    return ", not ".join(versions[::-1]) if event.event == "needed" else " → ".join(versions)
 
 
 def dropped_notice(report: Report) -> str:

@@ -76,7 +76,7 @@ def decoder_report(iterations=8):
         ]
     rows += [
         ("backward", "backward", needed, "loss", 3, None, None, False),
-        ("needed", "EmbeddingBackward0", needed, "last", 1, iterations, iterations, True),
+        ("needed", "EmbeddingBackward0", needed, "last", 1, iterations - 1, iterations, True),
     ]
     finding = Finding(
         kind="saved",

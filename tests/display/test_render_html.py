@@ -69,7 +69,7 @@ def test_the_timeline_ends_at_the_conflict_and_counts_what_it_leaves_out():
 
 def test_the_guilty_rows_are_in_the_report_itself():
     rows = parsed(render_html(decoder_report())).select("tbody tr")
-    assert "needed" in words(rows[-1])
+    assert "needed ! EmbeddingBackward0 last 8, not 7" in words(rows[-1])
     assert {row.select("td")[4].get_text() for row in rows} == {"tokens", "last"}
 
 

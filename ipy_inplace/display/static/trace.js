@@ -83,6 +83,7 @@ export function versionText(row) {
   const lastEvent = row.repeats?.at(-1) ?? row;
   const last = lastEvent.after ?? lastEvent.before;
   if (first === null || last === null || first === last) return String(first ?? last ?? "");
+  if (row.event === "needed") return `${last}, not ${first}`;
   return `${first} ${(row.after ?? first) === first ? "…" : "→"} ${last}`;
 }
 
