@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import sys
 from pathlib import Path
 
 import psutil
@@ -26,6 +28,14 @@ def shortage(device: torch.device, size: int) -> str | None:
     if free is None or size <= free * _USABLE_SHARE:
         return None
     return f"the copy needs {in_units(size)} on {device}, where {in_units(free)} is free"
+
+
+def release_memory() -> None:
+    """Hand back what the allocators kept of the copies. Until then, the next copy is faster."""
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def in_units(size: int) -> str:

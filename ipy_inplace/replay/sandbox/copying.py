@@ -64,10 +64,12 @@ class Copier:
 
     def copy(self, original: Any) -> Any:
         cls = type(original)
-        if cls in ATOMS:
+        if cls in ATOMS or (cls is tuple and ATOMS.issuperset(map(type, original))):
             return original
         if id(original) in self.memo:
             return self.memo[id(original)]
+        if cls is list and ATOMS.issuperset(map(type, original)):
+            return self.remember(original, original.copy())
         self.control.check()
         self._depth += 1
         try:
@@ -208,7 +210,7 @@ class Copier:
 
     def _copy_frozen(self, original: Any) -> Any:
         cls = type(original)
-        base = native_base(cls)
+        base = tuple if issubclass(cls, tuple) else frozenset
         items = list(base.__iter__(original))
         copies = items if self.are_atoms(items) else [self.copy(item) for item in items]
         if id(original) in self.memo:  # it contains itself
@@ -216,7 +218,8 @@ class Copier:
         if not cls.__dictoffset__ and list(map(id, copies)) == list(map(id, items)):
             return original
         copy = self.remember(original, base.__new__(cls, copies))
-        self.copy_attributes(original, copy)
+        if cls is not base:
+            self.copy_attributes(original, copy)
         return copy
 
     def _find_rule(self, cls: type) -> Rule:

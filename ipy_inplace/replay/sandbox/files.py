@@ -115,7 +115,7 @@ class Files:
         )
 
     def _on_stray_open(self, path: Any, mode: object, flags: int) -> None:
-        if flags & WRITE_FLAGS:
+        if flags & WRITE_FLAGS and path != os.devnull:
             self._on_stray_change(1, path)
         else:
             self._on_stray_read(path)
@@ -193,7 +193,7 @@ class Files:
     def _change_metadata(self, original: Any, path: Any, *args: Any, **kwargs: Any) -> None:
         name = self._overlay.name(path, kwargs.pop("dir_fd", None))
         real = self._overlay.to_read(name)
-        if is_scratch(real) and real != os.devnull:
+        if is_scratch(real):
             original(real, *args, **kwargs)
         else:
             os.stat(real)  # `Path.touch` relies on the error

@@ -21,6 +21,7 @@ import numpy as np
 import torch
 
 from ipy_inplace.replay.sandbox.owners import is_users
+from ipy_inplace.replay.sandbox.threads import executor_arguments
 from ipy_inplace.report import quoted
 
 if TYPE_CHECKING:
@@ -126,10 +127,7 @@ def _simple_queue(copier: Copier, original: Any) -> Any:
 
 def _executor(copier: Copier, original: Any) -> Any:
     copy = object.__new__(type(original))
-    start_up = copier.copy(
-        [vars(original).get("_initializer"), vars(original).get("_initargs", ())]
-    )
-    ThreadPoolExecutor.__init__(copy, original._max_workers, "", *start_up)
+    ThreadPoolExecutor.__init__(copy, *copier.copy(executor_arguments(original)))
     for name in vars(original).keys() - vars(copy).keys():
         setattr(copy, name, copier.copy(getattr(original, name)))
     return copy

@@ -76,6 +76,10 @@ class Libraries:
         self._control.divert(builtins, "__import__", self._import)
         self._control.divert(importlib, "import_module", self._import)
 
+    def when_imported(self, name: str, adapt: Callable[[Control, Any], None]) -> None:
+        self._pending.append((name, adapt))
+        self._adapt()
+
     def _import(self, original: Any, name: str, *args: Any, **kwargs: Any) -> Any:
         known = len(sys.modules)
         module = original(name, *args, **kwargs)

@@ -25,8 +25,7 @@ _scratch_folders: set[str] = set()
 
 def is_scratch(path: Any) -> bool:
     """Whether `path` is one that a re-run may really change."""
-    name = os.fsdecode(path)
-    return name == os.devnull or os.path.normpath(name).startswith(tuple(_scratch_folders))
+    return os.path.normpath(os.fsdecode(path)).startswith(tuple(_scratch_folders))
 
 
 class Overlay:
@@ -87,7 +86,7 @@ class Overlay:
     def to_write(self, name: str, flags: int = os.O_CREAT | os.O_TRUNC) -> str:
         """The scratch file that takes the writes to `name`."""
         real = self._lookup(name)
-        if real is not None and is_scratch(real):
+        if real is not None and (real == os.devnull or is_scratch(real)):
             return real
         if real is None or not os.path.lexists(real):
             if not flags & os.O_CREAT:
@@ -111,7 +110,7 @@ class Overlay:
 
     def create(self, name: str) -> str:
         """A free place in the scratch folder for a path that must not exist yet."""
-        if is_scratch(name):
+        if self._is_direct(name):
             return name
         if self._exists(name):
             _fail(errno.EEXIST, name)
@@ -140,7 +139,7 @@ class Overlay:
         if is_scratch(real):
             (os.rmdir if is_folder else os.remove)(real)
         self._forget_children(name)
-        if not is_scratch(name):
+        if not self._is_direct(name):
             self.entries[name] = None
 
     def rename(self, source: str, target: str) -> None:
@@ -151,12 +150,12 @@ class Overlay:
         self._require_parent(target)
         if self._exists(target):
             self.remove(target, is_folder=os.path.isdir(real) and not os.path.islink(real))
-        if is_scratch(source) and is_scratch(target):
+        if self._is_direct(source) and self._is_direct(target):
             os.rename(source, target)
             return
         for child, place in self._forget_children(source).items():
             self.entries[target + child.removeprefix(source)] = place
-        if is_scratch(source):  # its name there must become free
+        if self._is_direct(source):  # its name there must become free
             real = shutil.move(real, self._fresh(target))
         else:
             self.entries[source] = None
@@ -174,6 +173,10 @@ class Overlay:
             tail.append(last)
         real = self.entries[head]
         return real and os.path.join(real, *reversed(tail))
+
+    def _is_direct(self, name: str) -> bool:
+        """Temporary files lie in the scratch folder under their own names."""
+        return is_scratch(name) and self._lookup(name) == name
 
     def _exists(self, name: str) -> bool:
         real = self._lookup(name)

@@ -47,10 +47,10 @@ def is_users_class(cls: type) -> bool:
     if name == "__main__" or (isinstance(name, str) and is_users_module(sys.modules.get(name))):
         return True
     # Code run by `exec` names no module. A library's generated methods name no file.
-    return any(
+    return (name == "builtins" or name not in sys.modules) and any(
         is_users_function(value) and is_users_globals(value.__globals__)
         for value in vars(cls).values()
-    ) and (name == "builtins" or name not in sys.modules)
+    )
 
 
 def is_users_function(value: object) -> bool:

@@ -199,6 +199,7 @@ class _Pass(Generic[T]):
             control.note(f"{size} of data was shared with the re-run, protected against writes.")
             stage._shared = SharedData(control, memory, request.written)
             stage._shared.install()
+            self._libraries.when_imported(torch_state.COMPILER, stage._shared.copy_all_to_compile)
             self._threads.guard = stage._shared.guard
         return self._threads.guard()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -36,6 +37,12 @@ class SharedData:
             self._control.divert(script, "__call__", self._call_script)
         for method in _STORAGE_WRITES:
             self._control.divert(torch.UntypedStorage, method, self._write_storage)
+
+    def copy_all_to_compile(self, control: Control, converter: Any) -> None:
+        """Compiled code writes unseen, and the guard cannot be compiled."""
+        written = self._written
+        restart = Restart(lambda: setattr(written, "up_to_size", sys.maxsize))
+        control.divert(converter, torch_state.COMPILE, lambda *args, **kw: control.end(restart))
 
     def guard(self) -> TorchFunctionMode:
         return _Guard(self._call)

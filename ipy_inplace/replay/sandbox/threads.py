@@ -33,8 +33,8 @@ class Threads:
     def install(self) -> None:
         self._control.divert(threading.Thread, "start", self._start)
         self._control.divert(threading.Condition, "wait", self._wait)
-        self._control.divert(ThreadPoolExecutor, "__init__", self._make_executor)
-        self._control.divert(ThreadPoolExecutor, "submit", self._submit)
+        self._control.divert(ThreadPoolExecutor, "submit", self._on_stand_in)
+        self._control.divert(ThreadPoolExecutor, "shutdown", self._on_stand_in)
         self._control.divert(time, "sleep", self._sleep)
 
     def end(self) -> None:
@@ -110,11 +110,13 @@ class Threads:
         while (left := until - time.monotonic()) > 0:
             original(min(left, 0.1))
 
-    def _make_executor(self, original: Any, executor: Any, /, *args: Any, **kwargs: Any) -> None:
-        original(executor, *args, **kwargs)
-        self._executors[executor] = executor
-
-    def _submit(self, original: Any, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if executor not in self._executors:  # a library's own pool, which outlives the re-run
-            self._executors[executor] = ThreadPoolExecutor(executor._max_workers)
+    def _on_stand_in(self, original: Any, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A library may keep its pool beyond the re-run, so another one does the work."""
+        if executor not in self._executors:
+            self._executors[executor] = ThreadPoolExecutor(*executor_arguments(executor))
         return original(self._executors[executor], *args, **kwargs)
+
+
+def executor_arguments(executor: ThreadPoolExecutor) -> tuple[Any, ...]:
+    fields = vars(executor)
+    return fields["_max_workers"], "", fields.get("_initializer"), fields.get("_initargs", ())

@@ -15,6 +15,7 @@ import torch.utils._device
 from ipy_inplace.replay.sandbox.journal import Journal
 
 C: Any = torch._C
+COMPILER, COMPILE = "torch._dynamo.convert_frame", "_compile"
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _HOOK_REGISTRIES = ("torch.nn.modules.module", "torch.optim.optimizer")
 

@@ -1,0 +1,39 @@
+"""A namespace whose cells run either for real or on a copy."""
+
+from textwrap import dedent
+
+from ipy_inplace.replay.sandbox import run_on_copy
+from ipy_inplace.replay.sandbox.owners import mentioned_globals
+
+PRELUDE = "import os, sys, time, threading, numpy as np, torch; from torch import nn"
+
+
+class Notebook:
+    def __init__(self, *cells):
+        self.namespace = {"__name__": "__main__"}
+        self.passes = 0
+        self.notes = []
+        for cell in (PRELUDE, *cells):
+            self.run(cell)
+
+    def __getitem__(self, expression):
+        return eval(expression, self.namespace)
+
+    def run(self, cell):
+        exec(dedent(cell), self.namespace)
+
+    def rerun(self, cell, then="None", seconds=60, **options):
+        """Run `cell` on a copy, and return the value that `then` has there."""
+        code = compile(f"{dedent(cell)}\nresult = {then}", "<cell>", "exec")
+        self.passes = 0
+
+        def job(stage):
+            self.passes += 1
+            self.namespace["stop"] = stage.stop
+            if error := stage.attempt(lambda: exec(code, self.namespace)):
+                raise error
+            self.notes = stage.notes
+            return self.namespace.get("result", "stopped")
+
+        names = mentioned_globals(code)
+        return run_on_copy(job, namespace=self.namespace, names=names, seconds=seconds, **options)

@@ -1,0 +1,236 @@
+import asyncio
+import os
+import signal
+import socket
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from sandbox_notebook import Notebook
+
+from ipy_inplace.replay.sandbox import Declined, OutOfTime, journal, run_on_copy
+
+RETRY = "while True:\n try:\n  a.append(1); {}\n except:\n  continue"
+ENDLESS = {
+    "loop": "while True: a.append(1)",
+    "sleep": "time.sleep(600)",
+    "bare except": RETRY.format("time.sleep(600)"),
+    "nested": "def f():\n while True:\n  try: time.sleep(9)\n  except: pass\n"
+    + RETRY.format("f()"),
+    "suppress": "from contextlib import *\nwhile 1:\n with suppress(BaseException): time.sleep(9)",
+    "wrapped": "try: time.sleep(600)\nexcept BaseException as e: raise ValueError from e",
+    "in a handler": "try: time.sleep(600)\nexcept:\n while True: pass",
+}
+
+
+@pytest.mark.parametrize("cell", ENDLESS.values(), ids=ENDLESS)
+def test_the_deadline_ends_any_loop(cell):
+    notebook, tracer = Notebook("a = []"), sys.gettrace()
+    with pytest.raises(OutOfTime):
+        notebook.rerun(cell, seconds=0.2)
+    assert (notebook["a"], sys.gettrace()) == ([], tracer)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs signals")
+def test_the_deadline_ends_a_wait():
+    with pytest.raises(OutOfTime):
+        Notebook().rerun("threading.Event().wait()", seconds=0.2)
+
+
+def test_the_deadline_holds_off_the_main_thread():
+    notebook = Notebook("a = []")
+    with ThreadPoolExecutor() as pool, pytest.raises(OutOfTime):
+        pool.submit(notebook.rerun, ENDLESS["bare except"], seconds=0.2).result()
+    assert notebook["a"] == []
+
+
+def test_the_deadline_does_not_fire_between_attempts():
+    reached = []
+
+    def job(stage):
+        threading.Event().wait(0.7)
+        reached.append("between")
+        stage.attempt(lambda: reached.append("inside"))
+
+    with pytest.raises(OutOfTime):
+        run_on_copy(job, namespace={}, names=[], seconds=0.5)
+    assert reached == ["between"]
+
+
+def test_stop_ends_one_attempt_and_lets_it_clean_up():
+    notebook = Notebook("a = []; w = torch.ones(1, requires_grad=True)")
+
+    def job(stage):
+        notebook["w"].register_hook(lambda gradient: stage.stop())
+        cell = "with torch.no_grad():\n while True:\n  try: loss.backward()\n  except: pass"
+        notebook.run("loss = w.sum()")
+        first = stage.attempt(lambda: notebook.run(cell))
+        return first, torch.is_grad_enabled(), type(stage.attempt(sys.exit))
+
+    outcome = run_on_copy(job, namespace=notebook.namespace, names=["w"], seconds=60)
+    assert outcome == (None, True, SystemExit)
+
+
+def test_an_interrupt_is_not_swallowed():
+    notebook = Notebook("import signal; a = []")
+    handler = signal.getsignal(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        notebook.rerun(RETRY.format("signal.raise_signal(signal.SIGINT)"))
+    assert (notebook["a"], signal.getsignal(signal.SIGINT)) == ([], handler)
+
+
+@pytest.mark.parametrize("method", ["on_undo", "undo"])
+def test_an_interrupt_while_swapping_or_restoring_waits(monkeypatch, method):
+    notebook, original = Notebook("a = []"), getattr(journal.Journal, method)
+    before = dict(notebook.namespace), open, os.stat
+
+    def interrupted(*args):
+        signal.raise_signal(signal.SIGINT)
+        return original(*args)
+
+    monkeypatch.setattr(journal.Journal, method, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        notebook.rerun("a.append(1)")
+    assert (notebook.namespace, open, os.stat) == before
+    assert notebook["a"] == []
+
+
+def test_progress_is_reported_and_not_muted(capsys):
+    reported = threading.Event()
+
+    def on_progress(elapsed):
+        print(elapsed >= 1)
+        reported.set()
+
+    def job(stage):
+        return stage.attempt(reported.wait)
+
+    run_on_copy(job, namespace={}, names=[], seconds=60, on_progress=on_progress)
+    assert capsys.readouterr().out.startswith("True\n")
+
+
+@pytest.mark.parametrize(
+    ("cell", "words"),
+    [
+        ("import subprocess; subprocess.run([sys.executable, '-V'])", "it would run `"),
+        ("os.system('echo')", "`echo`"),
+        ("import multiprocessing as m; m.get_context('spawn').Process().start()", "process"),
+        ("input()", "input"),
+        ("import getpass; getpass.getpass()", "input"),
+        ("breakpoint()", "input"),
+    ],
+)
+def test_outside_effects_decline(cell, words):
+    with pytest.raises(Declined, match=words) as declined:
+        Notebook("a = []").rerun(RETRY.format(cell))
+    assert declined.value.variable is None
+    assert declined.value.stack[0][0].co_name != "attempt"
+
+
+def test_nothing_is_sent_on_a_socket(monkeypatch):
+    ours, theirs = socket.socketpair()
+    monkeypatch.setattr(socket, "held_by_a_library", ours, raising=False)
+    with ours, theirs, socket.create_server(("127.0.0.1", 0)) as server:
+        notebook = Notebook(f"import socket; address = {server.getsockname()}")
+        for cell in ("socket.held_by_a_library.sendall(b'x')", "socket.socket().connect(address)"):
+            with pytest.raises(Declined, match="network"):
+                notebook.rerun(cell)
+        for end, receive in ((theirs, lambda: theirs.recv(1)), (server, server.accept)):
+            end.setblocking(False)
+            with pytest.raises(BlockingIOError):
+                receive()
+
+
+def test_a_new_event_loop_runs_and_an_older_one_takes_no_work(monkeypatch):
+    monkeypatch.setattr(asyncio, "older", asyncio.new_event_loop(), raising=False)
+    notebook = Notebook("import asyncio")
+    assert notebook.rerun("", "asyncio.run(asyncio.to_thread(lambda: 1))") == 1
+    with pytest.raises(Declined, match="event loop"):
+        notebook.rerun("asyncio.older.call_soon(print)")
+    asyncio.older.close()
+
+
+@pytest.mark.parametrize(
+    "body", ["time.sleep(600)", "queue.Queue().get()", "pass", "print(open('a', 'w'))"]
+)
+def test_threads_end_with_the_run(body, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    notebook, before = Notebook("import queue; a = []"), set(threading.enumerate())
+    notebook.rerun(
+        f"""
+        def work():
+            while True:
+                try: a.append(1); {body}
+                except: pass
+        threading.Thread(target=work).start()
+        while not a: time.sleep(0.01)
+        """
+    )
+    assert set(threading.enumerate()) <= before
+    assert (notebook["a"], os.listdir(), capsys.readouterr().out) == ([], [], "")
+
+
+def test_a_thread_that_wakes_after_the_run_does_nothing(monkeypatch):
+    gate = threading.Lock()
+    gate.acquire()
+    monkeypatch.setattr(threading, "gate", gate, raising=False)
+    notebook = Notebook("a = []")
+    thread = notebook.rerun(
+        """
+        def work():
+            try: a.append(1); threading.gate.acquire()
+            finally: a.append(2)
+        thread = threading.Thread(target=work); thread.start()
+        while not a: time.sleep(0.01)
+        """,
+        "thread",
+    )
+    gate.release()
+    thread.join()
+    assert notebook["a"] == []
+
+
+def test_a_refusal_on_a_worker_ends_the_run_and_spares_the_pool():
+    notebook = Notebook(
+        "from concurrent.futures import ThreadPoolExecutor as P; pool = P(1); pool.submit(int)"
+    )
+    assert notebook.rerun("with pool: n = pool.submit(int, '1').result()", "n") == 1
+    with pytest.raises(Declined, match="input"):
+        notebook.rerun("pool.submit(lambda: input()); time.sleep(600)")
+    assert notebook["pool.submit(int, '2').result(), pool.shutdown()"] == (2, None)
+
+
+def test_a_pool_that_a_library_keeps_is_guarded_and_still_works(monkeypatch):
+    with ThreadPoolExecutor(1) as pool:
+        monkeypatch.setattr(threading, "pool", pool, raising=False)
+        for _ in range(2):
+            with pytest.raises(Declined, match="input"):
+                Notebook().rerun("threading.pool.submit(lambda: input()).result()")
+            assert pool.submit(int, "1").result() == 1
+
+
+def test_other_threads_carry_on_for_real(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(threading, "turns", threading.Barrier(2), raising=False)
+    notebook = Notebook(
+        """
+        seen, count = [], 0
+        def monitor():
+            global count
+            threading.turns.wait()
+            seen.append(1); count += 1; print('heard'); open('real', 'w').close()
+            threading.turns.wait()
+        thread = threading.Thread(target=monitor); thread.start()
+        while not threading.turns.n_waiting: time.sleep(0.01)
+        """
+    )
+    with pytest.raises(Declined, match="still running uses `seen`"):
+        notebook.rerun("seen.append(2)")
+    with pytest.raises(Declined, match="still running uses `count`"):
+        notebook.rerun("count = 5")
+    notebook.rerun("count; threading.turns.wait(); threading.turns.wait()")
+    notebook.run("thread.join()")
+    assert notebook["seen, count"] == ([1], 1)
+    assert (capsys.readouterr().out, os.listdir()) == ("heard\n", ["real"])
