@@ -22,8 +22,6 @@ PATIENCE_SECONDS = 120
 _SETTINGS = {
     "@jupyterlab/apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
     "@jupyterlab/apputils-extension/themes": {"adaptive-theme": True},
-    # Draws every cell, also those out of view.
-    "@jupyterlab/notebook-extension/tracker": {"windowingMode": "none"},
 }
 
 

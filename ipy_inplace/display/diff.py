@@ -12,14 +12,14 @@ from typing import Literal
 from ipy_inplace.report import Edit, unit_label
 
 Span = tuple[int, int]
+Sign = Literal["-", "+", " "]
 
 
 @dataclass(frozen=True)
 class ChangedLine:
-    sign: Literal["-", "+"]
+    sign: Sign
     label: str
     """Where the change is in the original; empty after the first line of a change."""
-    line: int
     text: str
     span: Span
     """The characters that differ from the line on the other side."""
@@ -42,20 +42,31 @@ def unified_diff(edit: Edit, path: str) -> str:
 
 
 def changed_lines(edit: Edit) -> list[ChangedLine]:
-    """The removed and added lines alone, less the indentation that they share."""
-    old, new = editor_lines(edit.original), editor_lines(edit.source)
-    changes = [
-        (start + 1, old[start:end], new[new_start:new_end])
-        for tag, start, end, new_start, new_end in difflib.SequenceMatcher(
-            None, old, new, autojunk=False
-        ).get_opcodes()
-        if tag != "equal"
-    ]
+    """The removed and added lines, less the indentation that they share.
+
+    Added lines that replace nothing come with an unchanged neighbour, which shows where they go.
+    """
+    old, new = _editor_lines(edit.original), _editor_lines(edit.source)
     unit = unit_label(edit.cell, edit.file)
-    return [line for change in changes for line in _lines_of_change(unit, *change)]
+    result: list[ChangedLine] = []
+    matcher = difflib.SequenceMatcher(None, old, new, autojunk=False)
+    for tag, start, end, new_start, new_end in matcher.get_opcodes():
+        if tag == "equal":
+            continue
+        removed, added = old[start:end], new[new_start:new_end]
+        lines: list[tuple[Sign, str]] = [("-", text) for text in removed]
+        lines += [("+", text) for text in added]
+        if not removed and start < len(old) and old[start].strip():
+            lines.append((" ", old[start]))
+        elif not removed and start:
+            start -= 1
+            lines.insert(0, (" ", old[start]))
+        counterparts = added + removed if len(added) == len(removed) else []
+        result += _lines_of_change(f"{unit}:{start + 1}", lines, counterparts)
+    return result
 
 
-def editor_lines(text: str) -> list[str]:
+def _editor_lines(text: str) -> list[str]:
     """Unlike `str.splitlines`, does not break at form feeds and Unicode separators."""
     lines = re.split(r"\r\n|\r|\n", text)
     return lines if lines[-1] else lines[:-1]
@@ -66,20 +77,13 @@ def _git_lines(text: str) -> list[str]:
 
 
 def _lines_of_change(
-    unit: str, line: int, removed: list[str], added: list[str]
+    label: str, lines: list[tuple[Sign, str]], counterparts: list[str]
 ) -> Iterator[ChangedLine]:
-    indents = [len(text) - len(text.lstrip()) for text in removed + added if text.strip()]
-    indent = min(indents, default=0)
-    removed, added = ([text[indent:] for text in side] for side in (removed, added))
-    label = f"{unit}:{line}"
-    sides: tuple[tuple[Literal["-", "+"], list[str], list[str]], ...]
-    sides = (("-", removed, added), ("+", added, removed))
-    for sign, side, other_side in sides:
-        counterparts = other_side if len(side) == len(other_side) else []
-        for text, other in zip_longest(side, counterparts):
-            span = (0, 0) if other is None else _differing(text, other)
-            yield ChangedLine(sign, label, line, text, span)
-            label = ""
+    indent = min((len(text) - len(text.lstrip()) for _, text in lines if text.strip()), default=0)
+    for (sign, text), other in zip_longest(lines, counterparts):
+        span = (0, 0) if other is None else _differing(text[indent:], other[indent:])
+        yield ChangedLine(sign, label, text[indent:], span)
+        label = ""
 
 
 def _differing(text: str, other: str) -> Span:

@@ -84,7 +84,7 @@ def remarks(finding: Finding) -> list[str]:
         ]
         if rest := len(finding.wrong_gradients) - len(listed):
             listed.append(f"{rest} more")
-        result.append(f"Wrong gradients: {_listing(listed)}.")
+        result.append(f"Affected: {_listing(listed)}.")
     if finding.unknown:
         result.append(finding.unknown)
     return result
@@ -113,7 +113,8 @@ def next_step(fix: Fix, number: int) -> str:
     handed = "diff" if all(edit.cell is None for edit in fix.edits) else "patched code"
     sentence = f"Make the edit, or run {command} to get the {handed}."
     cells = [unit_label(cell, None) for cell in fix.rerun]
-    return f"{sentence} Then re-run {_listing(cells)}." if cells else sentence
+    reload = "reload the file and " * any(edit.file for edit in fix.edits)
+    return f"{sentence} Then {reload}re-run {_listing(cells)}." if cells else sentence
 
 
 def excerpt(parts: tuple[str, str, str]) -> tuple[str, str, str]:

@@ -41,6 +41,18 @@ def test_changed_lines_mark_whole_words_and_keep_relative_indentation():
     ]
 
 
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("a\nnew\nb\n", [("In[2]:2", "+", "new"), ("", " ", "b")]),
+        ("a\nb\nnew\n", [("In[2]:2", " ", "b"), ("", "+", "new")]),
+    ],
+)
+def test_an_inserted_line_comes_with_its_neighbour(source, expected):
+    changes = changed_lines(Edit(cell=2, original="a\nb\n", source=source))
+    assert [(change.label, change.sign, change.text) for change in changes] == expected
+
+
 def test_the_frame_has_one_row_per_event():
     report = decoder_report()
     frame = report.trace

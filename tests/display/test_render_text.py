@@ -74,7 +74,7 @@ def test_labels_fit_the_kind(kind, labels):
 def test_wrong_gradients_are_listed():
     wrong = (GradientError("w", 0.5), GradientError("b", 0.0012), GradientError("c"))
     text = render_text(with_finding(decoder_report(), kind="silent", wrong_gradients=wrong))
-    assert "Wrong gradients: `w` (off by 50%), `b` (off by 0.12%) and `c`." in text
+    assert "Affected: `w` (off by 50%), `b` (off by 0.12%) and `c`." in text
 
 
 def test_a_fix_that_only_runs_says_what_it_changes():
