@@ -191,7 +191,7 @@ def test_a_shells_displays_and_widgets_are_muted():
     shell.ask_exit = pytest.fail
     cell = """
 display(1); slider.value = 5; display(ipywidgets.Button())
-open('a', 'w').close()
+open('a', 'w').close(); get_ipython().system('echo > b')
 for _ in tqdm(range(2)): pass
 exit()
 """
@@ -262,4 +262,5 @@ def test_no_collective_is_entered_that_another_rank_would_miss(tmp_path, world, 
     finally:
         for rank in ranks:
             rank.kill()
-    assert outputs[0].split() == expected.split()
+    lines = [line for line in outputs[0].splitlines() if not line.startswith("[Gloo]")]
+    assert lines == expected.split()

@@ -247,12 +247,20 @@ def test_no_finalizer_reaches_the_real_state(tmp_path):
         """,
         "run, made, stream, plain",
     )
+    with pytest.raises(Declined):
+        notebook.rerun("def train(local): input()\ntrain(Run())")
     del escaped
     gc.collect()
     assert lock.exists()
     assert notebook["ended"] == []
     notebook.run("del run")
     assert not lock.exists()
+
+
+def test_a_librarys_finalizer_runs_under_the_guards(capsys):
+    Notebook("from tqdm import tqdm").rerun("bar = tqdm(total=2); bar.update()")
+    gc.collect()
+    assert tuple(capsys.readouterr()) == ("", "")
 
 
 @pytest.mark.parametrize("ending", ["", "1 / 0", "input()", "stop()"])

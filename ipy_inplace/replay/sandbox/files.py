@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import functools
+import glob
 import io
 import os
 import sys
@@ -80,6 +81,10 @@ class Files:
             for name in names:
                 self._divert(module, name, replacement)
         control = self._control
+        globber = getattr(glob, "_StringGlobber", None)  # behind `Path.glob` from Python 3.13
+        for name in ("scandir", "lstat"):
+            if id(getattr(globber, name, None)) in control.replacements:
+                control.journal.set(globber, name, staticmethod(getattr(os, name)))
         if self._strays.seen:
             divert_captured(control, list(filter(None, originals)))
         for name in ("close", "read", "lseek", "ftruncate", "fchmod"):

@@ -37,14 +37,14 @@ class Journal:
         """Have a list or a dict hold what it holds now."""
         self.on_undo(refill, container, container.copy())
 
-    def undo(self) -> list[Exception]:
+    def undo(self) -> list[BaseException]:
         """Run every step, latest first, whatever the others raise. Returns what they raised."""
         errors = []
         while self._steps:
             step, args = self._steps.pop()
             try:
                 step(*args)
-            except Exception as error:
+            except BaseException as error:
                 errors.append(error)
         return errors
 

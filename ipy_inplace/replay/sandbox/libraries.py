@@ -58,6 +58,11 @@ class Libraries:
             ("sqlite3", self._divert_sqlite),
             ("h5py", self._divert_hdf5),
             ("ssl", refusals.refuse_tls),
+            ("zmq", refusals.refuse_zeromq),
+            (
+                "jupyter_client.session",
+                lambda control, module: control.mute(module.Session, "send"),
+            ),
             ("multiprocessing.process", refusals.refuse_new_processes),
             ("torch.utils.data", loaders.load_in_this_process),
             ("torch.distributed", distributed.refuse_collectives),

@@ -11,6 +11,8 @@ from typing import Any
 
 from ipy_inplace.replay.sandbox.control import Control
 
+_SKIPPED = "A shell command in a function was skipped."
+
 
 def mute_output(control: Control) -> None:
     # The streams are patched and not replaced, since handlers and progress bars hold on to them.
@@ -31,4 +33,6 @@ def mute_output(control: Control) -> None:
     if ipython and (shell := ipython.get_ipython()):
         control.mute(shell.display_pub, "publish", "clear_output")
         control.mute(shell, "set_next_input", "showtraceback")
+        control.divert(shell, "system", lambda original, command: control.note(_SKIPPED))
+        control.refuse(shell, "run_cell", "run_cell_async", reason="it would run another cell")
         control.divert(shell, "ask_exit", lambda original: sys.exit())

@@ -73,6 +73,10 @@ def refuse_tls(control: Control, module: Any) -> None:
     control.refuse(module.SSLSocket, "send", "sendall", "write", "read", reason=_NETWORK)
 
 
+def refuse_zeromq(control: Control, module: Any) -> None:
+    control.refuse(module.Socket, "send", reason=_NETWORK)
+
+
 def _refuse(control: Control, reason: str, *details: object) -> None:
     control.decline(reason)
 

@@ -36,6 +36,7 @@ from ipy_inplace.replay.sandbox.unwinding import Abort
 
 T = TypeVar("T")
 
+_CLOSING_SECONDS = 1.0
 _NOTHING: Mapping[str, object] = MappingProxyType({})
 
 
@@ -119,9 +120,12 @@ class _Request(Generic[T]):
 
 
 class _Pass(Generic[T]):
+    _result: T
+
     def __init__(self, request: _Request[T], control: Control) -> None:
         self._request = request
         self._control = control
+        self._errors: list[BaseException] = []
         self._swaps = Journal()
         self._files = Files(control, request.strays)
         self._libraries = Libraries(control, self._files)
@@ -130,30 +134,27 @@ class _Pass(Generic[T]):
 
     def run(self, on_progress: Callable[[float], None] | None) -> T:
         control = self._control
-        failure: BaseException | None = None
         with control.watching(on_progress):
             try:
-                try:
-                    result = self._guard_and_run()
-                finally:
-                    control.interruptible = False
-            except Abort:
-                pass
-            except BaseException as error:
-                failure = error
-            failure = control.ending or failure
-            errors = self._restore(failure)
-        if isinstance(control.ending, KeyboardInterrupt):  # it came while restoring
-            failure = control.ending
+                self._install_guards()
+                with member_of(control):  # until the last copy is gone, for its finalizers
+                    self._run_job()
+                    self._errors[:0] = filter(None, [control.ending])
+                    self._put_back()
+            finally:
+                self._errors += control.journal.undo()
+                control.replacements.clear()
+        if isinstance(control.ending, KeyboardInterrupt):  # it may have come while restoring
+            self._errors.insert(0, control.ending)
         control.ending = None
         try:
-            if failure or errors:
-                raise failure or errors[0]
-            return result
+            if self._errors:
+                raise self._errors[0]
+            return self._result
         finally:
-            del failure, errors  # the traceback holds this frame
+            self._errors.clear()  # a traceback holds this frame
 
-    def _guard_and_run(self) -> T:
+    def _install_guards(self) -> None:
         control = self._control
         keep_settings(control.journal)
         mute_output(control)
@@ -162,15 +163,25 @@ class _Pass(Generic[T]):
         self._threads.install()
         self._libraries.install()
         finalizers.track_new_objects(control.journal)
-        # On this thread, backward's hooks stay under the guards on any device.
-        with member_of(control), torch.autograd.set_multithreading_enabled(False):
-            guard = self._swap_in_copies()
-            control.interruptible = True
-            if control.ending:
-                raise Abort
-            self._swaps.on_undo(torch_state.restore_modes, torch_state.modes())
-            guard.__enter__()
-            return self._request.job(self._stage)
+
+    def _run_job(self) -> None:
+        control = self._control
+        try:
+            try:
+                guard = self._swap_in_copies()
+                self._swaps.on_undo(torch_state.restore_modes, torch_state.modes())
+                guard.__enter__()
+                # On this thread, backward's hooks stay under the guards on any device.
+                with torch.autograd.set_multithreading_enabled(False):
+                    control.interruptible = True
+                    if not control.ending:
+                        self._result = self._request.job(self._stage)
+            finally:
+                control.interruptible = False
+        except Abort:
+            pass
+        except BaseException as error:
+            self._errors.append(error)
 
     def _swap_in_copies(self) -> contextlib.AbstractContextManager[Any]:
         control, request, stage = self._control, self._request, self._stage
@@ -227,35 +238,25 @@ class _Pass(Generic[T]):
 
         self._libraries.on_import = on_import
 
-    def _restore(self, failure: BaseException | None) -> list[Exception]:
-        control, stage = self._control, self._stage
-        steps = Journal()  # runs them in reverse, each whatever became of the one before
-        steps.on_undo(self._collect)
-        steps.on_undo(lambda: errors.extend(self._swaps.undo()))
-        steps.on_undo(self._finalize, failure)
-        steps.on_undo(self._threads.end)
-        errors: list[Exception] = []
+    def _put_back(self) -> None:
+        stage = self._stage
         stage.extras, stage.functions, stage._shared = {}, [], None
-        try:
-            errors += steps.undo()
-        finally:
-            errors += control.journal.undo()
-            control.replacements.clear()
-        return errors
-
-    def _finalize(self, failure: BaseException | None) -> None:
-        control = self._control
-        with member_of(control):
-            if paused := finalizers.disarm_new_objects():
-                if not isinstance(control.ending, KeyboardInterrupt):
-                    control.ending, control.deadline = None, time.monotonic() + 1
-                control.run_guarded(lambda: finalizers.close_generators(paused))
-            if failure is not None:
-                traceback.clear_frames(failure.__traceback__)
-
-    def _collect(self) -> None:
+        # The journal takes these in reverse, each whatever became of the one before.
+        self._swaps.on_undo(self._finalize)
+        self._swaps.on_undo(self._threads.end)
+        self._errors += self._swaps.undo()
         self._threads.guard = contextlib.nullcontext
-        self._control.listeners.pop("exec", None)
         self._libraries.on_import = lambda name: None
-        with member_of(self._control):
-            gc.collect()
+        self._control.listeners.pop("exec", None)
+        gc.collect()
+
+    def _finalize(self) -> None:
+        """Give the finalizers of what the re-run made their last chance to see the copies."""
+        control = self._control
+        for error in self._errors:
+            traceback.clear_frames(error.__traceback__)
+        if paused := finalizers.disarm_new_objects():
+            if not isinstance(control.ending, KeyboardInterrupt):
+                control.ending = None
+            control.deadline = time.monotonic() + _CLOSING_SECONDS
+            control.run_guarded(lambda: finalizers.close_generators(paused))

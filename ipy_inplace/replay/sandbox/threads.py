@@ -43,7 +43,7 @@ class Threads:
                 unwinding.doomed[ident] = True
                 unwinding.abort_thread(ident)
             self._ended.set()
-        for executor in self._executors.values():
+        for executor in set(self._executors.values()):
             executor.shutdown(wait=False, cancel_futures=True)
         deadline = time.monotonic() + _JOIN_SECONDS
         for thread in self._threads:
@@ -113,7 +113,8 @@ class Threads:
     def _on_stand_in(self, original: Any, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
         """A library may keep its pool beyond the re-run, so another one does the work."""
         if executor not in self._executors:
-            self._executors[executor] = ThreadPoolExecutor(*executor_arguments(executor))
+            stand_in = ThreadPoolExecutor(*executor_arguments(executor))
+            self._executors |= {executor: stand_in, stand_in: stand_in}
         return original(self._executors[executor], *args, **kwargs)
 
 

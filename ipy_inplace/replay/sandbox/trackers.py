@@ -32,6 +32,11 @@ def _mute_event_writer(control: Control, module: Any) -> None:
     control.mute(module.EventFileWriter, "flush", "close", "reopen")
 
 
+def _mute_embeddings(control: Control, module: Any) -> None:
+    # Where TensorFlow is installed, its native code writes these files.
+    control.mute(module.SummaryWriter, "add_embedding")
+
+
 class _Record(dict[str, Any]):
     """A run's `config` or `summary`: a dict whose keys are also attributes."""
 
@@ -112,6 +117,7 @@ def _copy_config(copier: Copier, config: Any) -> _Record:
 
 ADAPTERS: list[tuple[str, Callable[[Control, Any], None]]] = [
     *((name, _mute_event_writer) for name in _EVENT_WRITERS),
+    ("torch.utils.tensorboard.writer", _mute_embeddings),
     ("wandb", _mute_wandb),
 ]
 
