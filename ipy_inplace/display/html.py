@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,14 +41,14 @@ def render_page(report: Report) -> str:
     return _render("page.html", report=report, widget="off", most=100, light=light, dark=dark)
 
 
-def render_rows(events: Sequence[Event], caption: str = "") -> str:
+def render_rows(events: Sequence[Event], caption: str = "", *, folded: bool = False) -> str:
     """Events as a plain table."""
-    return _render("rows.html", events=events, caption=caption)
+    return _render("rows.html", events=events, caption=caption, folded=folded)
 
 
 def render_static_trace(report: Report) -> str:
     """What stands in for the widget in a static viewer."""
-    return render_rows(*static_rows(report))
+    return render_rows(*static_rows(report), folded=not (report.findings or report.hazards))
 
 
 def static_rows(report: Report) -> tuple[list[Event], str]:
@@ -64,15 +63,8 @@ def static_rows(report: Report) -> tuple[list[Event], str]:
 
 def _copied_text(edit: Edit) -> str | None:
     """What the Copy button gives: a cell to paste or a diff to apply, unless it is huge."""
-    text = edit.source if edit.file is None else unified_diff(edit, _relative(edit.file))
+    text = edit.source if edit.file is None else unified_diff(edit, unit_label(None, edit.file))
     return text if len(text) <= _MOST_COPIED else None
-
-
-def _relative(path: str) -> str:
-    try:
-        return os.path.relpath(path)
-    except ValueError:  # On another drive.
-        return path
 
 
 def _render(template: str, **values: Any) -> str:

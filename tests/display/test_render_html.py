@@ -1,3 +1,4 @@
+import subprocess
 from dataclasses import replace
 
 import pytest
@@ -7,7 +8,7 @@ from sample_reports import MARKUP, decoder_report, markup_report, site, with_fin
 
 from ipy_inplace.display.html import render_html, render_page
 from ipy_inplace.display.markdown import render_markdown
-from ipy_inplace.report import Report
+from ipy_inplace.report import Edit, Report
 
 
 def parsed(html):
@@ -76,6 +77,21 @@ def test_the_guilty_rows_are_in_the_report_itself():
 def test_copy_holds_the_whole_patched_cell():
     report = decoder_report()
     assert parsed(render_html(report)).button["data-text"] == report.fixes[0].edits[0].source
+
+
+def test_copy_holds_a_diff_that_applies_in_the_files_folder(tmp_path):
+    file = tmp_path / "models" / "helper.py"
+    file.parent.mkdir()
+    file.write_bytes(b"x += 1\r\ny = 2\r\n")
+    edit = Edit(file=str(file), original="x += 1\r\ny = 2\r\n", source="x = x + 1\r\ny = 2\r\n")
+    report = decoder_report()
+    html = render_html(replace(report, fixes=(replace(report.fixes[0], edits=(edit,)),)))
+    # A browser would read a raw carriage return as a line feed.
+    assert "\r" not in html
+    diff = parsed(html).button["data-text"].encode()
+    subprocess.run(["git", "init", "-q"], cwd=tmp_path, check=True)
+    subprocess.run(["git", "apply"], input=diff, cwd=file.parent, check=True)
+    assert file.read_bytes() == edit.source.encode()
 
 
 @pytest.mark.parametrize(
