@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +18,7 @@ from ipy_inplace.fixes.verifier import Verifier
 from ipy_inplace.replay.bench import Bench
 from ipy_inplace.replay.notes import CellRun
 from ipy_inplace.replay.sandbox import Declined, OutOfTime
-from ipy_inplace.report import Report
+from ipy_inplace.report import Evidence, Report
 from ipy_inplace.reproduce import Reproducer
 from ipy_inplace.source.catalog import Catalog
 from ipy_inplace.tracking.tracker import Tracker
@@ -34,6 +35,8 @@ class Session:
     """Seconds for re-runs; 0 for none."""
     fixes: bool = True
     on_progress: Callable[[str], None] = lambda _: None
+    can_revise: bool = True
+    """Whether a finding that is already shown can still be given more detail."""
 
 
 def investigate(
@@ -55,10 +58,10 @@ def _reports(
     checked: bool,
 ) -> Iterator[Report]:
     cell = session.history[-1].unit.cell if session.history else None
-    evidence = "observed" if tracker else "graph"
+    evidence: Evidence = "observed" if tracker else "graph"
     seen = diagnose(
         failure, catalog, session.namespace, cell, tracker, evidence, with_hazards=checked
-    )  # type: ignore[arg-type]
+    )
     draft = Draft(seen, catalog, tracker)
     fault = next(iter([*seen.faults, *seen.hazards]), None)
     is_stop = failure is not None and failure.variant == "strict"
@@ -68,7 +71,7 @@ def _reports(
         def on_progress(elapsed: float) -> None:
             session.on_progress(f"{activity} ({elapsed:.0f} s of at most {session.budget:g} s)…")
 
-        if seen.is_complete:
+        if seen.is_complete and session.can_revise:
             yield draft.report("Looking for a fix…")
         bench = Bench(session.namespace, session.history, catalog, session.budget, on_progress)
         reproducer = Reproducer(bench, failure, seen)
@@ -76,8 +79,12 @@ def _reports(
             draft.add_rerun(reproducer.search(), reproducer.look_alikes, reproducer.obstacle)
             if reproducer.best and session.fixes:
                 activity = "Checking fixes on a copy"
+                verifier = Verifier(bench, reproducer.best)
+                if failure is None:
+                    with contextlib.suppress(OutOfTime, Declined):
+                        draft.add_gradient_errors(verifier.gradient_errors())
                 yield draft.report("Looking for a fix…")
-                _find_fixes(draft, reproducer)
+                _find_fixes(draft, reproducer, verifier)
         except KeyboardInterrupt:
             draft.obstacle = "The re-run was interrupted."
             draft.notes.append("Interrupted. Your variables and files are as the cell left them.")
@@ -88,22 +95,16 @@ def _reports(
     yield replace(draft.report(), advice=advice)
 
 
-def _find_fixes(draft: Draft, reproducer: Reproducer) -> None:
-    assert reproducer.best is not None
-    verifier = Verifier(reproducer.bench, reproducer.best)
-
+def _find_fixes(draft: Draft, reproducer: Reproducer, verifier: Verifier) -> None:
     @functools.cache
     def from_the_start() -> Verifier | None:
         found = reproducer.from_the_start()
-        return verifier if found is reproducer.best else found and Verifier(reproducer.bench, found)
+        if found is None:
+            return None
+        return verifier if found is reproducer.best else Verifier(reproducer.bench, found)
 
     search = Search(verifier, from_the_start)
     try:
-        if reproducer.failure is None:
-            draft.add_gradient_errors(verifier.gradient_errors())
-        if draft.diagnosis.faults:
-            search.run()
-    except (OutOfTime, Declined):
-        search.ran_out_of_time = True
+        search.run()
     finally:
         draft.add_fixes(search.fixes, search.uncovered, search.ran_out_of_time)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -73,6 +74,7 @@ class Reproducer:
     obstacle: str | None = None
     """Prose: why there is no reproduction."""
     _left_out: set[CellRun] = field(default_factory=set)
+    _timed_out: bool = False
 
     def __post_init__(self) -> None:
         bench = self.bench
@@ -130,31 +132,37 @@ class Reproducer:
     def _try_cells(self, patience: float | None) -> bool:
         """Reach back further and further. False if the last cell itself took too long."""
         depth = self._first_depth()
+        certain_by = math.inf
         while True:
-            runs = self._related()
-            # With a likely answer in hand, only a quick run from the very start is worth it.
-            runs = runs if self._is_settled else runs[-depth:]
-            if self._is_settled and sum(run.seconds or 0 for run in runs) > QUICK_SECONDS:
-                return True
-            count, limit = len(self._left_out), QUICK_SECONDS if self._is_settled else patience
-            timed_out = not self._try(Cells(tuple(runs)), limit)
+            related, count = self._related(), len(self._left_out)
+            runs = related[-depth:]
+            if self._is_settled:  # more certainty is worth only a little more time
+                certain_by = min(certain_by, self.bench.elapsed + QUICK_SECONDS)
+                patience = certain_by - self.bench.elapsed
+                if self.bench.copy_seconds + _noted_seconds(runs) > patience:
+                    return True
+            timed_out = not self._try(Cells(tuple(runs)), patience)
             if self.best and self.best.rank == (True, Likeness.SAME_VALUES):
                 return True
-            if timed_out and (self._is_settled or len(self._left_out) == count):
-                return self._is_settled
-            if len(self._left_out) == count:
-                if len(runs) == len(self._related()):
-                    return True
-                depth += (depth + 1) // 2
+            if len(self._left_out) > count:  # the same again, without the cell that was in the way
+                continue
+            if timed_out or len(runs) == len(related):
+                return self._is_settled or not timed_out
+            depth += depth if self._is_settled else (depth + 1) // 2
 
     def _first_depth(self) -> int:
-        """Back to the cell that made the node that raised, where the notes tell."""
-        node = self.failure and self.failure.raising_save.node
+        """Back to where the graph began, or if that is far, to the node that raised."""
         runs = self._related()
-        if node is None or any(run.first_node is None for run in runs):
+        if not self.failure or any(run.first_node is None for run in runs):
             return 1
-        made = internals.sequence_number(node)
-        return min(1 + sum((run.first_node or 0) > made for run in runs), len(runs))
+
+        def depth_of(nodes: list[internals.Node]) -> int:
+            made = min(map(internals.sequence_number, filter(None, nodes)), default=math.inf)
+            return min(1 + sum((run.first_node or 0) > made for run in runs), len(runs))
+
+        whole = depth_of(self.failure.nodes)
+        is_near = _noted_seconds(runs[-whole:-1]) < QUICK_SECONDS
+        return whole if is_near else depth_of([self.failure.raising_save.node])
 
     def _try(self, plan: Plan, patience: float | None) -> bool:
         """False if it ran out of time."""
@@ -228,6 +236,10 @@ class Reproducer:
         producer = (self.failure and self.failure.complaint.producer) or ""
         operation = (finding.write_operation or "?").replace("_", "")
         return _has_rival(finding.written, self.bench.catalog, operation in producer.lower())
+
+
+def _noted_seconds(runs: list[CellRun]) -> float:
+    return sum(run.seconds or 0 for run in runs)
 
 
 def _has_rival(written: Site, catalog: Catalog, operation_is_certain: bool) -> bool:

@@ -18,7 +18,7 @@ REFILLS = {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_", "bernoul
 class Cause(NamedTuple):
     page: str
     why: str
-    """With {name}, {write} and {operation} to fill in."""
+    """With {name} and {operation} to fill in."""
     advice: str
 
 
@@ -27,7 +27,7 @@ _SAVED = {
     "arithmetic": Cause(
         "in-place-arithmetic",
         "{operation} changes {name} in place, rather than making a new tensor.",
-        "Use the form that makes a new tensor: `x = x + y` for `x += y`, `x.add(y)` for `x.add_(y)`.",
+        "Make a new tensor: write `x = x + y` for `x += y`, and `x.add(y)` for `x.add_(y)`.",
     ),
     "index": Cause(
         "index-assignment",
@@ -155,7 +155,8 @@ def _way_of_writing(fault: Fault, catalog: Catalog) -> str:
 def explained(fault: Fault, catalog: Catalog) -> Finding:
     finding, cause = fault.finding, cause_of(fault, catalog)
     name = _subject(finding)
-    sentences = [cause.why.format(name=name, operation=_operation(fault, catalog))]
+    why = cause.why.format(name=name, operation=_operation(fault, catalog))
+    sentences: list[str | None] = [why]
     if finding.kind in ("saved", "silent"):
         sentences += [_sharing(finding, catalog), _extent(finding)]
     if fault.through:

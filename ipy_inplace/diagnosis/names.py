@@ -36,7 +36,8 @@ class LiveNames:
             for name, value in list(scope.items())
             if isinstance(name, str) and not name.startswith("_") and name not in _HIDDEN
         )
-        found, seen = [], set()
+        found: list[tuple[str, Any]] = []
+        seen: set[int] = set()
         while queue and len(seen) < _MOST_OBJECTS:
             path, value, depth = queue.popleft()
             if id(value) in seen:
@@ -46,7 +47,7 @@ class LiveNames:
                 found.append((path, value))
             elif depth < _DEEPEST:
                 queue.extend((path + step, part, depth + 1) for step, part in _parts(value))
-        return found  # type: ignore[return-value]
+        return found
 
     @cached_property
     def _by_storage(self) -> dict[int, tuple[str, torch.Tensor]]:
@@ -84,8 +85,8 @@ def _parts(value: Any) -> Iterator[tuple[str, object]]:
         yield from [(f".{name}", part) for name, part in members if str(name)[:1] != "_"]
 
 
-def is_in_place_call(node: ast.AST) -> bool:
-    name = node.func.attr if isinstance(node, ast.Call) and is_method_call(node) else ""  # type: ignore[attr-defined]
+def is_in_place_call(node: Any) -> bool:
+    name = node.func.attr if is_method_call(node) else ""
     return name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
 
 
@@ -104,9 +105,8 @@ def is_torch_function(node: Any) -> bool:
 def underlying(node: Any) -> Any:
     """The variable beneath indexing, views and in-place calls: `x` in `x[0].t().mul_(2)`."""
     while True:
-        if isinstance(node, ast.Subscript) and not _is_key(node.slice):
-            node = node.value
-        elif isinstance(node, ast.Attribute) and node.attr in VIEWS:
+        is_index = isinstance(node, ast.Subscript) and not _is_key(node.slice)
+        if is_index or (isinstance(node, ast.Attribute) and node.attr in VIEWS):
             node = node.value
         elif is_method_call(node) and (node.func.attr in VIEWS or is_in_place_call(node)):
             if is_torch_function(node) and not node.args:

@@ -53,7 +53,7 @@ def _origin(
     if failure.variant in ("hook", "function"):
         node = internals.grad_fn_of(tensor)
         birth = None if node is None else birth_of(node)
-        inside = history and history.restriction
+        inside = history.restriction if history else None
         is_in_forward = birth and inside and inside.step > birth.step
         return inside if is_in_forward and failure.variant == "function" else birth or inside
     if history is None:
@@ -83,27 +83,24 @@ def fault_of_second_backward(scene: Scene, failure: Failure) -> Fault:
     fault = Fault(finding)
     earlier = None
     if birth is not None:
-        *before, failing = scene.backwards_since(birth.step) or [None]
-        freeing = [entry for entry in before if entry and entry.operation == "backward"]
+        calls = scene.backwards_since(birth.step)
+        freeing = [entry for entry in calls[:-1] if entry.operation == "backward"]
         is_one_line = len({entry.stack for entry in freeing}) == 1
         earlier = getattr(birth, "freed_by", freeing[0] if is_one_line else None)
-        fault.outlived_backward = bool(earlier and failing and earlier.stack is failing.stack)
+        fault.outlived_backward = bool(earlier and earlier.stack is calls[-1].stack)
         fault.write_steps.update([earlier.step] if earlier else [])
         scene.note_old_graph(fault, failure, node)
     saved = scene.site(birth)
     # The innermost line may only return it; some caller gives the result its name.
-    given = (scene.assigned_name(f) for f in (saved.own_frames[::-1] if saved else ()))  # type: ignore[arg-type]
-    holders = (name for name, t in scene.live.tensors if internals.grad_fn_of(t) is node)
-    name = next(holders, None) if node is not None else None
+    given = [scene.assigned_name(frame) for frame in (saved.own_frames[::-1] if saved else ())]
+    held = [name for name, t in scene.live.tensors if node and internals.grad_fn_of(t) is node]
+    name = next(filter(None, [*held, *given]), saved.split()[1] if saved else None)
     fault.finding = replace(
         finding,
         saved=saved,
         written=scene.site(earlier),
         node=None if node is None else node.name(),
         write_operation="backward",
-        tensor=replace(
-            finding.tensor,
-            name=name or next(filter(None, given), None) or (saved and saved.split()[1]),
-        ),
+        tensor=replace(finding.tensor, name=name),
     )
     return fault

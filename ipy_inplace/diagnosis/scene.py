@@ -11,7 +11,7 @@ import torch
 
 from ipy_inplace.diagnosis import names
 from ipy_inplace.diagnosis.failure import Failure
-from ipy_inplace.report import Evidence, Finding, Link, Site, TensorInfo
+from ipy_inplace.report import Evidence, Finding, Frame, Link, Site, TensorInfo
 from ipy_inplace.source.catalog import Catalog
 from ipy_inplace.tracking import graph, internals
 from ipy_inplace.tracking.log import Entry, History, Log, birth_of
@@ -134,11 +134,11 @@ class Scene:
             layers = [f for f in site.library_frames if (f.function or "").endswith(".forward")]
             is_the_layer = len(layers) == 1 and "inplace" in layers[0].code
             target = node.args[0] if is_the_layer else None
-        return target and names.variable_text(target)
+        return names.variable_text(target)
 
-    def assigned_name(self, site: Site | None) -> str | None:
-        node = site and self.catalog.node(site)
-        return site and node and names.assigned_text(self.catalog.unit(site).statement(node))
+    def assigned_name(self, frame: Frame) -> str | None:
+        node = self.catalog.node(frame)
+        return names.assigned_text(self.catalog.unit(frame).statement(node)) if node else None
 
     def described(
         self, fault: Fault, tensor: torch.Tensor | None, history: History | None
@@ -159,7 +159,7 @@ class Scene:
         fault.finding = replace(
             finding,
             tensor=replace(info, name=name),
-            storage=history and history.number,
+            storage=history.number if history else None,
             links=self._links(finding, history) if history else (),
         )
         return fault

@@ -51,7 +51,7 @@ def _fault(
         written=scene.site(write),
         needed=needed,
         node=save.operation,
-        write_operation=write and write.operation,
+        write_operation=write.operation if write else None,
         saved_version=save.after,
         found_version=write.after if write and write.after is not None else save.after,
         elements_changed=save.changed or kind == "silent",

@@ -57,14 +57,14 @@ def _faults(scene: Scene, stale_saves: Iterable[Stale], blank: Finding) -> list[
         slot = stale.slot and stale.slot.name
         # With no line to go by, it is the memory that tells one cause from another.
         memory = None if write or stale.tensor is None else id(internals.storage_of(stale.tensor))
-        key = birth and birth.stack, write and write.stack, node, slot, memory
+        key: object = birth and birth.stack, write and write.stack, node, slot, memory
         if key not in faults:
             finding = replace(
                 blank,
                 saved=scene.site(birth),
                 written=scene.site(write),
                 node=node,
-                write_operation=write and write.operation,
+                write_operation=write.operation if write else None,
                 saved_version=stale.complaint.expected,
                 found_version=stale.complaint.found,
             )
@@ -72,7 +72,7 @@ def _faults(scene: Scene, stale_saves: Iterable[Stale], blank: Finding) -> list[
         fault = faults[key]
         counts[key] += 1
         fault.write_steps.update([write.step] if write else [])
-        fault.saves.add((history and history.number, stale.complaint.expected))
+        fault.saves.add((history.number if history else None, stale.complaint.expected))
         if not fault.finding.elements_changed and (changed := _changed(stale, write)) is not None:
             fault.finding = replace(fault.finding, elements_changed=changed)
         if birth and blank.needed and counts[key] == 1:

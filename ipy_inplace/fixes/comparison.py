@@ -26,7 +26,10 @@ def forward_agrees(reference: Recording, run: Recording) -> bool:
 
 
 def compare(reference: Recording, run: Recording) -> Comparison | None:
-    """None unless the losses, gradients and final state are all equal, and say something."""
+    """None unless the losses, gradients and final state are all equal.
+
+    Gradients that are zero or not finite throughout say nothing, and are counted as none.
+    """
     if reference.backward_calls != run.backward_calls or not _same_losses(reference, run):
         return None
     if [*map(len, reference.at_steps)] != [*map(len, run.at_steps)]:
@@ -43,7 +46,7 @@ def compare(reference: Recording, run: Recording) -> Comparison | None:
             largest = max(largest, _largest(ours.values - theirs.values))
             is_informative |= _largest(ours.values) > 0
     steps = max(map(len, reference.at_steps), default=0) or len(reference.losses)
-    return Comparison(len(leaves - {0}) or 1, steps, largest) if is_informative else None
+    return Comparison((len(leaves - {0}) or 1) * is_informative, steps, largest)
 
 
 def _same_losses(reference: Recording, run: Recording) -> bool:
@@ -74,12 +77,11 @@ def _gradient_pairs(reference: Recording, run: Recording) -> Iterator[_Pairs]:
         yield _Pairs(max(expected, found, key=len)[0], [])
     yield from (_Pairs(*pair) for pair in zip(expected, found, strict=False))
     # Gradients that come after an optimizer's last step matter if the fixed code still has them.
-    for index, steps in enumerate(run.at_steps):
-        own = {g.leaf for g in steps[-1]}
-        left = [g for g in run.at_end if g.leaf in own]
-        read = {g.leaf: g.values for g in steps[-1]}
+    for expected_steps, found_steps in zip(reference.at_steps, run.at_steps, strict=True):
+        read = {g.leaf: g.values for g in found_steps[-1]}
+        left = [g for g in run.at_end if g.leaf in read]
         if any(not torch.equal(g.values, read[g.leaf]) for g in left):
-            theirs = {g.leaf for g in reference.at_steps[index][-1]}
+            theirs = {g.leaf for g in expected_steps[-1]}
             yield _Pairs([g for g in reference.at_end if g.leaf in theirs], left)
     if not run.at_steps:  # the optimizers stepped only before the recording began
         yield _Pairs(reference.at_end, run.at_end)

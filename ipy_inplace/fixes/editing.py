@@ -142,16 +142,16 @@ class Spot:
         return self.remove_lines()
 
     def remove_lines(self) -> Replacement:
-        lines = self.node.lineno, self.node.end_lineno + 1
-        return Replacement(self.unit, *(self.unit.offset((line, 0)) for line in lines), "")  # type: ignore[call-arg]
+        start, end = (self.node.lineno, 0), (self.node.end_lineno + 1, 0)
+        return Replacement(self.unit, self.unit.offset(start), self.unit.offset(end), "")
 
     def rewrite(self, code: str) -> Replacement:
         """Put other lines in the place of this statement's."""
         if not self.has_own_lines:
             raise CannotEdit
         first, last = self.node.lineno, self.node.end_lineno
-        start, end = (first, 0), (last, len(self.unit.lines[last - 1]))
-        return Replacement(self.unit, *map(self.unit.offset, (start, end)), self._laid_out(code))  # type: ignore[call-arg]
+        start, end = map(self.unit.offset, [(first, 0), (last, len(self.unit.lines[last - 1]))])
+        return Replacement(self.unit, start, end, self._laid_out(code))
 
     def wrap(self, header: str) -> Replacement:
         indents = (self.unit.indentation(n + 1) for n in range(len(self.unit.lines)))

@@ -1,4 +1,4 @@
-"""Rules for a graph that outlives its step. A copy would only hide that, so these change training."""
+"""Rules for a graph that outlives its step. A copy would only hide that; these change training."""
 
 from __future__ import annotations
 

@@ -100,11 +100,11 @@ class Search:
             return
         keys = [Counter(map(self._key, faults)) for faults in (before, trial.faults)]
         is_mended = keys[1][self._key(before[0])] < keys[0][self._key(before[0])]
-        if is_mended and len(chain.steps) < _MOST_EDITS:
-            if chain.changes or verifier.keeps_forward(trial):
-                chain = replace(chain, uncovered=(*chain.uncovered, *trial.faults))
-                for longer, able in self._extensions(chain, trial.faults[0], verifier):
-                    yield from self._completions(longer, able, trial.faults)
+        is_sound = chain.changes or verifier.keeps_forward(trial)
+        if is_mended and is_sound and len(chain.steps) < _MOST_EDITS:
+            chain = replace(chain, uncovered=(*chain.uncovered, *trial.faults))
+            for longer, able in self._extensions(chain, trial.faults[0], verifier):
+                yield from self._completions(longer, able, trial.faults)
 
     def _key(self, fault: Fault) -> object:
         finding, catalog = fault.finding, self.verifier.bench.catalog
@@ -135,6 +135,8 @@ def _fix(chain: _Chain, verifier: Verifier, trial: Trial) -> Fix | None:
         check = _verified_check(proof, trial)
     elif reference is None:
         check = "The fixed code runs on. There is no reference gradient to compare this kind with."
+    elif verifier.agreement(trial):
+        check = "The fixed code runs on, but all gradients are zero or NaN, which proves nothing."
     elif chain.changes:
         check = "The fixed code runs on. Its gradients differ from those of the code as written."
     elif reference.error and trial.recording.backward_calls > reference.recording.backward_calls:

@@ -51,7 +51,8 @@ class Verifier:
             recorder = self._recorder(stage, None)
             with recorder.listening(), reading_saves_as_they_were(always):
                 error = performance.perform(stage)
-            return Trial(recorder.finish(self.bench.namespace), [], error and type(error).__name__)
+            other = type(error).__name__ if error else None
+            return Trial(recorder.finish(self.bench.namespace), [], other)
 
         with contextlib.suppress(Declined):
             trial = self.bench.run(self.reproduction.plan, job)
@@ -91,7 +92,7 @@ class Verifier:
         if trial.error is None:
             reached = len(reference.recording.at_end) if reference else 0
             return len(trial.recording.at_end) >= reached or bool(trial.faults)
-        return bool(reference and reference.error == trial.error and self.proof(trial))
+        return bool(reference and reference.error == trial.error and self.agreement(trial))
 
     def keeps_forward(self, trial: Trial) -> bool:
         reference = self.reference
@@ -99,6 +100,10 @@ class Verifier:
 
     def proof(self, trial: Trial) -> Comparison | None:
         """What was found equal, if the trial deserves to be called verified."""
+        agreement = self.agreement(trial)
+        return agreement if agreement and agreement.gradients else None
+
+    def agreement(self, trial: Trial) -> Comparison | None:
         reference = self.reference
         if reference is None or trial.faults or trial.error != reference.error:
             return None

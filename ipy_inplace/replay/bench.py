@@ -28,8 +28,8 @@ class Bench:
     on_progress: Callable[[float], None]
     latest: CellRun | None = None
     """The cell in which the latest re-run ended."""
+    copy_seconds: float = 0.0
     _start: float = field(default_factory=time.monotonic)
-    _copy_seconds: float = 0.0
 
     @property
     def cell(self) -> int | None:
@@ -57,11 +57,11 @@ class Bench:
         def on_copy(stage: Stage) -> T:
             nonlocal started
             if not started:
-                started, self._copy_seconds = True, time.monotonic() - start
+                started, self.copy_seconds = True, time.monotonic() - start
             return job(stage, performance)
 
         while self.remaining > _LEAST_SECONDS:
-            limit = self.remaining if patience is None else patience + 1.5 * self._copy_seconds
+            limit = self.remaining if patience is None else patience + 1.5 * self.copy_seconds
             try:
                 return run_on_copy(
                     on_copy,
@@ -73,7 +73,7 @@ class Bench:
             except OutOfTime:
                 if started:
                     raise
-                start, self._copy_seconds = time.monotonic(), 3 * limit
+                start, self.copy_seconds = time.monotonic(), 3 * limit
             finally:
                 self.latest = performance.current
         raise OutOfTime

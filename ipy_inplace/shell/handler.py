@@ -61,7 +61,7 @@ class Handler:
         from ipy_inplace.tracking.tracker import Tracker
 
         self._tracker = self._tracker or Tracker(type(self._shell).run_code.__code__)
-        cell = self._run and self._run.unit.cell
+        cell = self._run.unit.cell if self._run else None
         tracking = self._tracker.track(
             cell, values=bool(self._check), strict=self._check == "strict"
         )
@@ -148,13 +148,19 @@ class Handler:
 
         output = self.new_output()
         history, fixes = self.history.up_to(run), self._settings.fixes
-        session = Session(self._shell.user_ns, history, budget, fixes, output.progress)
+        session = Session(
+            self._shell.user_ns, history, budget, fixes, output.progress, self._in_notebook
+        )
         _show(investigate(session, error, tracker, checked=checked), output)
+
+    @property
+    def _in_notebook(self) -> bool:
+        return hasattr(self._shell, "kernel")
 
     def new_output(self) -> ReportOutput:
         from ipy_inplace.display.output import ReportOutput
 
-        return ReportOutput(self._settings.widget, notebook=hasattr(self._shell, "kernel"))
+        return ReportOutput(self._settings.widget, notebook=self._in_notebook)
 
     def stop(self) -> None:
         """End tracking, and let go of its log."""

@@ -84,7 +84,7 @@ class InplaceMagics(Magics):
             case ["on" | "off" | "watch" as mode]:
                 if mode != "watch":
                     self.handler.stop()
-                self.handler.mode = mode  # type: ignore[assignment]
+                self.handler.mode = mode
                 print(_STATUS[mode])
             case ["replay"]:
                 self._replay(self.budget)

@@ -194,7 +194,9 @@ class Catalog:
         for cell in ([outer[0]] if outer else cells[:1]) if anonymous else cells:
             if "%%time" not in cell.text or not cell.plain.headers:
                 continue
-            body = _code_lines(cell)
+            # IPython drops leading blank lines, but `%%gradcheck` leaves one in its place.
+            last = cell.plain.headers[-1]
+            body = [last] if "%%gradcheck" in cell.lines[last - 1] else _code_lines(cell)
             numbers = range(body[0], len(cell.lines) + 1) if body else range(0)
             kept = [n for n in numbers if n not in cell.plain.continued]
             placement = {i: (n, 0, cell.lines[n - 1]) for i, n in enumerate(kept, 1)}

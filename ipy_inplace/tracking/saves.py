@@ -112,7 +112,7 @@ class SaveWatcher:
         while pending:
             node = pending.pop()
             birth = None if node is None else birth_of(node)
-            if birth is None or hasattr(birth, "saves"):
+            if node is None or birth is None or hasattr(birth, "saves"):
                 continue
             birth.saves = []
             if internals.slot_names(type(node)):  # type: ignore[arg-type]
@@ -226,7 +226,7 @@ class SaveWatcher:
         for node in nodes:
             for save in saves_of(node, seen):
                 if save.checksum is not None and _is_silently_wrong(save, node, running):
-                    key = save.stack, save.culprit and save.culprit.stack
+                    key = save.stack, save.culprit.stack if save.culprit else None
                     if key in self.changes:
                         self.changes[key].count += 1
                     else:

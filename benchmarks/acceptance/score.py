@@ -1,0 +1,258 @@
+#!/usr/bin/env python3
+"""Score the installed ipy_inplace on cases whose answers are known. See docs/measurements.md."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib
+import importlib.util
+import os
+import re
+import sys
+import warnings
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1")
+sys.dont_write_bytecode = True
+
+import numpy as np
+import torch
+
+from fingerprint import fingerprint
+from notebook import Crashed, Notebook, Place, isolated
+
+CHECKS = "write save named focused latent fix verified quiet honest untouched".split()
+CRUTCHES = (".data", ".contiguous()", "retain_graph=True")
+NO_ERROR = ("silent", "clean")
+
+Verdicts = dict[str, str | None]
+"""For each check that applies: None where it holds, else what is wrong."""
+
+
+def observe(notebook: Notebook, *setup: str, late: bool = False) -> dict[str, Any]:
+    shell, result = notebook.run() if late else notebook.run(*setup)
+    for line in setup if late else ():
+        shell.run_cell(line).raise_error()
+    error = result.error_before_exec or result.error_in_exec
+    seen = {
+        "error": error and f"{type(error).__name__}: {str(error).split(' Hint:')[0]}",
+        "state": fingerprint(shell, notebook.header.get("state")),
+    }
+    if setup:
+        report = importlib.import_module("ipy_inplace").last_report()
+        seen["report"] = {} if report is None else report.to_dict()
+    return seen
+
+
+def gradients(notebook: Notebook, probe: str, *, copy_on_save: bool = False) -> Any:
+    """The probe's values after the notebook has run, or None if it does not run."""
+
+    def job() -> Any:
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t)
+        with hooks if copy_on_save else contextlib.nullcontext():
+            shell, result = notebook.run()
+        result.raise_error()
+        tensors = eval(probe, shell.user_ns)
+        return [np.array(t.detach().as_subclass(torch.Tensor).tolist()) for t in tensors]
+
+    try:
+        return isolated(job)[0]
+    except Crashed:
+        return None
+
+
+def same(a: Any, b: Any) -> bool:
+    if a is None or b is None or [x.shape for x in a] != [y.shape for y in b]:
+        return False
+    return all(np.allclose(x, y, rtol=1e-4, atol=1e-6) for x, y in zip(a, b))
+
+
+def place(site: dict[str, Any] | None) -> Place | None:
+    return site and (site.get("cell") or Path(site["file"]).name, site["line"]) or None
+
+
+def expect(got: Place | None, wanted: list[Place]) -> str | None:
+    return None if got in wanted else f"named {got}, expected {wanted[0]}"
+
+
+def judge_findings(shown: Notebook, findings: list[dict[str, Any]]) -> Verdicts:
+    marks, family = shown.marks, shown.header["family"]
+    first = findings[0] if findings else {}
+    write, save, need = (place(first.get(key)) for key in ("written", "saved", "needed"))
+    claims = [(write, "write"), (save, "save"), (need, "raise")][: 3 if family == "saved" else 1]
+    wrong = [fault for got, mark in claims if got and (fault := expect(got, marks[mark]))]
+    verdicts: Verdicts = {"honest": wrong[0] if wrong else None}
+    if write is None and "may-decline" in shown.header["tags"]:
+        return verdicts
+    verdicts |= {"write": expect(write, marks["write"]), "save": expect(save, marks["save"])}
+    named = first.get("kind") == family and (first.get("tensor") or {}).get("name")
+    verdicts["named"] = None if named else "no tensor name, or another kind"
+    writes = {place(finding.get("written")) for finding in findings} - {None}
+    unmarked = writes - {*marks["write"], *marks.get("latent", [])}
+    if writes:
+        verdicts["focused"] = f"also blames {sorted(unmarked, key=str)}" if unmarked else None
+    if "latent" in marks:
+        missed = set(marks["latent"]) - writes
+        verdicts["latent"] = f"missed {sorted(missed, key=str)}" if missed else None
+    return verdicts
+
+
+def judge_fixes(path: Path, case: Notebook, fixes: list[dict[str, Any]]) -> Verdicts:
+    probe, mended = case.header["probe"], Notebook.read(path.with_suffix(".fixed.py"))
+    intended = gradients(mended, probe)
+    has_reference = case.header["family"] == "saved"
+    as_written = gradients(case, probe, copy_on_save=True) if has_reference else None
+    verdicts: Verdicts = {"fix": "none offered"}
+    for rank, fix in enumerate(fixes):
+        if rank and fix["verdict"] != "verified":
+            continue
+        edited = case.edited(fix["edits"])
+        got = gradients(edited, probe)
+        is_intended, is_as_written = same(got, intended), same(got, as_written)
+        fault = "does not run" if got is None else "gives other gradients"
+        if fix["verdict"] == "verified" and not (is_intended or is_as_written):
+            verdicts["honest"] = f"fix {rank + 1} is called verified but {fault}"
+        if rank == 0:
+            good = is_intended or (is_as_written and "copy-keeps-bug" not in case.header["tags"])
+            verdicts["fix"] = None if good else f"the first fix {fault}"
+            for crutch in CRUTCHES:
+                if edited.count(crutch) > max(case.count(crutch), mended.count(crutch)):
+                    verdicts["fix"] = f"the first fix leans on {crutch}"
+    if same(intended, as_written):
+        proven = verdicts["fix"] is None and fixes[0]["verdict"] == "verified"
+        verdicts["verified"] = None if proven else "the first fix is not a verified one"
+    return verdicts
+
+
+def judge_untouched(case: Notebook, seen: dict[str, Any], printed: str) -> str | None:
+    """Compare with runs without the extension, leaving out what differs between two of those."""
+    (plain, plain_printed), (again, _) = (isolated(partial(observe, case)) for _ in range(2))
+    if seen["error"] != plain["error"]:
+        return f"the cell ended in {seen['error']!r}, not {plain['error']!r}"
+    states = [run["state"] for run in (seen, plain, again)]
+    if states[1].keys() != states[2].keys():  # randomly named files
+        states[0] = {key: value for key, value in states[0].items() if key in states[1]}
+    for key in sorted(states[0].keys() | states[1].keys()):
+        got, wanted, repeat = (state.get(key) for state in states)
+        if wanted == repeat != got:
+            return f"{key} is {str(got)[:60]}, not {str(wanted)[:60]}"
+    lines = wording(printed)
+    for line, count in wording(plain_printed).items():
+        if lines[line] != count:
+            return f"printed {lines[line]} times, not {count}: {line[:60]}"
+    return None
+
+
+def wording(printed: str) -> Counter[str]:
+    """How often each line occurs, whatever its numbers, addresses and units of time."""
+    lines = re.sub(r"0x\w+|-?\d[\d.e-]*( [nµμm]?s\b)?", "#", printed).splitlines()
+    return Counter(line for line in lines if line.strip())
+
+
+def judge(path: Path, watch: bool, late: bool) -> Verdicts:
+    case = shown = Notebook.read(path)
+    family = case.header["family"]
+    setup = ["%load_ext ipy_inplace"]
+    if family in NO_ERROR:
+        shown, late = case.under_gradcheck(), False
+    elif watch or late:
+        setup.append("%inplace watch" if watch else "%inplace replay")
+    try:
+        seen, printed = isolated(partial(observe, shown, *setup, late=late))
+    except Crashed as crash:
+        named = ["quiet"] if family == "clean" else ["write", "save", "fix"]
+        return dict.fromkeys([*named, "untouched"], f"crashed: {crash}")
+    findings = seen["report"].get("findings", [])
+    verdicts: Verdicts = {"untouched": judge_untouched(case, seen, printed)}
+    if family == "clean":
+        return verdicts | {"quiet": f"{len(findings)} false alarm(s)" if findings else None}
+    verdicts |= judge_findings(shown, findings)
+    if "write" in verdicts:
+        verdicts |= judge_fixes(path, case, seen["report"].get("fixes", []))
+    return verdicts
+
+
+def judge_anomaly_mode(path: Path) -> Verdicts:
+    """The baseline: the innermost line of the case in anomaly mode's traceback, or in the error's."""
+    case = Notebook.read(path)
+
+    def job() -> str:
+        torch.autograd.set_detect_anomaly(True, check_nan=False)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            case.run()
+        texts = [str(w.message) for w in caught if "Error detected in" in str(w.message)]
+        return texts[0].split("Previous calculation")[0] if texts else ""
+
+    if case.header["family"] == "clean":
+        return {"quiet": None}
+    named = case.marks.get("raise", [None])[0]
+    for name, line in re.findall(r'File "([^"]+)", line (\d+)', isolated(job)[0]):
+        if cell := re.match(r"<ipython-input-(\d+)-", name):
+            named = (int(cell[1]), int(line))
+        elif Path(name).name in case.files and "site-packages" not in name:
+            named = (Path(name).name, int(line))
+    return {check: expect(named, case.marks[check]) for check in ("write", "save")}
+
+
+def select(options: argparse.Namespace) -> list[Path]:
+    chosen = []
+    for path in sorted(options.cases.glob("*.py")):
+        if path.name.endswith(".fixed.py") or not re.search(options.k, path.stem):
+            continue
+        header = Notebook.read(path).header
+        if options.family and header["family"] not in options.family.split(","):
+            continue
+        if options.tag and options.tag not in header["tags"]:
+            continue
+        absent = [n for n in header["needs"] if not importlib.util.find_spec(n.replace("-", "_"))]
+        if absent:
+            print(f"{path.stem}: needs {', '.join(absent)}")
+            if options.require:
+                sys.exit("install what the chosen cases need")
+        else:
+            chosen.append(path)
+    return chosen
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", type=Path, default=Path(__file__).resolve().parent / "cases")
+    parser.add_argument("-k", default="", help="only cases whose name matches this pattern")
+    parser.add_argument("--family", help="only these families, comma-separated")
+    parser.add_argument("--tag", help="only cases with this tag")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--watch", action="store_true", help="run under `%%inplace watch`")
+    mode.add_argument("--late", action="store_true", help="load the extension after the failure")
+    mode.add_argument("--anomaly", action="store_true", help="score torch's anomaly mode instead")
+    parser.add_argument("--require", nargs="*", default=[], metavar="CHECK=PERCENT")
+    options = parser.parse_args()
+    options.cases = options.cases.resolve()
+
+    for slow_import in ("torch._dynamo", "pandas", "ipywidgets"):
+        with contextlib.suppress(ImportError):
+            importlib.import_module(slow_import)
+    paths = select(options)
+    judge_product = partial(judge, watch=options.watch, late=options.late)
+    judge_one = judge_anomaly_mode if options.anomaly else judge_product
+    held, tried = Counter(), Counter()
+    with ProcessPoolExecutor(os.cpu_count(), get_context("fork")) as pool:
+        for path, verdicts in zip(paths, pool.map(judge_one, paths)):
+            for check, fault in verdicts.items():
+                tried[check] += 1
+                held[check] += fault is None
+                if fault:
+                    print(f"{path.stem}: {check}: {fault}", flush=True)
+    print(", ".join(f"{c} {held[c]}/{tried[c]}" for c in CHECKS if tried[c]) or "no case chosen")
+    required = (item.split("=") for item in options.require)
+    return int(not all(tried[c] and 100 * held[c] >= float(p) * tried[c] for c, p in required))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,16 @@
+# %%
+import torch
+import torch.nn as nn
+import torch.nn.functional as F
+
+torch.manual_seed(0)
+# %%
+import numpy as np
+net = nn.Linear(3, 3)
+x = torch.randn(4, 3)
+view = x.numpy()
+# %%
+loss = net(x).square().sum()
+scale = 2
+view = view * scale
+loss.backward()

@@ -1,0 +1,15 @@
+# %%
+import torch
+import torch.nn as nn
+import torch.nn.functional as F
+
+torch.manual_seed(0)
+# %%
+w = torch.randn(3, requires_grad=True)
+x = torch.randn(8, 3)
+# %%
+for step in range(3):
+    w.grad = None
+    (x @ w).square().mean().backward()
+    with torch.no_grad():
+        w -= 0.1 * w.grad

@@ -1,0 +1,28 @@
+# %%
+import torch
+import torch.nn as nn
+import torch.nn.functional as F
+
+torch.manual_seed(0)
+# %%
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.RNNCell(3, 4)
+        self.hidden = torch.zeros(2, 4)
+
+    def forward(self, x):
+        self.hidden = self.cell(x, self.hidden)
+        return self.hidden.sum(1)
+
+def train(model, data):
+    opt = torch.optim.Adam(model.parameters(), lr=0.1)
+    for x in data:
+        loss = model(x).square().mean()
+        opt.zero_grad()
+        loss.backward(retain_graph=True)
+        opt.step()
+        model.hidden = model.hidden.detach()
+# %%
+model = Net()
+train(model, torch.randn(5, 2, 3))

@@ -1,0 +1,13 @@
+# %%
+import torch
+import torch.nn as nn
+import torch.nn.functional as F
+
+torch.manual_seed(0)
+# %%
+w, buf = torch.randn(3, requires_grad=True), torch.empty(3)
+loss = 0
+for i in range(3):
+    buf = torch.randn(3)
+    loss = loss + (w * buf).sum() ** 2
+loss.backward()

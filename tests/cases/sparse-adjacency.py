@@ -1,0 +1,18 @@
+# /// case
+# family = "saved"
+# tags = []
+# needs = []
+# probe = "[w.grad]"
+# ///
+# %%
+import torch
+import torch.nn as nn
+import torch.nn.functional as F
+
+torch.manual_seed(0)
+# %%
+w = torch.randn(3, 2, requires_grad=True)
+adj = torch.eye(3).to_sparse()
+h = torch.sparse.mm(adj, w)  #@save
+adj.mul_(2)  #@write
+h.square().sum().backward()  #@raise

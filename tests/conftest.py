@@ -1,0 +1,31 @@
+import os
+import sys
+
+import pytest
+
+os.environ.update(IPY_INPLACE_DEBUG="1", GLOO_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1")
+
+
+@pytest.fixture
+def bare(tmp_path, monkeypatch, capsys):
+    """A real IPython shell in an empty folder, without the extension."""
+    from shells import Shell
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / ".ipython"))
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    sys.last_value = None
+    shell = Shell(capsys)
+    yield shell
+    shell.close()
+    for name, module in list(sys.modules.items()):
+        if str(vars(module).get("__file__") if module else "").startswith(str(tmp_path)):
+            del sys.modules[name]
+
+
+@pytest.fixture
+def shell(bare):
+    """The same with the extension loaded, and torch imported in In[1]."""
+    bare.run("%load_ext ipy_inplace\n" + bare.IMPORTS)
+    return bare

@@ -1,0 +1,73 @@
+"""Drive a real IPython shell, or a real kernel."""
+
+import textwrap
+
+import nbformat
+from IPython.core.interactiveshell import InteractiveShell
+from nbclient import NotebookClient
+from traitlets.config import Config
+
+import ipy_inplace
+
+IMPORTS = "import torch\nfrom torch import nn\ntorch.manual_seed(0);"
+
+
+class Shell:
+    IMPORTS = IMPORTS
+
+    def __init__(self, capsys):
+        InteractiveShell.clear_instance()
+        config = Config({"HistoryManager": {"enabled": False}})
+        self.ipython = InteractiveShell.instance(config=config)
+        self.ipython._showtraceback = lambda *_: None
+        self.variables = self.ipython.user_ns
+        self.printed = ""
+        self._capsys = capsys
+
+    def run(self, *cells, dedent=True):
+        """The last cell's result. `printed` holds what all of them printed."""
+        self._capsys.readouterr()
+        for cell in cells:
+            text = textwrap.dedent(cell).removeprefix("\n") if dedent else cell
+            result = self.ipython.run_cell(text, store_history=True)
+        self.printed = "".join(self._capsys.readouterr())
+        assert "Error in callback" not in self.printed, self.ipython.get_exception_only()
+        return result
+
+    @property
+    def report(self):
+        return ipy_inplace.last_report()
+
+    @property
+    def finding(self):
+        return self.report.findings[0]
+
+    def close(self):
+        ipy_inplace.unload_ipython_extension(self.ipython)
+        self.ipython.restore_sys_module_state()
+        InteractiveShell.clear_instance()
+
+
+def place(site):
+    """A cell's number or a file's name, and the line."""
+    return site and (site.cell or site.label.partition(":")[0], site.line)
+
+
+def span(site):
+    return site.split()[1]
+
+
+def kernel_client(cells, folder):
+    sources = [textwrap.dedent(cell).removeprefix("\n") for cell in cells]
+    notebook = nbformat.v4.new_notebook(cells=[*map(nbformat.v4.new_code_cell, sources)])
+    resources = {"metadata": {"path": str(folder)}}
+    return NotebookClient(notebook, timeout=120, allow_errors=True, resources=resources)
+
+
+def in_kernel(cells, folder):
+    """The outputs of each cell."""
+    return [cell.outputs for cell in kernel_client(cells, folder).execute().cells]
+
+
+def text_of(outputs):
+    return "".join(o.get("text") or o.get("data", {}).get("text/plain", "") for o in outputs)

@@ -1,0 +1,150 @@
+"""The re-run finds the original failure, or says that it did not."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from shells import place
+
+MODEL = "net = nn.Linear(3, 3)\nx = torch.randn(4, 3)"
+
+
+def test_cells_run_out_of_order_edited_and_twice(shell):
+    shell.run(MODEL, "y = net(x).relu()", "z = 1", "y = net(x).tanh()", "y *= 2", "y *= 2")
+    shell.run("y.sum().backward()")
+    assert (place(shell.finding.saved), place(shell.finding.written)) == ((5, 1), (6, 1))
+
+
+def test_second_run_of_a_failing_cell_is_diagnosed_too(shell):
+    cell = "y = net(x).tanh()\ny *= 2\ny.sum().backward()"
+    shell.run(MODEL, cell, cell)
+    assert place(shell.finding.written) == (4, 2)
+    assert shell.report.fixes[0].edits[0].cell == 4
+
+
+LONG_LOOP = """
+import time
+def train():
+    step = 0
+    while True:
+        step += 1
+        CLOCK.tick()
+        y = net(x).tanh()
+        if step == 300:
+            time.sleep(1.6)
+            y *= 2
+        y.sum().backward()
+train()
+"""
+
+
+def test_late_failure_is_resumed_not_repeated(shell, monkeypatch):
+    ticks = []
+    monkeypatch.setattr("math.tick", lambda: ticks.append(1), raising=False)
+    shell.run("%config InplaceMagics.fixes = False\nimport math as CLOCK\n" + MODEL, LONG_LOOP)
+    assert place(shell.finding.written) == (3, 10)
+    assert len(ticks) == 301
+    assert "the body of the loop at In[3]:4" in shell.report.notes[0]
+
+
+def test_resumed_loop_gets_a_verified_fix(shell):
+    shell.run(
+        MODEL + "\nimport time\nopt = torch.optim.SGD(net.parameters(), lr=0.1)",
+        """
+        time.sleep(1.6)
+        for step in range(50):
+            y = net(x).tanh()
+            if step == 40:
+                y *= 2
+            y.sum().backward()
+            opt.step()
+        """,
+    )
+    assert "the body of the loop" in shell.report.notes[0]
+    assert (shell.report.fixes[0].verdict, shell.report.fixes[0].comparison.steps) == (
+        "verified",
+        2,
+    )
+
+
+def test_look_alike_is_never_the_first_finding(shell, monkeypatch):
+    turns = iter(range(100))
+    monkeypatch.setattr("math.turn", lambda: next(turns), raising=False)
+    shell.run(
+        MODEL + "\nimport math",
+        """
+        y = net(x).tanh()
+        if math.turn() == 0:
+            y += 1
+        else:
+            y += 2
+        y.sum().backward()
+        """,
+    )
+    first, further = shell.report.findings
+    assert (first.written, first.evidence) == (None, "graph")
+    assert (further.written.line, further.latent) == (5, True)
+
+
+def test_decline_names_the_line_and_the_next_step(shell, tmp_path):
+    shell.run(
+        MODEL + "\nimport subprocess",
+        """
+        subprocess.run("echo once >> log.txt", shell=True)
+        y = net(x).tanh()
+        y *= 2
+        y.sum().backward()
+        """,
+    )
+    assert (tmp_path / "log.txt").read_text() == "once\n"
+    assert (shell.finding.written, shell.finding.tensor.name) == (None, "y")
+    assert "In[3]:1" in shell.finding.unknown
+    assert "%%gradcheck" in shell.finding.unknown
+
+
+def test_shell_lines_are_skipped_and_said_to_be(shell, tmp_path):
+    shell.run(
+        MODEL, "n = !echo once >> log.txt\ny = net(x).tanh()\ny *= len(n) + 2\ny.sum().backward()"
+    )
+    assert (tmp_path / "log.txt").read_text() == "once\n"
+    assert place(shell.finding.written) == (3, 3)
+    assert any("skipped, at In[3]:1" in note for note in shell.report.notes)
+
+
+def test_earlier_cell_that_cannot_be_rerun_is_passed_over(shell):
+    shell.run(MODEL + "\nimport subprocess", "y = net(x).tanh()")
+    shell.run("subprocess.run(['true', str(y.shape)])", "y *= 2\ny.sum().backward()")
+    assert place(shell.finding.written) == (5, 1)
+
+
+@pytest.mark.parametrize("mode", ["on", "watch"])
+def test_nothing_is_held_afterwards(shell, mode):
+    shell.run(f"%inplace {mode}", MODEL, "y = net(x).tanh()\ny *= 2\ny.sum().backward()")
+    assert shell.report.fixes
+    weight = weakref.ref(shell.variables["net"].weight.untyped_storage())
+    shell.run("del net, y", "1 / 0")  # IPython itself keeps the last traceback
+    gc.collect()
+    assert weight() is None
+
+
+def test_del_frees_at_once_within_the_cell(shell):
+    shell.run("import weakref\nbig = torch.zeros(1 << 20)\nalive = weakref.ref(big)")
+    assert shell.run("del big\nalive() is None").result is True
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("mode", ["on", "watch"])
+def test_on_cuda(shell, mode):
+    shell.run(
+        f"%inplace {mode}",
+        "net = nn.Linear(3, 3).cuda()\nopt = torch.optim.Adam(net.parameters())",
+        """
+        y = nn.functional.dropout(net(torch.randn(4, 3, device="cuda")), 0.2).tanh()
+        y.register_hook(lambda g: y.detach().mul_(2) * 0 + g)
+        state = torch.cuda.get_rng_state()
+        y.sum().backward()
+        """,
+    )
+    assert (place(shell.finding.written), shell.finding.tensor.device) == ((4, 2), "cuda:0")
+    assert torch.equal(torch.cuda.get_rng_state(), shell.variables["state"])

@@ -1,0 +1,144 @@
+"""`watch()` and `python -m ipy_inplace`."""
+
+import json
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+
+import ipy_inplace
+
+START = "import sys, torch\nw = torch.randn(3, requires_grad=True)\ny = w.exp()\n"
+LOUD = START + "y += 1\ny.sum().backward()\n"
+SILENT = START + "y.data += 1\ny.sum().backward()\n"
+
+
+def run(folder, *arguments):
+    command = [sys.executable, "-m", *arguments]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=120)
+
+
+def test_watch_attaches_the_report_to_the_error():
+    w = torch.randn(3, requires_grad=True)
+    with pytest.raises(RuntimeError) as caught, ipy_inplace.watch() as watching:
+        rates = w.exp()
+        rates += 1
+        rates.sum().backward()
+    assert watching.report.findings[0].written.code == "rates += 1"
+    assert "`rates += 1` overwrites `rates`" in caught.value.__notes__[0]
+    assert ipy_inplace.last_report() is watching.report
+
+
+def test_watch_is_quiet_on_correct_code_and_nests():
+    w = torch.randn(3, requires_grad=True)
+    with ipy_inplace.watch() as outer, ipy_inplace.watch() as inner:
+        w.exp().sum().backward()
+    assert outer.report.findings == inner.report.findings == ()
+    assert not torch.is_anomaly_enabled()
+
+
+def test_numpy_write_is_pinned_when_the_loop_comes_round():
+    w, batch = torch.randn(3, requires_grad=True), torch.ones(3)
+    array = batch.numpy()
+    with ipy_inplace.watch() as watching:
+        for _ in range(2):
+            loss = (w * batch).sum()
+            array += 1
+            loss.backward()
+    assert [found.written.code for found in watching.report.findings] == ["array += 1"]
+
+
+def test_failing_script_writes_its_reports(tmp_path):
+    (tmp_path / "train.py").write_text("import os; os.chdir('..'); " + LOUD)
+    done = run(tmp_path, "ipy_inplace", "--json", "r.json", "--html", "r.html", "train.py")
+    assert done.returncode == 1
+    assert done.stderr.index("RuntimeError: one of") < done.stderr.index("`y += 1` overwrites")
+    assert done.stderr.count("overwrites") == 1
+    assert json.loads((tmp_path / "r.json").read_text())["findings"][0]["written"]["line"] == 4
+    assert "overwrites" in (tmp_path / "r.html").read_text()
+
+
+def test_silent_fault_makes_a_clean_exit_fail(tmp_path):
+    (tmp_path / "train.py").write_text(SILENT + "sys.exit(0)")
+    done = run(tmp_path, "ipy_inplace", "train.py")
+    assert done.returncode == 3
+    assert "Wrong gradients" in done.stderr
+
+
+@pytest.mark.parametrize("target", [["tool.py"], ["-m", "tool"]])
+def test_script_keeps_its_arguments_main_and_status(tmp_path, target):
+    script = "import sys, __main__\nx = 1\nprint(__name__, __main__.x, sys.argv[1:])\nsys.exit(7)"
+    (tmp_path / "tool.py").write_text(script)
+    done = run(tmp_path, "ipy_inplace", *target, "--json", "-m", "--", "a b")
+    assert (done.returncode, done.stdout) == (7, "__main__ 1 ['--json', '-m', '--', 'a b']\n")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        [],
+        ["missing.py"],
+        ["-m", "missing"],
+        ["--json", "no/folder.json", "ok.py"],
+        ["--html", ".", "ok.py"],
+        ["--html", "ok.py", "ok.py"],
+    ],
+)
+def test_bad_command_is_refused_before_anything_runs(tmp_path, arguments):
+    (tmp_path / "ok.py").write_text("print('ran')")
+    done = run(tmp_path, "ipy_inplace", *arguments)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "error:" in done.stderr
+
+
+DDP = """
+import torch, torch.distributed as dist
+from torch import nn
+dist.init_process_group("gloo")
+net = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(3, 3), nn.Tanh()))
+y = net(torch.randn(2, 3))
+if dist.get_rank() in {}:
+    y += 1
+y.sum().backward()
+"""
+
+
+def torchrun(folder, *arguments):
+    local = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    return run(folder, "torch.distributed.run", *local, "--local-addr=127.0.0.1", *arguments)
+
+
+@pytest.mark.parametrize("failing", [[0, 1], [1]])
+def test_each_failing_rank_reports_on_its_own(tmp_path, failing):
+    (tmp_path / "train.py").write_text(DDP.format(failing))
+    done = torchrun(tmp_path, "-m", "ipy_inplace", "--json", "r.json", "train.py")
+    assert done.returncode != 0
+    assert done.stderr.count("`y += 1` overwrites") == len(failing)
+    for rank in failing:
+        report = json.loads((tmp_path / f"r.rank{rank}.json").read_text())
+        assert (report["rank"], report["findings"][0]["written"]["line"]) == (rank, 8)
+        assert f"Rank {rank}" in done.stderr
+
+
+def test_rerun_enters_no_collective(tmp_path):
+    script = """
+        import ipy_inplace, torch.distributed as dist
+        from IPython.core.interactiveshell import InteractiveShell
+        dist.init_process_group("gloo")
+        shell = InteractiveShell.instance()
+        shell.run_cell("%load_ext ipy_inplace\\nimport torch, torch.distributed as dist")
+        shell.run_cell(
+            "w = torch.ones(3, requires_grad=True); total = torch.ones(1); dist.all_reduce(total)\\n"
+            "y = w.exp(); y += 1\\nif dist.get_rank() == 0: y.sum().backward()",
+            store_history=True,
+        )
+        dist.barrier()
+        if dist.get_rank() == 0:
+            print("OUTCOME", ipy_inplace.last_report().findings[0].unknown)
+    """
+    (tmp_path / "cells.py").write_text(textwrap.dedent(script))
+    done = torchrun(tmp_path, "cells.py")
+    assert done.returncode == 0, done.stderr
+    assert "The re-run stopped at In[1]:1" in done.stdout.partition("OUTCOME")[2]

@@ -1,0 +1,77 @@
+"""The log's bounds, and releases of torch that lack a private name."""
+
+import pytest
+import torch
+from shells import place
+
+import ipy_inplace
+from ipy_inplace.tracking import graph, internals, log
+from ipy_inplace.tracking.tracker import Tracker
+
+
+def test_log_is_bounded_but_keeps_the_write_of_a_live_save(monkeypatch):
+    monkeypatch.setattr(log, "MOST_EVENTS", 50)
+    w, table = torch.randn(3, requires_grad=True), torch.zeros(3)
+    with pytest.raises(RuntimeError), ipy_inplace.watch() as watching:
+        for step in range(2000):
+            if step == 700:
+                loss = (w * table).sum()
+                table.sub_(1)
+            (w * table).sum().backward()
+            table.add_(1)
+        loss.backward()
+    assert watching.report.findings[0].written.code == "table.sub_(1)"
+    assert len(watching.report.events) < 200
+    assert watching.report.dropped_events > 2000
+
+
+def test_log_keeps_no_tensor_alive():
+    tracker = Tracker()
+    with tracker.track(values=True):
+        for _ in range(100):
+            torch.ones(3, requires_grad=True).exp().relu().sum().backward()
+    assert tracker.log.histories == {}
+
+
+def test_checksum_sees_order_and_leaves_the_storage_resizable():
+    values = torch.arange(4.0)
+    assert graph.checksum(values) != graph.checksum(values.flip(0))
+    assert values.untyped_storage().resizable()
+
+
+@pytest.mark.parametrize(
+    ("described", "dtype", "shape"),
+    [
+        ("[torch.FloatTensor [4, 1]], which is output 0 of Relu,", "float32", (4, 1)),
+        ("[torch.cuda.LongTensor []]", "int64", ()),
+        ("[CPUBoolType [3]]", "bool", (3,)),
+        ("[torch.sparse.FloatTensor [2, 2]]", "float32", (2, 2)),
+        ("something new", None, None),
+    ],
+)
+def test_every_field_of_the_message_is_optional(described, dtype, shape):
+    message = f"modified by an inplace operation: {described} is at version 2; expected version 1"
+    complaint = graph.Complaint.parse(message)
+    assert (complaint.dtype, complaint.shape, complaint.found) == (dtype, shape, 2)
+
+
+CELL = "%%gradcheck\nw = torch.ones(3, requires_grad=True)\ny = w.exp()\ny += 1\ny.sum().backward()"
+
+
+@pytest.mark.parametrize("seam", sorted(internals.SEAMS))
+def test_missing_seam_costs_only_its_feature(shell, monkeypatch, seam):
+    monkeypatch.setitem(internals.SEAMS, seam, (internals.SEAMS[seam][0], "_renamed"))
+    with pytest.warns() if seam == "backward" else pytest.MonkeyPatch.context():
+        result = shell.run(CELL)
+    assert "modified by an inplace operation" in str(result.error_in_exec)
+    assert sum("has no" in note for note in shell.report.notes) == 1
+    assert place(shell.finding.written) in ((2, 4), None)
+
+
+def test_missing_core_name_is_one_line_and_the_cell_runs(shell, monkeypatch):
+    monkeypatch.delenv("IPY_INPLACE_DEBUG")
+    monkeypatch.delattr(torch._C, "_pop_torch_function_stack")
+    result = shell.run("%%gradcheck\n6 * 7")
+    assert result.result == 42
+    (line,) = [line for line in shell.printed.splitlines() if "ipy_inplace" in line]
+    assert "has no torch._C._pop_torch_function_stack" in line
