@@ -1,9 +1,11 @@
 import asyncio
 import os
+import random
 import signal
 import socket
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -234,3 +236,41 @@ def test_other_threads_carry_on_for_real(tmp_path, monkeypatch, capsys):
     notebook.run("thread.join()")
     assert notebook["seen, count"] == ([1], 1)
     assert (capsys.readouterr().out, os.listdir()) == ("heard\n", ["real"])
+
+
+def interrupt_after(gate, delay):
+    with gate:
+        time.sleep(delay)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs signals")
+def test_an_interrupt_at_a_random_moment_restores_everything(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    notebook = Notebook("a = []; model = nn.Linear(2, 2)")
+    cell = """
+    for _ in range(3):
+        try:
+            with torch.autocast('cpu'), open('log', 'a') as log:
+                a.append(model(torch.rand(2)).sum().backward()); os.environ['INTERRUPTED'] = '1'
+            threading.Thread(target=time.sleep, args=[9]).start()
+        except:
+            open('failed', 'w').close()
+    """
+    shown = """(len(a), model.weight.grad, os.listdir(), dict(os.environ), open, os.stat,
+        torch.get_rng_state().tolist(), torch.is_autocast_enabled('cpu'), sys.gettrace(),
+        torch.is_grad_enabled(), threading.active_count(), [*map(id, globals().values())])"""
+    before, start = notebook[shown], time.monotonic()
+    notebook.rerun(cell)
+    duration, moments = time.monotonic() - start, random.Random(0)
+    for _ in range(50):
+        delay, gate = moments.uniform(0, duration), threading.Lock()
+        gate.acquire()
+        timer = threading.Thread(target=interrupt_after, args=(gate, delay))
+        timer.start()
+        with pytest.raises(KeyboardInterrupt):
+            gate.release()
+            notebook.rerun(cell)
+            time.sleep(60)
+        timer.join()
+        assert notebook[shown] == before

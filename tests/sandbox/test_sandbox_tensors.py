@@ -88,6 +88,16 @@ def test_a_view_that_autograd_has_rejected_is_copied():
     assert notebook.rerun("", "a.tolist(), a.requires_grad") == ([3, 3], True)
 
 
+def test_lazy_parameters_and_wrapper_subclasses_are_copied():
+    notebook = Notebook(
+        "lazy, rows = nn.LazyLinear(2), [torch.ones(1, 2), torch.ones(2, 2)]",
+        "t = torch.nested.nested_tensor(rows, layout=torch.jagged, requires_grad=True)",
+    )
+    shown = "nn.parameter.is_lazy(lazy.weight), t.grad is None"
+    assert notebook.rerun("lazy(t.values()).sum().backward()", shown) == (False, False)
+    assert notebook[shown] == (True, True)
+
+
 def test_hooks_and_gradients_come_along():
     notebook = Notebook(
         """

@@ -23,7 +23,15 @@ from ipy_inplace.source.ownership import is_library, is_ours
 # A signal also wakes `sleep` and locks. This one is ignored by default, so a late one is harmless.
 _WAKE_SIGNAL = getattr(signal, "SIGURG", None)
 _REPEAT_SECONDS = 0.25
-_IMPORT_GRACE_SECONDS = 20.0
+_GRACE_SECONDS = 20.0
+_DELICATE = {
+    function.__code__
+    for function in (
+        threading.Thread.start,
+        threading.Condition.__enter__,
+        threading.Condition.__exit__,
+    )
+}
 
 
 class Control:
@@ -178,7 +186,7 @@ class Control:
         self.ending = KeyboardInterrupt()
         if self._attempting:
             self._wake_watchdog()
-            if is_repeated or not _is_importing_library():
+            if is_repeated or not _must_finish():
                 self._abort()
         elif self.interruptible and is_repeated:
             self.interruptible = False
@@ -187,7 +195,7 @@ class Control:
     def _on_wake(self, *details: object) -> None:
         if not self._attempting or not (self.ending or self._stopping):
             return
-        if time.monotonic() > self.deadline + _IMPORT_GRACE_SECONDS or not _is_importing_library():
+        if time.monotonic() > self.deadline + _GRACE_SECONDS or not _must_finish():
             unwinding.doomed.setdefault(self._thread, True)
             raise Abort
 
@@ -220,7 +228,9 @@ class Control:
             unwinding.abort_thread(self._thread)
 
 
-def _is_importing_library() -> bool:
-    """A library that is stopped halfway through its import may never import again."""
-    codes = (frame.f_code for frame in unwinding.user_frames())
-    return any(code.co_name == "<module>" and is_library(code.co_filename) for code in codes)
+def _must_finish() -> bool:
+    """Stopped halfway, an import may never work again, and a lock would stay held."""
+    return any(
+        code in _DELICATE or (code.co_name == "<module>" and is_library(code.co_filename))
+        for code in (frame.f_code for frame in unwinding.user_frames())
+    )

@@ -219,6 +219,7 @@ _IMMUTABLE: list[Any] = [
     *(types.UnionType, types.MemberDescriptorType, types.GetSetDescriptorType),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
     *(torch.device, torch.layout, torch.memory_format, torch.qscheme, torch.Size, torch.finfo),
+    *(torch.SymInt, torch.SymFloat, torch.SymBool),
     *(torch.iinfo, torch.Stream, torch.Event, torch.ScriptFunction, "torch._ops", "torch._library"),
     *("re.Pattern", "re.Match", "_abc._abc_data", "_struct.Struct", "_contextvars.ContextVar"),
     *("collections._tuplegetter", "_collections._tuplegetter", "dataclasses.Field", "_csv.Dialect"),

@@ -46,7 +46,10 @@ def copy_tensor(copier: Copier, original: torch.Tensor) -> torch.Tensor:
     if original.retains_grad:
         copy.retain_grad()
     torch_state.copy_hooks(original, copy, copier.copy)
-    copier.copy_attributes(original, copy)
+    # A subclass that wraps other tensors has set its own, and torch caches its sizes in capsules.
+    for name, value in list(vars(original).items()):
+        if name not in vars(copy) and "_capsule" not in name:
+            vars(copy)[name] = copier.copy(value)
     return copy
 
 
@@ -113,7 +116,8 @@ def _values(copier: Copier, original: Any) -> torch.Tensor | None:
     if storage is None:
         return None
     values = torch.empty(0, dtype=original.dtype, device=original.device)
-    values.set_(storage, original.storage_offset(), original.shape, original.stride())
+    shape = torch.Tensor.size(original)  # a lazy parameter refuses to tell its `shape`
+    values.set_(storage, original.storage_offset(), shape, original.stride())
     torch_state.copy_lazy_signs(original, values)
     return values
 

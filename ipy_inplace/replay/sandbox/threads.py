@@ -15,6 +15,7 @@ from ipy_inplace.replay.sandbox.control import Control
 from ipy_inplace.replay.sandbox.membership import member_of
 
 _JOIN_SECONDS = 2.0
+_SLICE_SECONDS = 0.02
 
 
 class Threads:
@@ -22,13 +23,13 @@ class Threads:
         self.guard: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
         """Entered on each new thread, since torch's modes belong to one thread."""
         self._control = control
-        self._main = threading.get_ident()
         self._threads: list[threading.Thread] = []
         self._running: set[int] = set()
         self._executors: dict[ThreadPoolExecutor, ThreadPoolExecutor] = {}
         self._waiting: dict[int, threading.Condition] = {}
         self._lock = threading.Lock()
-        self._ended = threading.Event()
+        # Not an Event: a thread that is aborted while it waits on one can leave it locked.
+        self._has_ended = False
 
     def install(self) -> None:
         self._control.divert(threading.Thread, "start", self._start)
@@ -38,18 +39,18 @@ class Threads:
         self._control.divert(time, "sleep", self._sleep)
 
     def end(self) -> None:
+        for executor in set(self._executors.values()):
+            executor.shutdown(wait=False, cancel_futures=True)
         with self._lock:
+            self._has_ended = True
             for ident in self._running:
                 unwinding.doomed[ident] = True
                 unwinding.abort_thread(ident)
-            self._ended.set()
-        for executor in set(self._executors.values()):
-            executor.shutdown(wait=False, cancel_futures=True)
         deadline = time.monotonic() + _JOIN_SECONDS
         for thread in self._threads:
             while thread.is_alive() and time.monotonic() < deadline:
                 self._wake_waiters()
-                thread.join(0.02)
+                thread.join(_SLICE_SECONDS)
         with self._lock:
             # These are blocked in native code. When it returns, they run no line of the user's.
             for ident in self._running:
@@ -60,7 +61,7 @@ class Threads:
 
     def _wake_waiters(self) -> None:
         for condition in list(self._waiting.values()):
-            if condition.acquire(timeout=0.02):
+            if condition.acquire(timeout=_SLICE_SECONDS):
                 condition.notify_all()
                 condition.release()
 
@@ -71,7 +72,7 @@ class Threads:
             with member_of(self._control), contextlib.suppress(BaseException):
                 try:
                     with self._lock:
-                        if self._ended.is_set():
+                        if self._has_ended:
                             return
                         self._running.add(threading.get_ident())
                     with self.guard():
@@ -101,14 +102,11 @@ class Threads:
             self._waiting.pop(ident, None)
 
     def _sleep(self, original: Any, seconds: float) -> None:
-        if threading.get_ident() != self._main:
-            self._ended.wait(seconds)
-            return
-        # In slices, because without signals nothing else would wake it at the deadline.
+        """In slices, since a sleeping thread notices no abort."""
         until = time.monotonic() + seconds
-        original(min(seconds, 0.1))
+        original(min(seconds, _SLICE_SECONDS))
         while (left := until - time.monotonic()) > 0:
-            original(min(left, 0.1))
+            original(min(left, _SLICE_SECONDS))
 
     def _on_stand_in(self, original: Any, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
         """A library may keep its pool beyond the re-run, so another one does the work."""
