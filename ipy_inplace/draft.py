@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import replace
 
 from ipy_inplace.diagnosis.diagnose import Diagnosis, folded
@@ -18,6 +19,7 @@ _LIKENESS = {
     Likeness.SAME_GRAPH: "it failed with the same graph, but other values",
     Likeness.ALIKE: "it failed with the same operations; sizes, versions or repeats may differ",
 }
+_COUNTED = (("saved", "save"), ("written", "write"))
 _TRACK_LIVE = (
     "Put `%%gradcheck` at the top of the cells from the forward pass on, and run them again."
 )
@@ -36,6 +38,7 @@ class Draft:
         self.obstacle = _UNSEEN if tracker else "Nothing was re-run; `%inplace replay` does that."
         self._catalog = catalog
         self._further: list[Finding] = []
+        self._tally = tracker.tally if tracker else Counter()
         self._was_tracked = tracker is not None
         if tracker and tracker.own_error:
             self.notes.append(
@@ -52,7 +55,9 @@ class Draft:
             self._add_further(look_alikes)
             return
         self.obstacle = _UNSEEN
-        self.notes += [f"Re-ran {found.plan.description} on a copy: {_LIKENESS[found.likeness]}."]
+        is_silent = seen.faults[0].finding.kind == "silent"
+        outcome = "the same save was spoiled" if is_silent else _LIKENESS[found.likeness]
+        self.notes.append(f"Re-ran {found.plan.description} on a copy: {outcome}.")
         self.notes += [*found.notes, *_skipped(found)]
         self._add_further(found.other_paths)
         ours, theirs = seen.faults[0].finding, found.diagnosis.faults[0].finding
@@ -60,9 +65,10 @@ class Draft:
             if ours.elements_changed is None and _line(ours) == _line(theirs):
                 seen.faults[0].finding = replace(ours, elements_changed=theirs.elements_changed)
         elif theirs.written or not ours.written:
-            self.diagnosis = replace(found.diagnosis, hazards=seen.hazards)
-            kept = {"needed": ours.needed, "backward": ours.backward}
-            self.diagnosis.faults[0].finding = replace(theirs, **kept)  # type: ignore[arg-type]
+            first, *others = found.diagnosis.faults
+            finding = replace(theirs, needed=ours.needed, backward=ours.backward)
+            faults = [replace(first, finding=finding), *others]
+            self.diagnosis = replace(found.diagnosis, faults=faults, hazards=seen.hazards)
 
     def _add_further(self, faults: list[Fault]) -> None:
         findings = folded([fault for fault in faults if fault.finding.written], self._catalog)
@@ -116,12 +122,8 @@ class Draft:
         return f"It is not known which line {' or '.join(missing)} it. {self.obstacle}{step}"
 
     def _all_clear(self) -> str:
-        kinds = [event.event for event in self.diagnosis.events]
-        saves, writes = kinds.count("saved"), kinds.count("written")
-        more = "the last " if self.diagnosis.dropped_events else ""
-        return (
-            f"No in-place fault found in {more}{_many(saves, 'save')} and {_many(writes, 'write')}."
-        )
+        saves, writes = (_many(self._tally[event], noun) for event, noun in _COUNTED)
+        return f"No in-place fault found in {saves} and {writes}."
 
 
 def _many(count: int, noun: str) -> str:

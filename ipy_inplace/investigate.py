@@ -17,7 +17,7 @@ from ipy_inplace.fixes.search import Search, first_guess
 from ipy_inplace.fixes.verifier import Verifier
 from ipy_inplace.replay.bench import Bench
 from ipy_inplace.replay.notes import CellRun
-from ipy_inplace.replay.sandbox import Declined, OutOfTime
+from ipy_inplace.replay.sandbox import Declined, OutOfTime, release_memory
 from ipy_inplace.report import Evidence, Report
 from ipy_inplace.reproduce import Reproducer
 from ipy_inplace.source.catalog import Catalog
@@ -88,6 +88,8 @@ def _reports(
         except KeyboardInterrupt:
             draft.obstacle = "The re-run was interrupted."
             draft.notes.append("Interrupted. Your variables and files are as the cell left them.")
+        finally:
+            release_memory()
         fault = draft.diagnosis.faults[0]
     if fault and session.fixes and not draft.fixes and not draft.has_tried_fixes:
         draft.fixes = first_guess(fault, catalog, cell)

@@ -211,7 +211,7 @@ class Reproducer:
                 ending = quoted(f"{type(error).__name__}: {error}"[:120])
                 self.obstacle = self.obstacle or f"The re-run ended in another error, {ending}."
             return None
-        calls = tracker.log.backward_count if failure else 1
+        calls = tracker.log.counts["backward"] if failure else 1
         cells = [run.unit.cell for run in plan.runs] if isinstance(plan, Cells) else [bench.cell]
         likeness = self._likeness(failure, diagnosis)
         return Reproduction(plan, diagnosis, likeness, calls, stage.notes, cells)

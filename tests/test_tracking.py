@@ -1,5 +1,8 @@
 """The log's bounds, and releases of torch that lack a private name."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from shells import place
@@ -75,3 +78,18 @@ def test_missing_core_name_is_one_line_and_the_cell_runs(shell, monkeypatch):
     assert result.result == 42
     (line,) = [line for line in shell.printed.splitlines() if "ipy_inplace" in line]
     assert "has no torch._C._pop_torch_function_stack" in line
+
+
+@pytest.mark.parametrize("link", ["y = y + 1", "y[:1] += w[:1]"])
+@pytest.mark.parametrize("values", [False, True])
+def test_deep_graph_can_be_freed_after_it_was_read(link, values):
+    code = f"""if True:
+        import torch
+        from ipy_inplace.tracking import graph, tracker
+        w = torch.ones(2, requires_grad=True); y = w * 1
+        with tracker.Tracker().track(values={values}):
+            for _ in range(40_000): {link}
+        {"" if values or "[" in link else "graph.walk([y.grad_fn])"}
+        del y
+    """
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

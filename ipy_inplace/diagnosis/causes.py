@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -240,7 +241,11 @@ def _snippet(site: Site | None) -> str | None:
     if site is None:
         return None
     text = " ".join(site.split()[1].split()) or site.label
-    return quoted(text if len(text) <= _LONGEST_SNIPPET else text[: _LONGEST_SNIPPET - 1] + "…")
+    if len(text) > _LONGEST_SNIPPET:
+        head = text[:_LONGEST_SNIPPET]
+        whole_words = re.match(r".*?\S\s\S{0,2}= |.*[ (]", head)
+        text = f"{whole_words[0] if whole_words else head}…"
+    return quoted(text)
 
 
 def _capitalised(sentence: str) -> str:

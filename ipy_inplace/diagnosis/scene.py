@@ -138,7 +138,8 @@ class Scene:
 
     def assigned_name(self, frame: Frame) -> str | None:
         node = self.catalog.node(frame)
-        return names.assigned_text(self.catalog.unit(frame).statement(node)) if node else None
+        parent = self.catalog.unit(frame).parent(node) if node else None
+        return names.assigned_text(parent) if getattr(parent, "value", None) is node else None
 
     def described(
         self, fault: Fault, tensor: torch.Tensor | None, history: History | None

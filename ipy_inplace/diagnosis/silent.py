@@ -11,8 +11,12 @@ from ipy_inplace.tracking.saves import Save
 
 def silent_faults(scene: Scene) -> list[Fault]:
     watcher = scene.tracker and scene.tracker.saves
+    changes = watcher.changes if watcher else {}
+    pinned = {saved for saved, written in changes if written}
     faults = []
-    for change in watcher.changes.values() if watcher else ():
+    for (saved, written), change in changes.items():
+        if written is None and saved in pinned:  # a later pass of the loop showed the line
+            continue
         leaves = (leaf for reference in change.leaves if (leaf := reference()) is not None)
         wrong = sorted(filter(None, map(scene.live.name, leaves)))
         fault = _fault(

@@ -19,7 +19,7 @@ def events(
     log = scene.log
     guilty = {fault.finding.storage for fault in faults}
     entries = {id(entry): entry for entry in log.events}
-    dropped = log.count - len(entries)
+    dropped = log.counts.total() - len(entries)
     for history in list(log.histories.values()):
         if history.number in guilty:
             entries.update((id(write), write) for write in history.writes)

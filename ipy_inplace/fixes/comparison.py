@@ -10,6 +10,7 @@ import torch
 from ipy_inplace.fixes.recording import Gradient, Recording
 from ipy_inplace.report import Comparison, GradientError
 
+_MOST_SWAPPED = 4
 _RELATIVE = 1e-4
 _RELATIVE_LOW_PRECISION = 1e-2
 
@@ -20,9 +21,16 @@ class _Pairs(NamedTuple):
 
 
 def forward_agrees(reference: Recording, run: Recording) -> bool:
-    """As far as both got."""
-    pairs = zip(reference.losses, run.losses, strict=False)
-    return all(_all_close(expected, found) for expected, found in pairs)
+    """As far as both got, and in any order, since a fix may swap two backward calls."""
+    fewer, more = sorted((reference.losses, run.losses), key=len)
+    unmatched = list(more)
+    for losses in fewer:
+        nearby = enumerate(unmatched[:_MOST_SWAPPED])
+        index = next((i for i, other in nearby if _all_close(losses, other)), None)
+        if index is None:
+            return False
+        del unmatched[index]
+    return True
 
 
 def compare(reference: Recording, run: Recording) -> Comparison | None:
@@ -30,7 +38,7 @@ def compare(reference: Recording, run: Recording) -> Comparison | None:
 
     Gradients that are zero or not finite throughout say nothing, and are counted as none.
     """
-    if reference.backward_calls != run.backward_calls or not _same_losses(reference, run):
+    if reference.backward_calls != run.backward_calls or not forward_agrees(reference, run):
         return None
     if [*map(len, reference.at_steps)] != [*map(len, run.at_steps)]:
         return None
@@ -47,19 +55,6 @@ def compare(reference: Recording, run: Recording) -> Comparison | None:
             is_informative |= _largest(ours.values) > 0
     steps = max(map(len, reference.at_steps), default=0) or len(reference.losses)
     return Comparison((len(leaves - {0}) or 1) * is_informative, steps, largest)
-
-
-def _same_losses(reference: Recording, run: Recording) -> bool:
-    """In any order, since a fix may swap two backward calls."""
-    unmatched = list(run.losses)
-    for expected in reference.losses:
-        index = next(
-            (i for i, found in enumerate(unmatched[:4]) if _all_close(expected, found)), None
-        )
-        if index is None:
-            return False
-        del unmatched[index]
-    return not unmatched
 
 
 def _gradient_pairs(reference: Recording, run: Recording) -> Iterator[_Pairs]:

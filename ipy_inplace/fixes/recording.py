@@ -23,6 +23,9 @@ from ipy_inplace.tracking.stacks import Stack, Stacks
 MOST_ELEMENTS = 1 << 16
 """A larger tensor is compared as this many sums, to which all its elements contribute."""
 
+_LARGEST_STATE = 1 << 25
+"""A larger tensor without a gradient is taken for a data set, and is not compared."""
+
 _ITERATIONS = 2
 
 
@@ -123,6 +126,7 @@ class Recorder:
                 path: _sketch(tensor)
                 for path, tensor in named
                 if internals.base_of(tensor) is tensor and tensor.is_leaf
+                if tensor.requires_grad or tensor.numel() <= _LARGEST_STATE
             }
             # A fix may change which optimizer steps first.
             firsts = {o: o.param_groups[0]["params"][:1] for o in self._steps}

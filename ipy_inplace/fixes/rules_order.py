@@ -88,20 +88,31 @@ def write_after_backward(subject: Subject) -> Iterator[Candidate]:
     if not subject.fault.is_optimizer_step:
         yield Candidate(title, moved)
         return
-    between = statements_from(subject, write, backward)[1:]
-    after = statements_from(subject, backward)[1:]
-    other_step = next((s for s in after if method_name(s.node) == "step"), None)
-    if other_step is None and not any(method_name(s.node) == "zero_grad" for s in between):
-        changes = "The step now uses the gradients of both backward calls, not only the first."
-        yield Candidate(title, moved, changes)
-        return
-    yield Candidate(title, moved)
-    if other_step and method_name(backward.node) == "backward":
-        call = backward.at(backward.node.value)
-        if not keyword(call.node, "inputs"):
-            # Otherwise this backward would add to the gradients that the moved step reads.
-            inputs = _parameters_of(subject, other_step.at(other_step.node.value.func.value).text)
-            yield Candidate(title, [*moved, call.add_argument(f"inputs={inputs}")])
+    cleared = {
+        _receiver(s)
+        for s in statements_from(subject, write, backward)
+        if method_name(s.node) == "zero_grad"
+    }
+    steps = [
+        _receiver(s) for s in statements_from(subject, backward) if method_name(s.node) == "step"
+    ]
+    owner = next((name for name in steps if name in cleared), next(iter(steps), None))
+    call = backward.at(backward.node.value) if method_name(backward.node) == "backward" else None
+    if call is None or keyword(call.node, "inputs"):
+        yield Candidate(title, moved)
+    elif owner and owner != _receiver(write):
+        # Otherwise this backward would add to the gradients that the moved step reads.
+        inputs = call.add_argument(f"inputs={_parameters_of(subject, owner)}")
+        yield Candidate(title, [*moved, inputs])
+    elif not cleared:
+        changes = "One step now uses the gradients of both backward calls, at the same weights."
+        yield Candidate(title, moved[:1] if owner else moved, changes)
+
+
+def _receiver(statement: Spot) -> str | None:
+    """`opt` in `opt.step()`."""
+    function = getattr(getattr(statement.node, "value", None), "func", None)
+    return statement.at(function.value).text if isinstance(function, ast.Attribute) else None
 
 
 def _parameters_of(subject: Subject, optimizer: str) -> str:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import ast
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from ipy_inplace.diagnosis.diagnose import folded
 from ipy_inplace.diagnosis.scene import Fault
 from ipy_inplace.fixes.candidates import candidates
+from ipy_inplace.fixes.comparison import forward_agrees
 from ipy_inplace.fixes.editing import Candidate, Subject
 from ipy_inplace.fixes.verifier import Trial, Verifier
 from ipy_inplace.replay.sandbox import Declined, OutOfTime
@@ -22,7 +23,7 @@ _MOST_FIXES = 3
 _MOST_EDITS = 12
 _MOST_TRIALS = 60
 _SECONDS_FOR_OTHERS = 0.6
-"""How long to look for other fixes once a verified one is in hand."""
+"""How long to look for other fixes once none could be better."""
 
 
 @dataclass(frozen=True)
@@ -54,14 +55,15 @@ class Search:
         found: list[tuple[tuple[object, ...], Fix]] = []
         try:
             for chain, verifier in self._extensions(_Chain(), faults[0], self.verifier):
-                for done, fix in self._completions(chain, verifier, faults):
+                for done, fix in self._completions(chain, verifier, faults, verifier.reference):
                     if not found:
                         self.uncovered = self._as_written(done.uncovered)
                     leads = fix.changes and any(step.is_root_cause for step in done.steps)
                     # The rules come cheapest first; only a much longer fix loses its place.
                     rank = not leads, fix.verdict != "verified", len(done.steps) // 3
                     found.append((rank, fix))
-                    if self._deadline == float("inf"):
+                    is_best = leads or fix.verdict == "verified" or not verifier.reference
+                    if is_best and self._deadline == float("inf"):
                         self._deadline = verifier.bench.elapsed + _SECONDS_FOR_OTHERS
                     break
                 if len(found) == _MOST_FIXES:
@@ -86,13 +88,15 @@ class Search:
                 yield longer, able
 
     def _completions(
-        self, chain: _Chain, verifier: Verifier, before: Sequence[Fault]
+        self, chain: _Chain, verifier: Verifier, before: Sequence[Fault], baseline: Trial | None
     ) -> Iterator[tuple[_Chain, Fix]]:
+        """Unless the last edit says what it changes, the losses must equal those of `baseline`."""
         try:
             trial = verifier.run(chain.edited)
         except Declined:
             return
-        if not verifier.runs_on(trial):
+        agrees = not baseline or forward_agrees(baseline.recording, trial.recording)
+        if not verifier.runs_on(trial) or not (agrees or chain.steps[-1].changes):
             return
         if not trial.faults:
             if fix := _fix(chain, verifier, trial):
@@ -100,11 +104,11 @@ class Search:
             return
         keys = [Counter(map(self._key, faults)) for faults in (before, trial.faults)]
         is_mended = keys[1][self._key(before[0])] < keys[0][self._key(before[0])]
-        is_sound = chain.changes or verifier.keeps_forward(trial)
-        if is_mended and is_sound and len(chain.steps) < _MOST_EDITS:
+        if is_mended and len(chain.steps) < _MOST_EDITS:
             chain = replace(chain, uncovered=(*chain.uncovered, *trial.faults))
             for longer, able in self._extensions(chain, trial.faults[0], verifier):
-                yield from self._completions(longer, able, trial.faults)
+                so_far = trial if chain.changes and able is verifier else able.reference
+                yield from self._completions(longer, able, trial.faults, so_far)
 
     def _key(self, fault: Fault) -> object:
         finding, catalog = fault.finding, self.verifier.bench.catalog
@@ -155,14 +159,14 @@ def _fix(chain: _Chain, verifier: Verifier, trial: Trial) -> Fix | None:
 
 
 def _verified_check(proof: Comparison, trial: Trial) -> str:
-    gradients = (
-        "the gradient equals" if proof.gradients == 1 else f"all {proof.gradients} gradients equal"
+    gradients = {1: "the gradient equals", 2: "both gradients equal"}.get(
+        proof.gradients, f"all {proof.gradients} gradients equal"
     )
-    steps = "1 step" if proof.steps == 1 else f"{proof.steps} steps"
+    steps = "in one step" if proof.steps == 1 else f"over {proof.steps} steps"
     later = f" Further on, both end in a {trial.error}." if trial.error else ""
     return (
-        f"The forward values are unchanged, and {gradients} the reference over {steps} "
-        f"(largest difference {proof.largest_difference:.2g}).{later}"
+        f"Same forward values, and {gradients} the reference {steps} "
+        f"(largest difference: {proof.largest_difference:.2g}).{later}"
     )
 
 
@@ -170,10 +174,15 @@ def unchecked_fix(
     steps: Sequence[Candidate],
     edited: dict[str, Unit],
     catalog: Catalog,
-    rerun: Iterable[int | None],
+    rerun: Sequence[int | None],
 ) -> Fix:
     titles = list(dict.fromkeys(step.title for step in steps))
-    units = sorted(edited.values(), key=lambda unit: unit.cell or 0)
+    # Without cell ids, identical cells cannot be told apart, and were all edited.
+    twins = [
+        u.edited(edited[u.key].text) for u in catalog.cells if u.key in edited and u.cell in rerun
+    ]
+    by_label = {unit.file or unit.cell: unit for unit in (*edited.values(), *twins)}
+    units = sorted(by_label.values(), key=lambda unit: unit.cell or 0)
     cells = {*rerun, *(unit.cell for unit in units)}
     # Instances keep the class that they were made from.
     classes = {node.name for unit in units for node in unit.nodes if isinstance(node, ast.ClassDef)}

@@ -94,10 +94,6 @@ class Verifier:
             return len(trial.recording.at_end) >= reached or bool(trial.faults)
         return bool(reference and reference.error == trial.error and self.agreement(trial))
 
-    def keeps_forward(self, trial: Trial) -> bool:
-        reference = self.reference
-        return not reference or comparison.forward_agrees(reference.recording, trial.recording)
-
     def proof(self, trial: Trial) -> Comparison | None:
         """What was found equal, if the trial deserves to be called verified."""
         agreement = self.agreement(trial)

@@ -74,6 +74,8 @@ class Performance:
     def perform(self, stage: Stage) -> BaseException | None:
         """What the last step raised. Earlier cells may fail, as they may have the first time."""
         self._swap_edited_functions(stage)
+        if widgets := sys.modules.get("ipywidgets"):  # it would show the error and swallow it
+            stage.set(widgets.Output, "__exit__", lambda *_: None)
         if isinstance(self._plan, LoopBody):
             return stage.attempt(functools.partial(self._repeat, self._plan, stage))
         for module in self._reloaded:

@@ -52,7 +52,7 @@ class Unit:
     @property
     def key(self) -> str:
         """Equal for all versions of a file, and for all runs of a cell."""
-        return self.file or (self.original or self).text
+        return self.file or f"{self.cell_id}\n{(self.original or self).text}"
 
     @property
     def label(self) -> str:

@@ -76,14 +76,26 @@ def root_nodes(roots: Iterable[Any]) -> list[Node]:
     return [node for node in nodes if node is not None]
 
 
+def children(node: Node) -> list[Node]:
+    """Always reach a node's children through this, or freeing a deep graph crashes the process.
+
+    Torch frees nodes without recursion only until they have been seen from Python. Once each
+    holds its children in a tuple, it is Python that frees them, and Python bounds the depth.
+    """
+    edges = node.next_functions
+    if edges:
+        node.metadata["ipy_inplace.children"] = edges
+    return [child for child, _ in edges if child is not None]
+
+
 def walk(roots: Iterable[Node], seen: set[Node] | None = None) -> list[Node]:
     """The nodes behind `roots`, except those in `seen`, to which they are added."""
     seen = set() if seen is None else seen
     nodes = [node for node in dict.fromkeys(roots) if node not in seen]
     seen.update(nodes)
     for node in nodes:
-        for child, _ in node.next_functions:
-            if child is not None and child not in seen:
+        for child in children(node):
+            if child not in seen:
                 seen.add(child)
                 nodes.append(child)
     return nodes

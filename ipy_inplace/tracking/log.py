@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import weakref
-from collections import deque
+from collections import Counter, deque
 from typing import Any
 
 import torch
@@ -104,7 +104,8 @@ class History(weakref.ref[torch.UntypedStorage]):
 class Log:
     def __init__(self) -> None:
         self.events: deque[Entry] = deque(maxlen=MOST_EVENTS)
-        self.count = self.backward_count = 0
+        self.counts: Counter[str] = Counter()
+        """Of each kind of event, dropped ones included."""
         self.backwards: dict[Stack, deque[Entry]] = {}
         """The latest two backward calls from each place."""
         self.histories: dict[int, History] = {}
@@ -130,7 +131,7 @@ class Log:
 
     def add(self, entry: Entry) -> Entry:
         self.events.append(entry)
-        self.count += 1
+        self.counts[entry.event] += 1
         return entry
 
     def birth(self, stack: Stack) -> Birth:
@@ -147,7 +148,6 @@ class Log:
 
     def backward(self, stack: Stack, keeps_graph: bool) -> Entry:
         entry = Entry("backward", "backward, graph kept" if keeps_graph else "backward", stack)
-        self.backward_count += 1
         self.backwards.setdefault(stack, deque(maxlen=2)).append(entry)
         return self.add(entry)
 

@@ -125,6 +125,7 @@ class TrackingMode(TorchFunctionMode):
         node = internals.grad_fn_of(internals.base_of(target))
         birth = birth_of(node) if type(node).__name__ == "CopySlices" else None
         if birth is not None and not hasattr(birth, "operands"):
+            graph.children(node)
             birth.operands = [(written, internals.version(target), None)]
             for other in others:
                 if history := self.tracker.log.history(other):

@@ -121,7 +121,7 @@ class SaveWatcher:
                         birth.saves.append(save)
             if self.region.reads is not None:
                 birth.saves.append(self.region.reads)
-            pending += [child for child, _ in node.next_functions]
+            pending += graph.children(node)
 
     def _note(
         self, tensor: torch.Tensor, node: str, stack: Stack, keeper: Keeper, slot: tuple[str, int]

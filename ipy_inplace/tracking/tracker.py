@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, TypeVar
@@ -47,6 +48,12 @@ class Tracker:
         self.running = self.has_new_nodes = False
         self.refusal: Save | None = None
         self._strict = False
+        self._counts_before: Counter[str] = Counter()
+
+    @property
+    def tally(self) -> Counter[str]:
+        """The events of the latest `track`."""
+        return self.log.counts - self._counts_before
 
     @contextlib.contextmanager
     def track(
@@ -54,6 +61,7 @@ class Tracker:
     ) -> Iterator[None]:
         """With `values`, also notice changes that torch misses; with `strict`, raise at them."""
         self.stacks.enter_cell(cell)
+        self._counts_before = self.log.counts.copy()
         self.saves = SaveWatcher(self.log, self._exposed) if values else None
         self.notes, self.own_error, self._strict = [], None, strict
         self.poller.other_threads = False

@@ -1,0 +1,219 @@
+"""Measure speed and memory in a real kernel: `python benchmarks/speed.py [PART ...]`."""
+
+import argparse
+import ast
+import contextlib
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import workloads
+from jupyter_client.manager import start_new_kernel
+
+HERE = Path(__file__).resolve().parent
+ROUNDS = 11
+LOAD = "%load_ext ipy_inplace"
+START = f"""
+import sys, time, resource, torch
+from torch import nn
+sys.path.insert(0, {str(HERE)!r})
+import workloads
+torch.set_num_threads(1)
+torch.manual_seed(0);
+"""
+
+
+class Kernel:
+    def __init__(self, client: Any) -> None:
+        self._client = client
+        self.shown: list[tuple[float, str]] = []
+        """Each output of the latest cell, with when the kernel sent it."""
+
+    def run(self, code: str) -> float:
+        """The seconds that the cell took, report included."""
+        self.shown = []
+        start = time.perf_counter()
+        self._client.execute_interactive(code, output_hook=self._note, timeout=300)
+        return time.perf_counter() - start
+
+    def _note(self, message: Any) -> None:
+        content, sent = message["content"], message["header"]["date"].timestamp()
+        text = content.get("data", {}).get("text/plain") or content.get("ename")
+        self.shown += [(sent, text)] * bool(text)
+
+    def value(self, expression: str) -> Any:
+        reply = self._client.execute_interactive("", user_expressions={"v": f"repr({expression})"})
+        text = reply["content"]["user_expressions"]["v"]["data"]["text/plain"]
+        return ast.literal_eval(ast.literal_eval(text))
+
+
+@contextlib.contextmanager
+def kernel(*setup: str) -> Iterator[Kernel]:
+    with tempfile.TemporaryDirectory() as folder:
+        manager, client = start_new_kernel(cwd=folder)
+        try:
+            started = Kernel(client)
+            for code in setup:
+                started.run(code)
+            yield started
+        finally:
+            client.stop_channels()
+            manager.shutdown_kernel(now=True)
+
+
+def timed_loop(steps: int) -> str:
+    return f"t = time.perf_counter()\nfor _ in range({steps}): step()\nt = time.perf_counter() - t"
+
+
+def overhead() -> None:
+    """Step time over plain torch; the modes take turns, and each figure is a median."""
+    anomaly = "torch.autograd.set_detect_anomaly({}, check_nan=False);"
+    modes = {
+        "plain": ("", "", ""),
+        "anomaly mode": (anomaly.format(True), "", anomaly.format(False)),
+        "%inplace watch": ("%inplace watch", "", "%inplace on"),
+        "%%gradcheck": ("", "%%gradcheck\n", "%inplace on"),
+    }
+    ratios: dict[str, list[float]] = {mode: [] for mode in modes}
+    for name in workloads.ALL:
+        with kernel(START, LOAD, f"step = workloads.{name}()", timed_loop(5), timed_loop(5)) as k:
+            steps = max(10, round(0.2 * 5 / k.value("t")))
+            times: dict[str, list[float]] = {mode: [] for mode in modes}
+            for _ in range(ROUNDS):
+                for mode, (before, header, after) in modes.items():
+                    for code in (before, header + timed_loop(steps), after):
+                        k.run(code)
+                    times[mode].append(k.value("t"))
+        for mode in modes:
+            pairs = zip(times[mode], times["plain"], strict=True)
+            ratios[mode].append(statistics.median(ours / plain for ours, plain in pairs))
+    print(f"{'':16}", *(f"{name:>12}" for name in [*workloads.ALL, "geom. mean"]))
+    for mode, found in list(ratios.items())[1:]:
+        print(f"{mode:16}", *(f"{r:12.2f}" for r in [*found, statistics.geometric_mean(found)]))
+
+
+def idle() -> None:
+    """Loading, and the cost per cell with a large namespace."""
+    load = "t = time.perf_counter(); get_ipython().run_line_magic('load_ext', 'ipy_inplace')"
+    times = []
+    for _ in range(5):
+        with kernel("import time, sys", f"{load}; t = time.perf_counter() - t") as k:
+            times.append(k.value("t"))
+            heavy = k.value("sorted({'torch', 'pandas', 'ipywidgets'} & set(sys.modules))")
+    print(f"%load_ext: {1000 * statistics.median(times):.0f} ms; heavy imports: {heavy}")
+    timing = """
+shell, spent = get_ipython(), []
+def timed(callback):
+    def call(argument):
+        start = time.perf_counter(); callback(argument); spent.append(time.perf_counter() - start)
+    return call
+for callbacks in shell.events.callbacks.values():
+    callbacks[:] = [timed(c) if "ipy_inplace" in c.__module__ else c for c in callbacks]
+"""
+    many = "import numpy.random; globals().update({f'v{i}': torch.ones(3) for i in range(100_000)})"
+    with kernel(START, LOAD, many, timing) as k:
+        for _ in range(100):
+            k.run("total = v1 + v2 * v3\nmean = total.mean()")
+        spent = k.value("spent[1:201]")
+    per_cell = statistics.median(a + b for a, b in zip(spent[::2], spent[1::2], strict=True))
+    print(f"per cell, with 100,000 variables: {1000 * per_cell:.2f} ms")
+
+
+def _delays(k: Kernel) -> tuple[float, float]:
+    """From the error to the first output that names the write, and to the final report."""
+    error = next(sent for sent, text in k.shown if text == "RuntimeError")
+    named = [sent for sent, text in k.shown if "Written" in text and "not observed" not in text]
+    return named[0] - error, named[-1] - error
+
+
+def latency() -> None:
+    """The forum cases, each in a fresh kernel."""
+    sys.path.insert(0, str(HERE / "acceptance"))
+    from notebook import Notebook
+
+    delays = []
+    cases = (HERE / "acceptance" / "cases").glob("forum-*.fixed.py")
+    for path in sorted(case.with_name(case.name.replace(".fixed", "")) for case in cases):
+        case = Notebook.read(path)
+        files = [f"%%writefile {name}\n{code}" for name, code in case.files.items()]
+        with kernel(*files, LOAD, *case.cells) as k:
+            delays.append(_delays(k))
+    for label, found in zip(("named write", "checked fix"), zip(*delays, strict=True), strict=True):
+        print(f"{label}: median {statistics.median(found):.2f} s, most {max(found):.2f} s", end="")
+        print(f" of {len(found)} cases")
+
+
+def scaling() -> None:
+    """Ten times the steps under tracking, each in a fresh kernel."""
+    for mode, setup, header in (
+        ("%inplace watch", "%inplace watch", ""),
+        ("%%gradcheck", "", "%%gradcheck\n"),
+    ):
+        found = []
+        for steps in (500, 5000):
+            with kernel(START, LOAD, "step = workloads.rnn()", setup, header + timed_loop(5)) as k:
+                seconds = k.run(header + timed_loop(steps))
+                peak = k.value("resource.getrusage(resource.RUSAGE_SELF).ru_maxrss")
+                found.append((seconds, peak))
+        (short, small), (long, large) = found
+        print(f"{mode}: {long / short:.1f} times the time, {large / small:.2f} times the memory")
+
+
+LARGE = {
+    "100,000 nodes": (
+        "w = torch.ones(3, requires_grad=True)",
+        "y = w.exp(); y += 1\nfor _ in range(50_000): y = (y * 0.999).add(0.001)\n"
+        "y.sum().backward()",
+    ),
+    "100M parameters with Adam": (
+        "net = nn.Sequential(*(nn.Linear(5000, 5000) for _ in range(4)))\n"
+        "opt = torch.optim.Adam(net.parameters(), lr=1e-5); x = torch.randn(4, 5000)\n"
+        "net(x).sum().backward(); opt.step()",
+        "opt.zero_grad()\ny = net(x).tanh(); y += 1\ny.square().mean().backward()\nopt.step()",
+    ),
+    "step 3,000 of a long loop": (
+        "net = nn.Linear(8, 8); opt = torch.optim.SGD(net.parameters(), lr=0.01)",
+        "for i in range(5000):\n    time.sleep(0.007)\n    y = net(torch.randn(4, 8)).tanh()\n"
+        "    if i == 3000: y *= 2\n    opt.zero_grad(); y.square().mean().backward(); opt.step()",
+    ),
+    "4 GB of data": (
+        "data = torch.ones(1 << 20, 1 << 10); net = nn.Linear(1 << 10, 2)",
+        "y = net(data[:8]).sigmoid(); y += 1\ny.sum().backward()",
+    ),
+}
+
+
+def large() -> None:
+    """Large graphs, models, loops and data, within the default budget."""
+    peak = "resource.getrusage(resource.RUSAGE_SELF).ru_maxrss"
+    for name, (setup, cell) in LARGE.items():
+        with kernel(START, LOAD, setup) as k:
+            before, seconds = k.value(peak), k.run(cell)
+            named, done = _delays(k)
+            fixes = k.value(
+                "[fix.verdict for fix in sys.modules['ipy_inplace'].last_report().fixes]"
+            )
+            print(
+                f"{name}: the cell failed after {seconds - done:.1f} s; write named in "
+                f"{named:.1f} s; fixes {fixes} in {done:.1f} s; "
+                f"peak memory {k.value(peak) / before:.2f} times"
+            )
+
+
+PARTS: dict[str, Callable[[], None]] = {
+    part.__name__: part for part in (overhead, idle, latency, scaling, large)
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+    chosen = parser.parse_args().parts or list(PARTS)
+    if unknown := set(chosen) - set(PARTS):
+        parser.error(f"no such part: {', '.join(sorted(unknown))}")
+    for part in chosen:
+        print(f"\n# {PARTS[part].__doc__}", flush=True)
+        PARTS[part]()
