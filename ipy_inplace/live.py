@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from ipy_inplace import latest
 from ipy_inplace.diagnosis.errors import recognise
+from ipy_inplace.own_errors import contained
 from ipy_inplace.report import Report
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ class Watch:
     def __enter__(self) -> Watch:
         if self._tracker is not None:
             raise RuntimeError("this watch() is already running")
-        with latest.contained("start tracking"):
+        with contained("start tracking"):
             from ipy_inplace.tracking.tracker import Tracker
 
             tracker = Tracker()
@@ -49,7 +50,7 @@ class Watch:
         self._tracking.close()
         tracker, self._tracker = self._tracker, None
         if tracker is not None:
-            with latest.contained("write its report"):
+            with contained("write its report"):
                 self._conclude(tracker, error, sys._getframe(1))
 
     def _conclude(self, tracker: Tracker, error: BaseException | None, caller: FrameType) -> None:

@@ -192,6 +192,8 @@ class Fix:
     comparison: Comparison | None = None
     rerun: tuple[int, ...] = ()
     """The cells to run again after the edits, in order."""
+    rebuilds: bool = False
+    """Running them makes the model anew."""
 
 
 class Event(NamedTuple):

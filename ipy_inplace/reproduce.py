@@ -92,7 +92,13 @@ class Reproducer:
             if not self._is_settled:
                 self._try(plan, QUICK_SECONDS + self.bench.budget / 20)
         if is_slow and not self._is_settled:
-            self._try_cells(None)
+            # It may fail sooner this time, since it starts from where the failure left off.
+            is_hopeless = seconds is not None and seconds > self.bench.remaining
+            if not self._try_cells(2 * QUICK_SECONDS if is_hopeless else None) and is_hopeless:
+                self.obstacle = (
+                    f"The cell took {seconds:.0f} s to fail, which is more than the budget; "
+                    "`%inplace replay --budget SECONDS` allows more."
+                )
         if self.best and self._could_be_another_line(self.best):
             self.look_alikes += self.best.diagnosis.faults
             self.best = None

@@ -137,6 +137,11 @@ def test_strict_lets_correct_training_pass(shell):
     assert result.success
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_scripting_still_works(shell):
+    assert shell.run("%%gradcheck\ntorch.jit.script(nn.MultiheadAttention(4, 2));").success
+
+
 def test_help_says_what_it_is_not(shell):
     doc = shell.ipython.find_cell_magic("gradcheck").__doc__
     assert "not torch.autograd.gradcheck" in doc.splitlines()[0]

@@ -134,7 +134,7 @@ def test_without_replay_the_graph_alone_speaks(shell):
     found = shell.finding
     assert (found.evidence, found.written, found.tensor.name) == ("graph", None, "y")
     assert "%inplace replay" in found.unknown
-    shell.run("%inplace replay --budget 20")
+    shell.run("%inplace replya", "%inplace replay --budget 20")
     assert place(shell.finding.written) == (4, 2)
 
 

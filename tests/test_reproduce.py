@@ -68,6 +68,24 @@ def test_resumed_loop_gets_a_verified_fix(shell):
     )
 
 
+def test_rare_branch_and_drawn_batch_are_taken_again(shell):
+    shell.run(
+        MODEL + "\nimport random, time\nbatches = (torch.ones(n, 3) for n in range(1, 999))",
+        """
+        time.sleep(1.6)
+        random.seed(0)
+        while True:
+            x = next(batches)
+            y = net(x).tanh()
+            if random.random() < 0.002:
+                y *= 2
+            y.sum().backward()
+        """,
+    )
+    assert place(shell.finding.written) == (3, 7)
+    assert "with the same values" in shell.report.notes[0]
+
+
 def test_look_alike_is_never_the_first_finding(shell, monkeypatch):
     turns = iter(range(100))
     monkeypatch.setattr("math.turn", lambda: next(turns), raising=False)

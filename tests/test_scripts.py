@@ -130,7 +130,7 @@ def test_rerun_enters_no_collective(tmp_path):
         shell = InteractiveShell.instance()
         shell.run_cell("%load_ext ipy_inplace\\nimport torch, torch.distributed as dist")
         shell.run_cell(
-            "w = torch.ones(3, requires_grad=True); total = torch.ones(1); dist.all_reduce(total)\\n"
+            "w = torch.ones(3, requires_grad=True); dist.all_reduce(torch.ones(1))\\n"
             "y = w.exp(); y += 1\\nif dist.get_rank() == 0: y.sum().backward()",
             store_history=True,
         )

@@ -23,11 +23,21 @@ sys.dont_write_bytecode = True
 
 import numpy as np
 import torch
-
 from fingerprint import fingerprint
 from notebook import Crashed, Notebook, Place, isolated
 
-CHECKS = "write save named focused latent fix verified quiet honest untouched".split()
+CHECKS = [
+    "write",
+    "save",
+    "named",
+    "focused",
+    "latent",
+    "fix",
+    "verified",
+    "quiet",
+    "honest",
+    "untouched",
+]
 CRUTCHES = (".data", ".contiguous()", "retain_graph=True")
 NO_ERROR = ("silent", "clean")
 
@@ -70,11 +80,11 @@ def gradients(notebook: Notebook, probe: str, *, copy_on_save: bool = False) -> 
 def same(a: Any, b: Any) -> bool:
     if a is None or b is None or [x.shape for x in a] != [y.shape for y in b]:
         return False
-    return all(np.allclose(x, y, rtol=1e-4, atol=1e-6) for x, y in zip(a, b))
+    return all(np.allclose(x, y, rtol=1e-4, atol=1e-6) for x, y in zip(a, b, strict=False))
 
 
 def place(site: dict[str, Any] | None) -> Place | None:
-    return site and (site.get("cell") or Path(site["file"]).name, site["line"]) or None
+    return (site and (site.get("cell") or Path(site["file"]).name, site["line"])) or None
 
 
 def expect(got: Place | None, wanted: list[Place]) -> str | None:
@@ -179,7 +189,7 @@ def judge(path: Path, watch: bool, late: bool) -> Verdicts:
 
 
 def judge_anomaly_mode(path: Path) -> Verdicts:
-    """The baseline: the innermost line of the case in anomaly mode's traceback, or in the error's."""
+    """The baseline: the case's innermost line in anomaly mode's traceback, or in the error's."""
     case = Notebook.read(path)
 
     def job() -> str:
@@ -243,7 +253,7 @@ def main() -> int:
     judge_one = judge_anomaly_mode if options.anomaly else judge_product
     held, tried = Counter(), Counter()
     with ProcessPoolExecutor(os.cpu_count(), get_context("fork")) as pool:
-        for path, verdicts in zip(paths, pool.map(judge_one, paths)):
+        for path, verdicts in zip(paths, pool.map(judge_one, paths), strict=False):
             for check, fault in verdicts.items():
                 tried[check] += 1
                 held[check] += fault is None

@@ -114,7 +114,8 @@ def next_step(fix: Fix, number: int) -> str:
     sentence = f"Make the edit, or run {command} to get the {handed}."
     cells = [unit_label(cell, None) for cell in fix.rerun]
     reload = "reload the file and " * any(edit.file for edit in fix.edits)
-    return f"{sentence} Then {reload}re-run {_listing(cells)}." if cells else sentence
+    caution = " That builds the model anew, so save trained weights first." * fix.rebuilds
+    return f"{sentence} Then {reload}re-run {_listing(cells)}.{caution}" if cells else sentence
 
 
 def excerpt(parts: tuple[str, str, str]) -> tuple[str, str, str]:

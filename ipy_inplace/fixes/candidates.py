@@ -12,6 +12,7 @@ from ipy_inplace.fixes import rules_origin as origin
 from ipy_inplace.fixes import rules_save as save
 from ipy_inplace.fixes import rules_write as write
 from ipy_inplace.fixes.editing import Candidate, CannotEdit, Subject, applied
+from ipy_inplace.own_errors import contained
 from ipy_inplace.source.unit import Unit
 
 Rule = Callable[[Subject], Iterator[Candidate]]
@@ -74,7 +75,7 @@ def rules_for(fault: Fault) -> list[Rule]:
 def candidates(subject: Subject) -> Iterator[tuple[Candidate, dict[str, Unit]]]:
     """Each with the units that it edits."""
     for rule in rules_for(subject.fault):
-        with contextlib.suppress(CannotEdit):
+        with contained("try one of its fixes"), contextlib.suppress(CannotEdit):
             for candidate in rule(subject):
                 edited = applied(candidate.replacements)
                 if all(_is_acceptable(unit) for unit in edited.values()):

@@ -12,7 +12,7 @@ from ipy_inplace.diagnosis.diagnose import folded
 from ipy_inplace.diagnosis.scene import Fault
 from ipy_inplace.fixes.candidates import candidates
 from ipy_inplace.fixes.comparison import forward_agrees
-from ipy_inplace.fixes.editing import Candidate, Subject
+from ipy_inplace.fixes.editing import Candidate, Spot, Subject
 from ipy_inplace.fixes.verifier import Trial, Verifier
 from ipy_inplace.replay.sandbox import Declined, OutOfTime
 from ipy_inplace.report import Comparison, Edit, Finding, Fix
@@ -185,7 +185,7 @@ def unchecked_fix(
     units = sorted(by_label.values(), key=lambda unit: unit.cell or 0)
     cells = {*rerun, *(unit.cell for unit in units)}
     # Instances keep the class that they were made from.
-    classes = {node.name for unit in units for node in unit.nodes if isinstance(node, ast.ClassDef)}
+    classes = {name for step in steps for name in _edited_classes(step)}
     newest = {unit.key: unit for unit in catalog.cells}
     cells.update(unit.cell for unit in newest.values() if classes and classes & unit.names)
     return Fix(
@@ -200,8 +200,17 @@ def unchecked_fix(
         ),
         check="It was not run.",
         changes=steps[0].changes if steps[0].is_root_cause else None,
+        rebuilds=bool(classes) or any(step.rebuilds for step in steps),
         rerun=tuple(sorted(filter(None, cells))),
     )
+
+
+def _edited_classes(step: Candidate) -> Iterator[str]:
+    for change in step.replacements:
+        for node in (node for node in change.unit.nodes if isinstance(node, ast.ClassDef)):
+            start, end = Spot(change.unit, node).offsets
+            if start <= change.start <= end:
+                yield node.name
 
 
 def first_guess(fault: Fault, catalog: Catalog, cell: int | None) -> list[Fix]:

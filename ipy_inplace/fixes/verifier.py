@@ -14,7 +14,7 @@ from ipy_inplace.fixes import comparison
 from ipy_inplace.fixes.recording import Recorder, Recording, reading_saves_as_they_were
 from ipy_inplace.replay.bench import Bench
 from ipy_inplace.replay.performance import Edited, Performance
-from ipy_inplace.replay.plans import LoopBody
+from ipy_inplace.replay.resuming import LoopBody
 from ipy_inplace.replay.sandbox import Declined, Stage
 from ipy_inplace.report import Comparison, GradientError
 from ipy_inplace.reproduce import Reproduction, rerun_tracker, suspects_in

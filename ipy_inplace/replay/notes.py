@@ -78,7 +78,8 @@ class CellRun:
             value = namespace.get(name, UNBOUND)
             if value is UNBOUND or _is_plain(value):
                 run._plain[name] = value
-            elif type(value).__weakrefoffset__:
+            # `Module.to` may swap a parameter, which torch refuses if it has a weak reference.
+            elif type(value).__weakrefoffset__ and type(value).__name__ != "Parameter":
                 run._weak[name] = weakref.ref(value)
                 run._during += [value] * _is_small_tensor(value)
         return run

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import asyncio
-import copy
 import functools
 import inspect
 import itertools
@@ -15,7 +14,8 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from ipy_inplace.replay.notes import UNBOUND, CellRun
-from ipy_inplace.replay.plans import Cells, LoopBody, Plan
+from ipy_inplace.replay.plans import Cells, Plan
+from ipy_inplace.replay.resuming import PASSES, LoopBody
 from ipy_inplace.replay.sandbox import ABSENT, Stage
 from ipy_inplace.source.catalog import Catalog, nested_code
 from ipy_inplace.source.ownership import is_users_module
@@ -24,8 +24,6 @@ from ipy_inplace.source.unit import Unit
 
 Edited = Mapping[str, Unit]
 """Edited cells and files, by their `key`."""
-
-_REPEATS = "_ipy_inplace_repeats"
 
 
 class Performance:
@@ -118,10 +116,10 @@ class Performance:
         unit = self._version(plan.unit)
         scope = self._namespace if plan.module is None else vars(plan.module)
         variables: Any = stage.extras["<locals>"]
-        scope[_REPEATS] = itertools.count()
-        evaluate(self._catalog.compile(unit, _repetition(plan, unit)), scope)
+        scope[PASSES] = plan.passes()
+        evaluate(self._catalog.compile(unit, plan.tree(unit)), scope)
         if variables is not None:
-            scope.pop(_function_name(plan, unit))(**variables)
+            scope.pop(plan.function_name())(**variables)
 
     def _swap_edited_functions(self, stage: Stage) -> None:
         """Existing functions, and so existing instances, take on the edits."""
@@ -175,41 +173,3 @@ def _imports(unit: Unit) -> Iterator[str]:
         elif isinstance(node, ast.ImportFrom) and node.module:
             yield node.module
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
-def _function_name(plan: LoopBody, unit: Unit) -> str:
-    return f"{unit.scope(plan.loop_in(unit)).name} (resumed)"
-
-
-def _repetition(plan: LoopBody, unit: Unit) -> ast.Module:
-    """The loop with an endless head, inside its `with` blocks and a function for its locals."""
-    loop = plan.loop_in(unit)
-    head = ast.For(ast.Name("_", ast.Store()), ast.Name(_REPEATS, ast.Load()), loop.body, [])
-    body: list[Any] = [*_rewinds(plan), head]
-    scope = unit.scope(loop)
-    for outer in itertools.takewhile(lambda node: node is not scope, unit.ancestors(loop)):
-        if isinstance(outer, ast.With):
-            body = [ast.copy_location(ast.With(outer.items, body), outer)]
-    if plan.variables is not None:
-        function: Any = ast.parse(f"def resumed({', '.join(plan.variables)}): pass").body[0]
-        function.name = _function_name(plan, unit)
-        function.body = [node for node in scope.body if isinstance(node, ast.Global)] + body
-        body = [function]
-    for statement in (head, *body):
-        ast.copy_location(statement, loop)
-    return ast.fix_missing_locations(ast.Module(body, []))
-
-
-def _rewinds(plan: LoopBody) -> Iterator[ast.stmt]:
-    """Undo `step += 1`, where the failed pass had got past it."""
-    for statement in plan.loop_in(plan.unit).body:
-        if (
-            isinstance(statement, ast.AugAssign)
-            and isinstance(statement.op, ast.Add)
-            and isinstance(statement.value, ast.Constant)
-            and type(statement.value.value) is int
-            and statement.lineno < plan.failed_line
-        ):
-            rewind = copy.copy(statement)
-            rewind.op = ast.Sub()
-            yield rewind

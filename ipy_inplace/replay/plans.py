@@ -5,14 +5,14 @@ from __future__ import annotations
 import ast
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType
-from typing import Any
 
 from ipy_inplace.replay.notes import CellRun
+from ipy_inplace.replay.resuming import LoopBody
 from ipy_inplace.source.catalog import Catalog, Instruction
 from ipy_inplace.source.ownership import is_library, is_users_module
-from ipy_inplace.source.unit import LOOPS, Unit
+from ipy_inplace.source.unit import LOOPS
 
 _MOST_LOOPS = 3
 
@@ -27,27 +27,6 @@ class Cells:
     def description(self) -> str:
         labels = [run.unit.label for run in self.runs]
         return " and ".join(filter(None, [", ".join(labels[:-1]), labels[-1]]))
-
-
-@dataclass(frozen=True, eq=False)
-class LoopBody:
-    """The body of a loop that failed, over and over, from the variables that it left."""
-
-    unit: Unit
-    index: int
-    """Among the unit's loops. It stays the same when a fix is applied."""
-    failed_line: int
-    module: ModuleType | None
-    """Whose globals it runs in; None for the notebook's."""
-    variables: dict[str, Any] | None
-    """The locals, if the loop is in a function."""
-
-    def loop_in(self, unit: Unit) -> Any:
-        return [node for node in unit.nodes if isinstance(node, LOOPS)][self.index]
-
-    @property
-    def description(self) -> str:
-        return f"the body of the loop at {self.unit.label}:{self.loop_in(self.unit).lineno}"
 
 
 Plan = Cells | LoopBody
@@ -115,4 +94,5 @@ def loop_bodies(
             if not suspends and found < _MOST_LOOPS:
                 found += 1
                 home = None if is_notebook else module
-                yield LoopBody(unit, loops.index(loop), site.line, home, variables)
+                body = LoopBody(unit, loops.index(loop), site.line, home, variables)
+                yield from [replace(body, pinned=True)] * body.has_draws + [body]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from IPython.core.interactiveshell import InteractiveShell
 
 from ipy_inplace import latest
+from ipy_inplace.own_errors import contained
 from ipy_inplace.shell.gradcheck import without_gradcheck_line
 from ipy_inplace.shell.magics import InplaceMagics
 
@@ -18,7 +19,7 @@ def load(shell: InteractiveShell) -> None:
     shell.events.register("pre_run_cell", magics.handler.before_cell)
     shell.events.register("post_run_cell", magics.handler.after_cell)
     shell.input_transformers_cleanup.append(without_gradcheck_line)
-    with latest.contained("look at the last error"):
+    with contained("look at the last error"):
         if failure := magics.handler.last_failure():
             cell = failure[0].unit.label
             print(f"{cell} failed with an in-place error. Run `%inplace replay` to find the line.")

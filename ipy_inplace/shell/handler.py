@@ -9,8 +9,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
+from IPython.core.error import UsageError
+
 from ipy_inplace import latest
 from ipy_inplace.diagnosis.errors import Recognised, recognise
+from ipy_inplace.own_errors import contained, is_debugging
 from ipy_inplace.replay.notes import CellRun
 from ipy_inplace.report import Report
 from ipy_inplace.shell import gradcheck
@@ -40,7 +43,9 @@ class Handler:
         self._check: str | None = None
         self._is_tracked = False
         self._started = 0.0
-        self._error_before: int | None = None
+        self._error_before: BaseException | None = None
+        self._hidden_error: BaseException | None = None
+        """The last real error, while a mistyped magic has taken its place in `sys.last_value`."""
         self._inner_error: BaseException | None = None
         self._failed_run: tuple[int, CellRun] | None = None
 
@@ -49,11 +54,11 @@ class Handler:
         if len(self._cells) > 1:
             return
         self._check = gradcheck.requested(info.raw_cell)
-        with latest.contained("note how the cell starts"):
+        with contained("note how the cell starts"):
             self._run = self.history.begin(info)
-        self._error_before = id(getattr(sys, "last_value", None))
+        self._error_before = getattr(sys, "last_value", None)
         if self._check or self.mode == "watch":
-            with latest.contained("track the cell"):
+            with contained("track the cell"):
                 self._start_tracking()
         self._started = time.monotonic()
 
@@ -81,13 +86,17 @@ class Handler:
         was_tracked, self._is_tracked = self._is_tracked, False
         error, self._inner_error = error or self._inner_error or self._shown_error(), None
         self._tracking.close()
+        before, self._error_before = self._error_before, None
+        if error is not None:
+            is_typo = isinstance(error, UsageError)
+            self._hidden_error = (self._hidden_error or before) if is_typo else None
         if run is None:
             return
         if number := getattr(result, "execution_count", None):
             run.unit = replace(run.unit, cell=number) if result.info.store_history else run.unit
         run.seconds, run.failed = time.monotonic() - self._started, error is not None
         try:
-            with latest.contained("finish its report"):
+            with contained("finish its report"):
                 self._conclude(run, error, was_tracked)
         finally:
             run.release()
@@ -95,14 +104,14 @@ class Handler:
     def _shown_error(self) -> BaseException | None:
         """`%run`, `widgets.Output` and older `%%time` print an error without raising it."""
         error = getattr(sys, "last_value", None)
-        return error if id(error) != self._error_before else None
+        return None if error is self._error_before else error
 
     def _conclude(self, run: CellRun, error: BaseException | None, was_tracked: bool) -> None:
         recognised = recognise(error)
         if recognised:
             self._failed_run = id(recognised.outer), run
         tracker = self._tracker if was_tracked else None
-        if tracker and tracker.own_error and latest.is_debugging():
+        if tracker and tracker.own_error and is_debugging():
             raise tracker.own_error
         checked = bool(self._check and tracker)
         # After another error, there is no all-clear to give.
@@ -115,7 +124,7 @@ class Handler:
 
     def last_failure(self) -> tuple[CellRun, Recognised] | None:
         """The error that `%debug` would open, if it is ours. Only IPython keeps it alive."""
-        recognised = recognise(getattr(sys, "last_value", None))
+        recognised = recognise(self._hidden_error or getattr(sys, "last_value", None))
         if recognised is None:
             return None
         if self._failed_run and self._failed_run[0] == id(recognised.outer):
@@ -133,7 +142,7 @@ class Handler:
     def replay(self, run: CellRun, error: Recognised, budget: float) -> None:
         self._tracking.close()  # the re-run is no part of the cell that asks for it
         self._is_tracked = False
-        with latest.contained("finish its report"):
+        with contained("finish its report"):
             self._report(run, error, None, budget, checked=False)
 
     def _report(

@@ -129,6 +129,8 @@ class InplaceMagics(Magics):
             self.shell.set_next_input(cells[-1].source.rstrip("\n"), replace=False)
             print(f"The new cell below replaces {unit_label(cells[-1].cell, None)}.")
         print(_next_step(fix))
+        if fix.rebuilds:
+            print("That builds the model anew, so save trained weights first.")
 
 
 def _positive(text: str, kind: Any, option: str) -> Any:

@@ -21,9 +21,10 @@ SEAMS = {
     "stack": ("torch.fx.traceback", "format_stack"),
     "backward": ("torch.autograd", "_engine_run_backward"),
     "function": ("torch.autograd.function", "_SingleLevelFunction.apply"),
+    "builtins": ("torch.jit._builtins", "_get_builtin_table"),
     "checkpoint": ("torch.utils.checkpoint", "_checkpoint_without_reentrant_generator"),
 }
-"""The private functions that tracking wraps, each as a module and a path within it."""
+"""The private functions that tracking wraps or calls, each as a module and a path within it."""
 
 
 class MissingInternal(Exception):
@@ -219,6 +220,18 @@ def without_mode(mode: Any) -> Iterator[None]:
     finally:
         if removed:
             push_mode(mode)
+
+
+@contextlib.contextmanager
+def scripted_as(wrapper: object, builtin: object) -> Iterator[None]:
+    """TorchScript knows its builtins by identity, and would try to compile a wrapper of one."""
+    owner, name = seam("builtins")
+    table = getattr(owner, name)()
+    table[id(wrapper)] = table.get(id(builtin))
+    try:
+        yield
+    finally:
+        del table[id(wrapper)]
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:

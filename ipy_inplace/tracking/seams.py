@@ -126,7 +126,8 @@ def new_threads(tracker: Tracker) -> Hook:
     return replaced(threading.Thread, "_bootstrap_inner", bootstrap)
 
 
-def fast_paths(tracker: Tracker) -> Hook:
+@contextlib.contextmanager
+def fast_paths(tracker: Tracker) -> Iterator[None]:
     """Attention layers leave their fast path under any mode, which changes their results."""
     original = torch.overrides.has_torch_function
 
@@ -136,7 +137,11 @@ def fast_paths(tracker: Tracker) -> Hook:
         with internals.without_mode(tracker.mode):
             return original(arguments)
 
-    return replaced(torch.overrides, "has_torch_function", has_torch_function)
+    with (
+        internals.scripted_as(has_torch_function, original),
+        replaced(torch.overrides, "has_torch_function", has_torch_function),
+    ):
+        yield
 
 
 def custom_functions(tracker: Tracker) -> Hook:
