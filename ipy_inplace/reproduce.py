@@ -93,10 +93,10 @@ class Reproducer:
                 self._try(plan, QUICK_SECONDS + self.bench.budget / 20)
         if is_slow and not self._is_settled:
             # It may fail sooner this time, since it starts from where the failure left off.
-            is_hopeless = seconds is not None and seconds > self.bench.remaining
+            is_hopeless = seconds is not None and seconds > max(self.bench.remaining, QUICK_SECONDS)
             if not self._try_cells(2 * QUICK_SECONDS if is_hopeless else None) and is_hopeless:
                 self.obstacle = (
-                    f"The cell took {seconds:.0f} s to fail, which is more than the budget; "
+                    f"The cell took {seconds:.0f} s to fail, more than the budget has left; "
                     "`%inplace replay --budget SECONDS` allows more."
                 )
         if self.best and self._could_be_another_line(self.best):

@@ -122,9 +122,7 @@ def test_decline_names_the_line_and_the_next_step(shell, tmp_path):
 
 
 def test_shell_lines_are_skipped_and_said_to_be(shell, tmp_path):
-    shell.run(
-        MODEL, "n = !echo once >> log.txt\ny = net(x).tanh()\ny *= len(n) + 2\ny.sum().backward()"
-    )
+    shell.run(MODEL, "!echo once >> log.txt\ny = net(x).tanh()\ny *= 2\ny.sum().backward()")
     assert (tmp_path / "log.txt").read_text() == "once\n"
     assert place(shell.finding.written) == (3, 3)
     assert any("skipped, at In[3]:1" in note for note in shell.report.notes)

@@ -92,4 +92,9 @@ def test_deep_graph_can_be_freed_after_it_was_read(link, values):
         {"" if values or "[" in link else "graph.walk([y.grad_fn])"}
         del y
     """
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+    if subprocess.run([sys.executable, "-c", code]).returncode:
+        untracked = code.replace("with tracker.Tracker().track(", "if dict(").replace(
+            "graph.walk", ""
+        )
+        assert subprocess.run([sys.executable, "-c", untracked]).returncode, "tracking crashed it"
+        pytest.skip("this release of torch cannot free such a graph by itself")

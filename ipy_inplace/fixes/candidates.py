@@ -45,6 +45,7 @@ _BY_FORM: dict[tuple[str, str | None], list[Rule]] = {
         origin.update_without_grad,
         *_AVOID_WRITE,
         *_COPY_TARGET,
+        origin.initialise_from_graph,
     ],
     ("view", "no_grad"): [origin.view_with_grad_enabled, *_AVOID_WRITE],
     ("view", "inference_mode"): [origin.no_grad_for_inference_mode, *_AVOID_WRITE],

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from ipy_inplace.fixes.editing import (
     Candidate,
@@ -110,8 +111,11 @@ def write_after_backward(subject: Subject) -> Iterator[Candidate]:
 
 
 def _receiver(statement: Spot) -> str | None:
-    """`opt` in `opt.step()`."""
-    function = getattr(getattr(statement.node, "value", None), "func", None)
+    """`opt` in `opt.step()`, and in `scaler.step(opt)`."""
+    call: Any = getattr(statement.node, "value", None)
+    function = getattr(call, "func", None)
+    if method_name(call) == "step" and call.args:
+        return statement.at(call.args[0]).text
     return statement.at(function.value).text if isinstance(function, ast.Attribute) else None
 
 

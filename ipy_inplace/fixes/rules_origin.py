@@ -18,6 +18,8 @@ from ipy_inplace.fixes.editing import (
 from ipy_inplace.report import quoted
 from ipy_inplace.source.unit import FUNCTIONS
 
+_NO_GRAD = "Write under `torch.no_grad()`, since this line sets the tensor"
+
 
 def update_without_grad(subject: Subject) -> Iterator[Candidate]:
     """For a line that sets or updates a parameter, and is no part of the forward pass."""
@@ -25,15 +27,22 @@ def update_without_grad(subject: Subject) -> Iterator[Candidate]:
     target = write and names.written_expression(write.statement.node)
     if not (write and target) or subject.fault.carries_gradient:
         return
-    statement = write.statement
-    uses_gradient = any("grad" in name for name in reads(statement.node))
-    is_arithmetic = isinstance(statement.node, ast.AugAssign) and isinstance(target, ast.Name)
-    is_forward = getattr(write.scope, "name", None) == "forward" or is_arithmetic
-    if uses_gradient or not (
-        is_forward and is_read_later(write, names.variable_text(target) or "")
-    ):
-        title = "Write under `torch.no_grad()`, since this sets the tensor and is not to be derived"
-        yield Candidate(title, [statement.wrap("with torch.no_grad():")])
+    variable = names.underlying(target)
+    is_passed_on = (
+        isinstance(write.scope, FUNCTIONS)
+        and isinstance(variable, ast.Name)
+        and is_read_later(write, variable.id)
+    )
+    if not is_passed_on or any("grad" in name for name in reads(write.statement.node)):
+        yield Candidate(_NO_GRAD, [write.statement.wrap("with torch.no_grad():")])
+
+
+def initialise_from_graph(subject: Subject) -> Iterator[Candidate]:
+    """The last resort, where the value written has a gradient that this cuts."""
+    write = subject.write
+    if write and names.written_expression(write.statement.node) and subject.fault.carries_gradient:
+        changes = "The value is copied in as a starting point; no gradient flows back into it."
+        yield Candidate(_NO_GRAD, [write.statement.wrap("with torch.no_grad():")], changes)
 
 
 def buffer_without_requires_grad(subject: Subject) -> Iterator[Candidate]:

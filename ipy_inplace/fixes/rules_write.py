@@ -58,7 +58,8 @@ def out_of_place(subject: Subject) -> Iterator[Candidate]:
 def _without_write(write: Spot, target: Any) -> list[Replacement] | None:
     node, statement = write.node, write.statement
     if isinstance(node, ast.AugAssign):
-        if names.underlying(target) is not target:
+        # `levels[i] += x` may update an item of a list; a slice is always part of a tensor.
+        if any(isinstance(part, ast.Slice) for part in ast.walk(target)):
             return None
         symbol = ast.unparse(ast.AugAssign(ast.Name("x"), node.op, ast.Name("y"))).split()[1][:-1]
         value, name = write.at(node.value), write.at(target).text
@@ -80,7 +81,7 @@ def _without_write(write: Spot, target: Any) -> list[Replacement] | None:
         replacements = [write.remove_argument(argument)]
     else:
         chain = _in_place_chain(write)
-        if not chain or not all(hasattr(torch.Tensor, call.func.attr[:-1]) for call in chain):
+        if not chain or not all(_has_plain_form(call.func.attr) for call in chain):
             return None
         ends = [write.at(call.func).offsets[1] for call in chain]
         replacements = [Replacement(write.unit, end - 1, end, "") for end in ends]
@@ -90,6 +91,10 @@ def _without_write(write: Spot, target: Any) -> list[Replacement] | None:
             return None
         replacements.append(statement.prefix(f"{write.at(target).text} = "))
     return replacements
+
+
+def _has_plain_form(name: str) -> bool:
+    return any(hasattr(owner, name[:-1]) for owner in (torch.Tensor, torch, torch.nn.functional))
 
 
 def _in_place_chain(write: Spot) -> list[Any]:
@@ -148,13 +153,15 @@ def fresh_tensor(subject: Subject) -> Iterator[Candidate]:
 def clone_before_write(subject: Subject) -> Iterator[Candidate]:
     write = subject.write
     target = write and names.written_expression(write.node)
-    variable = target and names.underlying(target)
-    if not (write and variable and names.is_variable(variable)):
+    if not (write and target and names.is_variable(variable := names.underlying(target))):
         return
-    name = write.at(variable).text
-    if subject.fault.finding.kind in ("saved", "silent") or is_read_later(write, name):
-        copy = write.statement.insert_before(f"{name} = {name}.clone()")
-        yield Candidate(f"Copy {quoted(name)} before writing to it", [copy])
+    # In `outputs[0][:, 1] = x`, the tensor may be `outputs` or `outputs[0]`.
+    inner = target.value if isinstance(target, ast.Subscript) else variable
+    for node in dict.fromkeys([variable, inner] if names.is_variable(inner) else [variable]):
+        name = write.at(node).text
+        if subject.fault.finding.kind in ("saved", "silent") or is_read_later(write, name):
+            copy = write.statement.insert_before(f"{name} = {name}.clone()")
+            yield Candidate(f"Copy {quoted(name)} before writing to it", [copy])
 
 
 def clone_argument_of_write(subject: Subject) -> Iterator[Candidate]:
@@ -172,10 +179,10 @@ def switch_off_inplace(subject: Subject) -> Iterator[Candidate]:
     layer = subject.fault.in_place_module
     if layer is None:
         return
-    title = f"Build {quoted(layer)} without `inplace=True`"
     flags = [(spot, flag) for spot in subject.everywhere(ast.Call) if (flag := _flag(spot.node))]
-    built = [(spot, flag) for spot, flag in flags if method_name(spot.node) == layer]
+    built = [(spot, flag) for spot, flag in flags if _is_kind_of(method_name(spot.node), layer)]
     for spot, flag in built:
+        title = f"Build {quoted(spot.at(spot.node.func).text)} without `inplace=True`"
         yield Candidate(title, [spot.remove_argument(flag)], rebuilds=True)
     for group in (built, flags):
         if len(group) > 1 or (group and not built):
@@ -197,8 +204,14 @@ def switch_off_inplace(subject: Subject) -> Iterator[Candidate]:
         )
 
 
+def _is_kind_of(name: str | None, layer: str) -> bool:
+    """`ReLU6`, for one, runs the `forward` of `Hardtanh`."""
+    bases = getattr(getattr(torch.nn, name or "", None), "__mro__", ())
+    return layer in (base.__name__ for base in bases)
+
+
 def _flag(call: ast.Call) -> Any:
-    if (flag := keyword(call, "inplace")) and _is_true(flag.value):
+    if (flag := keyword(call, "inplace")) and getattr(flag.value, "value", True) is not False:
         return flag
     is_layer = hasattr(torch.nn, method_name(call) or "") and "LU" in (method_name(call) or "")
     is_layer |= (method_name(call) or "").startswith("Dropout")

@@ -18,7 +18,7 @@ from ipy_inplace.replay.plans import Cells, Plan
 from ipy_inplace.replay.resuming import PASSES, LoopBody
 from ipy_inplace.replay.sandbox import ABSENT, Stage
 from ipy_inplace.source.catalog import Catalog, nested_code
-from ipy_inplace.source.ownership import is_users_module
+from ipy_inplace.source.ownership import users_file
 from ipy_inplace.source.syntax import RUN_SCRIPT
 from ipy_inplace.source.unit import Unit
 
@@ -67,7 +67,7 @@ class Performance:
     def _script_modules(self, unit: Unit) -> list[ModuleType]:
         """A script that is `%run` reaches the user's modules through its own imports."""
         has_script = RUN_SCRIPT in unit.names
-        return [m for m in list(sys.modules.values()) if has_script and is_users_module(m)]
+        return [m for m in list(sys.modules.values()) if has_script and users_file(m)]
 
     def perform(self, stage: Stage) -> BaseException | None:
         """What the last step raised. Earlier cells may fail, as they may have the first time."""
@@ -163,7 +163,7 @@ def _first_imported(runs: Sequence[CellRun], history: Sequence[CellRun]) -> list
         for name in _imports(run.unit) if "import" in run.unit.text else ():
             first.setdefault(name, run)
     modules = (sys.modules.get(name) for name, run in first.items() if run in runs)
-    return [module for module in modules if module and is_users_module(module)]
+    return [module for module in modules if module and users_file(module)]
 
 
 def _imports(unit: Unit) -> Iterator[str]:

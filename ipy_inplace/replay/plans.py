@@ -10,7 +10,7 @@ from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType
 
 from ipy_inplace.replay.notes import CellRun
 from ipy_inplace.replay.resuming import LoopBody
-from ipy_inplace.source.catalog import Catalog, Instruction
+from ipy_inplace.source.catalog import Catalog, Instruction, is_top_level
 from ipy_inplace.source.ownership import is_library, is_users_module
 from ipy_inplace.source.unit import LOOPS
 
@@ -63,7 +63,7 @@ def _can_hold_state(name: str, namespace: Mapping[str, object]) -> bool:
     if type(value) in (type, FunctionType, BuiltinFunctionType):
         value = sys.modules.get(value.__module__, value)
     if isinstance(value, ModuleType):
-        return is_users_module(value) or value.__name__ == "__main__"
+        return is_users_module(value)
     return True
 
 
@@ -84,7 +84,7 @@ def loop_bodies(
         is_notebook = frame.f_globals is namespace
         if not (site and node and (is_notebook or (module and vars(module) is frame.f_globals))):
             continue
-        if code.co_name != "<module>" and (code.co_name[0] == "<" or not site.function):
+        if not is_top_level(code) and (code.co_name[0] == "<" or not site.function):
             continue
         unit = catalog.unit(site)
         loops = [node for node in unit.nodes if isinstance(node, LOOPS)]

@@ -18,7 +18,7 @@ from ipy_inplace.replay.notes import CellRun
 from ipy_inplace.report import Report
 from ipy_inplace.shell import gradcheck
 from ipy_inplace.shell.history import History
-from ipy_inplace.source.catalog import Catalog, instructions_of
+from ipy_inplace.source.catalog import Catalog, instructions_of, is_top_level
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
@@ -133,7 +133,7 @@ class Handler:
         catalog = Catalog([run.unit for run in runs])
         for code, _ in instructions_of(recognised.outer.__traceback__):
             unit, _ = catalog.locate(code) or (None, None)
-            if code.co_name == "<module>" and unit and unit.cell:
+            if is_top_level(code) and unit and unit.cell:
                 return next(run for run in runs if run.unit is unit), recognised
         # `%run` leaves its cell out of the traceback.
         magics = [run for run in runs if "%run" in run.unit.text or "%time" in run.unit.text]

@@ -15,7 +15,7 @@ from types import CodeType, TracebackType
 from typing import Any
 
 from ipy_inplace.report import Frame, Site
-from ipy_inplace.source.ownership import is_library, is_ours, is_users_module
+from ipy_inplace.source.ownership import is_library, is_ours, users_file
 from ipy_inplace.source.unit import FUNCTIONS, Unit, character_column
 
 Instruction = tuple[CodeType, int]
@@ -36,6 +36,11 @@ def instructions_of(traceback: TracebackType | None) -> list[Instruction]:
         found.append((traceback.tb_frame.f_code, traceback.tb_lasti))
         traceback = traceback.tb_next
     return found
+
+
+def is_top_level(code: CodeType) -> bool:
+    """IPython 7.34 and early 8 rename a cell's code after its line."""
+    return code.co_name.startswith(("<module>", "<cell line"))
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
@@ -68,8 +73,8 @@ class Catalog:
     def users_files(self) -> list[Unit]:
         """The user's modules that are imported, and any other file met so far."""
         for module in list(sys.modules.values()):
-            if is_users_module(module):
-                self.file(str(module.__file__))
+            if path := users_file(module):
+                self.file(path)
         return [unit for unit in self._files.values() if unit]
 
     def compile(self, unit: Unit, tree: ast.Module | None = None) -> CodeType:
@@ -209,7 +214,7 @@ class Catalog:
         self, unit: Unit, placement: Placement | None, code: CodeType, lasti: int
     ) -> Frame | None:
         line, end_line, column, end_column = _positions(code, lasti)
-        function = None if code.co_name == "<module>" else code.co_qualname
+        function = None if is_top_level(code) else code.co_qualname
         if line is None:
             return None
         if placement is None and not self._is_current(code, unit):

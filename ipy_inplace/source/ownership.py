@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 import sysconfig
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
@@ -30,6 +32,29 @@ def is_library(filename: str) -> bool:
     )
 
 
+def module_globals(module: ModuleType) -> dict[str, Any]:
+    """`vars(module)`, without waking a lazy module."""
+    return object.__getattribute__(module, "__dict__")
+
+
+def is_users_globals(scope: dict[str, Any]) -> bool:
+    file, name = scope.get("__file__"), scope.get("__name__")
+    if name == "__main__":
+        return True
+    if isinstance(file, str):
+        # torch.ops and torch.classes give a file name that is not a path.
+        return file.endswith(".py") and not is_library(file) and not str(name).startswith("torch.")
+    spec = scope.get("__spec__")
+    folders = getattr(spec, "submodule_search_locations", None)
+    if folders:  # a package without __init__.py
+        return not any(map(is_library, folders))
+    return spec is None and name not in sys.modules
+
+
 def is_users_module(module: object) -> bool:
-    file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-    return isinstance(file, str) and file.endswith(".py") and not is_library(file)
+    return issubclass(type(module), ModuleType) and is_users_globals(module_globals(module))  # type: ignore[arg-type]
+
+
+def users_file(module: object) -> str | None:
+    """The source file of one of the user's modules."""
+    return getattr(module, "__file__", None) if is_users_module(module) else None

@@ -263,14 +263,25 @@ def test_an_interrupt_at_a_random_moment_restores_everything(tmp_path, monkeypat
     before, start = notebook[shown], time.monotonic()
     notebook.rerun(cell)
     duration, moments = time.monotonic() - start, random.Random(0)
+    delivered = 0
     for _ in range(50):
         delay, gate = moments.uniform(0, duration), threading.Lock()
         gate.acquire()
         timer = threading.Thread(target=interrupt_after, args=(gate, delay))
         timer.start()
-        with pytest.raises(KeyboardInterrupt):
+        try:
             gate.release()
             notebook.rerun(cell)
-            time.sleep(60)
+            timer.join()
+            time.sleep(1)
+        except KeyboardInterrupt:
+            delivered += 1
         timer.join()
         assert notebook[shown] == before
+    assert delivered >= 47  # Python itself drops an interrupt that lands in a finalizer
+
+
+def test_no_exception_stays_marked_as_being_handled():
+    with pytest.raises(OutOfTime):
+        Notebook("a = []").rerun(ENDLESS["bare except"], seconds=0.2)
+    assert sys.exception() is None

@@ -9,7 +9,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from threading import get_ident
 from typing import Any, NoReturn
 
@@ -121,6 +121,12 @@ class Control:
 
     def run_guarded(self, code: Callable[[], object]) -> BaseException | None:
         """Call `code` where it can be aborted, and return what it raised."""
+        # An abort that strikes while a handler is left can leave its exception marked as being
+        # handled. A generator has a mark of its own, which ends with it.
+        with contextlib.closing(self._guarded(code)) as outcome:
+            return next(outcome)
+
+    def _guarded(self, code: Callable[[], object]) -> Generator[BaseException | None, None, None]:
         tracer, raised = sys.gettrace(), None
         self._stopping = False
         try:
@@ -137,7 +143,7 @@ class Control:
         if sys.gettrace() is not tracer:
             sys.settrace(tracer)
         try:
-            return raised
+            yield raised
         finally:
             del raised  # its traceback holds this frame
 

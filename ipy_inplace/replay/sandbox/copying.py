@@ -25,14 +25,10 @@ from ipy_inplace.replay.sandbox.finalizers import disarm, finalizer_of
 from ipy_inplace.replay.sandbox.layouts import native_base, slots_of
 from ipy_inplace.replay.sandbox.membership import current
 from ipy_inplace.replay.sandbox.memory import Memory
-from ipy_inplace.replay.sandbox.owners import (
-    HEAP_TYPE,
-    is_users_class,
-    is_users_module,
-    module_globals,
-)
+from ipy_inplace.replay.sandbox.owners import HEAP_TYPE, is_users_class
 from ipy_inplace.replay.sandbox.placeholders import Placeholder
 from ipy_inplace.report import quoted
+from ipy_inplace.source.ownership import is_users_module, module_globals
 
 Rule = Callable[[Any, Any], Any]
 """Takes the copier and an original, and gives the copy."""

@@ -8,8 +8,8 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from ipy_inplace.replay.sandbox.journal import ABSENT, Journal, rebind
-from ipy_inplace.replay.sandbox.owners import HEAP_TYPE, is_users, module_globals, names_in
-from ipy_inplace.source.ownership import is_library
+from ipy_inplace.replay.sandbox.owners import HEAP_TYPE, is_users, names_in
+from ipy_inplace.source.ownership import is_library, module_globals
 
 _ASSIGNMENTS = frozenset({"STORE_ATTR", "DELETE_ATTR"})
 _STEPS = frozenset(

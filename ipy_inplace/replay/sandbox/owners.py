@@ -8,36 +8,13 @@ import sys
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from ipy_inplace.source.ownership import is_library
+from ipy_inplace.source.ownership import is_library, is_users_globals, is_users_module
 
 HEAP_TYPE = 1 << 9
 _IMMUTABLE_TYPE = 1 << 8
 _GLOBAL_ACCESS = frozenset(
     {"LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME"}
 )
-
-
-def module_globals(module: ModuleType) -> dict[str, Any]:
-    """`vars(module)`, without waking a lazy module."""
-    return object.__getattribute__(module, "__dict__")
-
-
-def is_users_globals(scope: dict[str, Any]) -> bool:
-    file, name = scope.get("__file__"), scope.get("__name__")
-    if name == "__main__":
-        return True
-    if isinstance(file, str):
-        # torch.ops and torch.classes give a file name that is not a path.
-        return file.endswith(".py") and not is_library(file) and not str(name).startswith("torch.")
-    spec = scope.get("__spec__")
-    folders = getattr(spec, "submodule_search_locations", None)
-    if folders:  # a package without __init__.py
-        return not any(map(is_library, folders))
-    return spec is None and name not in sys.modules
-
-
-def is_users_module(module: object) -> bool:
-    return issubclass(type(module), ModuleType) and is_users_globals(module_globals(module))  # type: ignore[arg-type]
 
 
 def is_users_class(cls: type) -> bool:

@@ -26,13 +26,13 @@ from ipy_inplace.replay.sandbox.memory import Memory, Written
 from ipy_inplace.replay.sandbox.monkeypatches import Monkeypatches
 from ipy_inplace.replay.sandbox.muting import mute_output
 from ipy_inplace.replay.sandbox.outcomes import Declined, Restart
-from ipy_inplace.replay.sandbox.owners import is_users_module, module_globals
 from ipy_inplace.replay.sandbox.refusals import refuse_outside_effects
 from ipy_inplace.replay.sandbox.scopes import Missed, Swap
 from ipy_inplace.replay.sandbox.settings import keep_settings
 from ipy_inplace.replay.sandbox.shared_data import SharedData
 from ipy_inplace.replay.sandbox.threads import Threads
 from ipy_inplace.replay.sandbox.unwinding import Abort
+from ipy_inplace.source.ownership import is_users_module, module_globals
 
 T = TypeVar("T")
 

@@ -16,17 +16,15 @@ from ipy_inplace.replay.sandbox.journal import ABSENT, Journal, rebind, refill
 from ipy_inplace.replay.sandbox.membership import current
 from ipy_inplace.replay.sandbox.memory import Memory
 from ipy_inplace.replay.sandbox.outcomes import Restart
-from ipy_inplace.replay.sandbox.owners import (
-    is_users_class,
-    is_users_function,
-    is_users_globals,
-    is_users_module,
-    mentioned_globals,
-    module_globals,
-)
+from ipy_inplace.replay.sandbox.owners import is_users_class, is_users_function, mentioned_globals
 from ipy_inplace.replay.sandbox.placeholders import Placeholder
 from ipy_inplace.report import quoted
-from ipy_inplace.source.ownership import is_library
+from ipy_inplace.source.ownership import (
+    is_library,
+    is_users_globals,
+    is_users_module,
+    module_globals,
+)
 
 _EXACT_RESTARTS = 3
 # torch.compile keeps its code among the globals of the function, and its cache outlives a re-run.

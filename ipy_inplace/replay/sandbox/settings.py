@@ -16,7 +16,7 @@ import torch
 
 from ipy_inplace.replay.sandbox import torch_state
 from ipy_inplace.replay.sandbox.journal import Journal
-from ipy_inplace.replay.sandbox.owners import is_users_module
+from ipy_inplace.source.ownership import is_users_module
 
 _Setting = tuple[Callable[[], Any], Callable[[Any], object]]
 

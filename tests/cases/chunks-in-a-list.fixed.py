@@ -1,0 +1,11 @@
+# %%
+import torch
+import torch.nn as nn
+import torch.nn.functional as F
+
+torch.manual_seed(0)
+# %%
+w = torch.randn(4, requires_grad=True)
+parts = list((2 * w).chunk(2))
+parts[0] = parts[0] * 3
+torch.cat(parts).square().sum().backward()

@@ -1,0 +1,14 @@
+# %%
+import torch
+import torch.nn as nn
+import torch.nn.functional as F
+
+torch.manual_seed(0)
+# %%
+net = nn.Linear(3, 3)
+def heads(x):
+    return [{"heat": net(x).sigmoid().clone()}]
+# %%
+outs = heads(torch.randn(4, 3))
+outs[0]["heat"][:, 0] = 0
+outs[0]["heat"].square().sum().backward()
