@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ipy_inplace.latest import last_report
-from ipy_inplace.live import Watch, watch
+from ipy_inplace.live import watch
 from ipy_inplace.report import Report
 
 if TYPE_CHECKING:
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Report",
-    "Watch",
     "last_report",
     "load_ipython_extension",
     "unload_ipython_extension",

@@ -88,7 +88,7 @@ def _deliver(report: Report, error_text: str, outputs: dict[str, Path]) -> None:
 
 
 def _traceback_text(error: BaseException) -> str:
-    """As Python would print it, without our frames and without the report as a note."""
+    """As Python would print it, without our frames."""
     summary = traceback.TracebackException.from_exception(error)
     summary.stack[:] = [frame for frame in summary.stack if not is_ours(frame.filename)]
     return "".join(summary.format())
@@ -108,8 +108,7 @@ def main() -> Any:
     if len(set(outputs.values())) < len(outputs):
         parser.error("--html and --json name the same file")
     sys.modules["__main__"] = module
-    watch = Watch()
-    watch.namespace = vars(module)
+    watch = Watch(namespace=vars(module))
     status: Any = 0
     error_text = ""
     try:

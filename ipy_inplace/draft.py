@@ -36,7 +36,7 @@ class Draft:
         self.has_tried_fixes = False
         self.notes = list(tracker.notes) if tracker else []
         self.obstacle = _UNSEEN if tracker else "Nothing was re-run; `%inplace replay` does that."
-        self._catalog = catalog
+        self.catalog = catalog
         self._further: list[Finding] = []
         self._tally = tracker.tally if tracker else Counter()
         self._was_tracked = tracker is not None
@@ -71,7 +71,7 @@ class Draft:
             self.diagnosis = replace(found.diagnosis, faults=faults, hazards=seen.hazards)
 
     def _add_further(self, faults: list[Fault]) -> None:
-        findings = folded([fault for fault in faults if fault.finding.written], self._catalog)
+        findings = folded([fault for fault in faults if fault.finding.written], self.catalog)
         self._further += [replace(finding, latent=True, storage=None) for finding in findings]
 
     def add_gradient_errors(self, errors: list[GradientError] | None) -> None:
@@ -90,7 +90,7 @@ class Draft:
             )
 
     def report(self, pending: str | None = None) -> Report:
-        diagnosis, catalog = self.diagnosis, self._catalog
+        diagnosis, catalog = self.diagnosis, self.catalog
         findings = folded(diagnosis.faults, catalog)
         lines = set(map(_line, findings))
         findings += {_line(f): f for f in self._further[::-1] if _line(f) not in lines}.values()
@@ -118,7 +118,7 @@ class Draft:
             for name, site in (("wrote to", finding.written), (origin, finding.saved))
             if not site
         ]
-        step = "" if self._was_tracked and not self._catalog.cells else f" {_TRACK_LIVE}"
+        step = "" if self._was_tracked and not self.catalog.cells else f" {_TRACK_LIVE}"
         return f"It is not known which line {' or '.join(missing)} it. {self.obstacle}{step}"
 
     def _all_clear(self) -> str:

@@ -63,38 +63,42 @@ def _reports(
         failure, catalog, session.namespace, cell, tracker, evidence, with_hazards=checked
     )
     draft = Draft(seen, catalog, tracker)
-    fault = next(iter([*seen.faults, *seen.hazards]), None)
-    is_stop = failure is not None and failure.variant == "strict"
-    if seen.faults and session.budget and not is_stop and (session.fixes or not seen.is_complete):
-        activity = "Re-running on a copy"
-
-        def on_progress(elapsed: float) -> None:
-            session.on_progress(f"{activity} ({elapsed:.0f} s of at most {session.budget:g} s)…")
-
-        if seen.is_complete and session.can_revise:
-            yield draft.report("Looking for a fix…")
-        bench = Bench(session.namespace, session.history, catalog, session.budget, on_progress)
-        reproducer = Reproducer(bench, failure, seen)
-        try:
-            draft.add_rerun(reproducer.search(), reproducer.look_alikes, reproducer.obstacle)
-            if reproducer.best and session.fixes:
-                activity = "Checking fixes on a copy"
-                verifier = Verifier(bench, reproducer.best)
-                if failure is None:
-                    with contextlib.suppress(OutOfTime, Declined):
-                        draft.add_gradient_errors(verifier.gradient_errors())
-                yield draft.report("Looking for a fix…")
-                _find_fixes(draft, reproducer, verifier)
-        except KeyboardInterrupt:
-            draft.obstacle = "The re-run was interrupted."
-            draft.notes.append("Interrupted. Your variables and files are as the cell left them.")
-        finally:
-            release_memory()
-        fault = draft.diagnosis.faults[0]
+    if failure and failure.variant == "strict":
+        failure.end_at_own_code()
+    elif seen.faults and session.budget and (session.fixes or not seen.is_complete):
+        yield from _rerun(session, draft, failure)
+    fault = next(iter([*draft.diagnosis.faults, *seen.hazards]), None)
     if fault and session.fixes and not draft.fixes and not draft.has_tried_fixes:
         draft.fixes = first_guess(fault, catalog, cell)
     advice = cause_of(fault, catalog).advice if fault and not draft.fixes else None
     yield replace(draft.report(), advice=advice)
+
+
+def _rerun(session: Session, draft: Draft, failure: Failure | None) -> Iterator[Report]:
+    activity = "Re-running on a copy"
+
+    def on_progress(elapsed: float) -> None:
+        session.on_progress(f"{activity} ({elapsed:.0f} s of at most {session.budget:g} s)…")
+
+    if draft.diagnosis.is_complete and session.can_revise:
+        yield draft.report("Looking for a fix…")
+    bench = Bench(session.namespace, session.history, draft.catalog, session.budget, on_progress)
+    try:
+        reproducer = Reproducer(bench, failure, draft.diagnosis)
+        found = reproducer.search()
+        draft.add_rerun(found, reproducer.look_alikes, reproducer.obstacle)
+        if found and session.fixes:
+            activity, verifier = "Checking fixes on a copy", Verifier(bench, found)
+            if failure is None:
+                with contextlib.suppress(OutOfTime, Declined):
+                    draft.add_gradient_errors(verifier.gradient_errors())
+            yield draft.report("Looking for a fix…")
+            _find_fixes(draft, reproducer, verifier)
+    except KeyboardInterrupt:
+        draft.obstacle = "The re-run was interrupted."
+        draft.notes.append("Interrupted. Your variables and files are as the cell left them.")
+    finally:
+        release_memory()
 
 
 def _find_fixes(draft: Draft, reproducer: Reproducer, verifier: Verifier) -> None:

@@ -21,11 +21,11 @@ if TYPE_CHECKING:
 class Watch:
     """See `watch`."""
 
-    def __init__(self, strict: bool = False) -> None:
+    def __init__(self, strict: bool = False, namespace: dict[str, Any] | None = None) -> None:
+        """`namespace` has the names of tensors, if the code around the block does not."""
         self.report: Report | None = None
         """Set when the block is left."""
-        self.namespace: dict[str, Any] | None = None
-        """Where to look for the names of tensors, if not in the code around the block."""
+        self._namespace = namespace
         self._strict = strict
         self._tracker: Tracker | None = None
         self._tracking = contextlib.ExitStack()
@@ -57,7 +57,7 @@ class Watch:
         from ipy_inplace.investigate import Session, investigate
         from ipy_inplace.shell.history import runs_of_current_shell
 
-        namespace = self.namespace or {**caller.f_globals, **caller.f_locals}
+        namespace = self._namespace or {**caller.f_globals, **caller.f_locals}
         recognised = recognise(error)
         session = Session(namespace, runs_of_current_shell())
         *_, report = investigate(session, recognised, tracker, checked=True)

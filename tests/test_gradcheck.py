@@ -117,8 +117,7 @@ def test_strict_raises_in_the_guilty_frame(shell, write):
         reached = True
     """)
     frames = [frame for frame, _ in traceback.walk_tb(result.error_in_exec.__traceback__)]
-    visible = [frame for frame in frames if not frame.f_locals.get("__tracebackhide__")]
-    assert visible[-1].f_code.co_name == "spoil"
+    assert frames[-1].f_code.co_name == "spoil"
     assert sys.last_value is result.error_in_exec
     assert "reached" not in shell.variables
     assert (shell.finding.written.line, shell.finding.saved.line) == (4, 5)
@@ -140,6 +139,10 @@ def test_strict_lets_correct_training_pass(shell):
 @pytest.mark.filterwarnings("ignore")
 def test_scripting_still_works(shell):
     assert shell.run("%%gradcheck\ntorch.jit.script(nn.MultiheadAttention(4, 2));").success
+
+
+def test_terminal_waits_for_the_body(shell):
+    assert shell.ipython.check_complete("%%gradcheck\nx = 1")[0] == "incomplete"
 
 
 def test_help_says_what_it_is_not(shell):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ipy_inplace.diagnosis import names
 from ipy_inplace.diagnosis.scene import Fault
-from ipy_inplace.report import Finding, Site, quoted
+from ipy_inplace.report import Finding, Frame, quoted
 from ipy_inplace.source.catalog import Catalog
 
 _LONGEST_SNIPPET = 48
@@ -19,7 +19,7 @@ REFILLS = {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_", "bernoul
 class Cause(NamedTuple):
     page: str
     why: str
-    """With {name} and {operation} to fill in."""
+    """With {name}, {operation} and {library_line} to fill in."""
     advice: str
 
 
@@ -58,7 +58,7 @@ _SAVED = {
     ),
     "library": Cause(
         "hidden-writes",
-        "The write is inside a library: {operation} changes {name} in place.",
+        "The write is inside a library: {library_line} changes {name} in place.",
         "Look for a setting that avoids the write, call it after backward, or pass it a copy.",
     ),
     "unknown": Cause(
@@ -156,7 +156,11 @@ def _way_of_writing(fault: Fault, catalog: Catalog) -> str:
 def explained(fault: Fault, catalog: Catalog) -> Finding:
     finding, cause = fault.finding, cause_of(fault, catalog)
     name = _subject(finding)
-    why = cause.why.format(name=name, operation=_operation(fault, catalog))
+    inner = finding.written.stack[-1] if finding.written else None
+    library_line = inner and f"{_snippet(inner)} at {quoted(inner.label)}"
+    why = cause.why.format(
+        name=name, operation=_operation(fault, catalog), library_line=library_line
+    )
     sentences: list[str | None] = [why]
     if finding.kind in ("saved", "silent"):
         sentences += [_sharing(finding, catalog), _extent(finding)]
@@ -237,7 +241,7 @@ def _extent(finding: Finding) -> str | None:
     )
 
 
-def _snippet(site: Site | None) -> str | None:
+def _snippet(site: Frame | None) -> str | None:
     if site is None:
         return None
     text = " ".join(site.split()[1].split()) or site.label

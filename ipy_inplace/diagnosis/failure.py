@@ -33,6 +33,15 @@ class Failure:
             depth = outer.index(self.frames[0]) if self.frames[0] in outer else 0
             self.frames[:0], self.path[:0] = outer[:depth], self.raised_at[:depth]
 
+    def end_at_own_code(self) -> None:
+        """Cut the traceback after the user's innermost frame, so that a debugger opens there."""
+        last, link = None, self.error.__traceback__
+        while link:
+            last = last if is_library(link.tb_frame.f_code.co_filename) else link
+            link = link.tb_next
+        if last:
+            last.tb_next = None
+
     @cached_property
     def _backward(self) -> tuple[int, BackwardCall | None]:
         for depth in reversed(range(len(self.frames))):

@@ -52,6 +52,8 @@ class Bench:
     ) -> T:
         """Call `job` on a copy. `patience` is a shorter limit than the budget, less the copying."""
         performance = Performance(plan, edited or {}, self.namespace, self.history, self.catalog)
+        if self.elapsed > 1:  # many short re-runs add up
+            self.on_progress(self.elapsed)
         start, started = time.monotonic(), False
 
         def on_copy(stage: Stage) -> T:

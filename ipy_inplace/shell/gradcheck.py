@@ -13,7 +13,7 @@ _LINE = re.compile(r"\s*%%gradcheck(\s+--strict)?\s*(#.*)?\s*")
 
 
 def requested(cell: str) -> str | None:
-    """ "check", "strict" or None, from the cell magics at the top of a cell."""
+    """Which check the cell magics at the top of a cell ask for: "check", "strict" or None."""
     lines = filter(str.strip, cell.splitlines())
     for line in itertools.takewhile(lambda line: line.lstrip().startswith("%%"), lines):
         if match := _LINE.fullmatch(line):
@@ -22,10 +22,16 @@ def requested(cell: str) -> str | None:
 
 
 def without_gradcheck_line(lines: list[str]) -> list[str]:
-    """An input transformer. A line with a bad flag stays, and so reaches the magic's error."""
+    """An input transformer. With a bad flag or no body the line stays, and so gets its error."""
     if not lines or not _LINE.fullmatch(lines[0]):
         return lines
     rest = list(itertools.dropwhile(lambda line: not line.strip(), lines[1:]))
-    if rest and rest[0].lstrip().startswith("%%"):  # a cell magic has to be on the first line
+    if not rest:
+        return lines
+    if rest[0].lstrip().startswith("%%"):  # a cell magic has to be on the first line
         return rest
     return ["\n", *lines[1:]]
+
+
+# The terminal then sees a cell magic, and waits for the rest of the cell.
+without_gradcheck_line.has_side_effects = True  # type: ignore[attr-defined]

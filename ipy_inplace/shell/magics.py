@@ -156,6 +156,4 @@ def _print_diff(edit: Edit) -> None:
 def _next_step(fix: Fix) -> str:
     if any(edit.cell is None for edit in fix.edits):
         return "Then reload the module or restart the kernel, and run the cells that use it again."
-    return (
-        f"Then run {', '.join(unit_label(cell, None) for cell in fix.rerun)} again, in this order."
-    )
+    return f"Then run {', '.join(unit_label(cell, None) for cell in fix.rerun)} again."

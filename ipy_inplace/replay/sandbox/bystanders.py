@@ -14,6 +14,7 @@ from ipy_inplace.replay.sandbox.owners import (
     mentioned_globals,
     names_in,
 )
+from ipy_inplace.source.catalog import is_top_level
 
 _REBINDING = frozenset({"STORE_NAME", "STORE_GLOBAL", "DELETE_NAME", "DELETE_GLOBAL"})
 
@@ -41,6 +42,6 @@ def _other_frames() -> Iterator[FrameType]:
     for ident, innermost in sys._current_frames().items():
         frame: FrameType | None = innermost
         while frame is not None and ident != threading.get_ident():
-            if frame.f_code.co_name != "<module>":  # such a frame waits for this very re-run
+            if not is_top_level(frame.f_code):  # such a frame waits for this very re-run
                 yield frame
             frame = frame.f_back
