@@ -133,7 +133,7 @@ def _delays(k: Kernel) -> tuple[float, float]:
 def latency() -> None:
     """The forum cases, each in a fresh kernel."""
     sys.path.insert(0, str(HERE / "acceptance"))
-    from notebook import Notebook
+    from casebook import Notebook
 
     delays = []
     cases = (HERE / "acceptance" / "cases").glob("forum-*.fixed.py")

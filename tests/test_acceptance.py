@@ -4,30 +4,27 @@ import subprocess
 import sys
 from pathlib import Path
 
-import notebook
+import casebook
 import pytest
 
-SCORE = Path(notebook.__file__).with_name("score.py")
-ALWAYS = ["write=100", "save=100", "named=100", "honest=100", "untouched=100"]
+SCORE = Path(casebook.__file__).with_name("score.py")
+ALWAYS = ["write", "save", "named", "fix", "honest", "untouched"]
+
+# Each selection, with the further checks that all its cases hold. The rest of the `saved` family
+# is left to score.py, to keep the suite short.
+SELECTIONS = {
+    "forum": (["--tag", "forum"], ["latent", "verified"]),
+    "forum-watch": (["--tag", "forum", "--watch"], ["latent", "verified"]),
+    "forum-late": (["--tag", "forum", "--late"], ["latent", "verified"]),
+    "side-effects": (["--tag", "side-effects"], []),
+    "other-kinds": (["--family", "leaf,view,inference,overlap,twice,silent,clean"], ["quiet"]),
+    "regressions": (["--cases", Path(__file__).with_name("cases")], ["verified", "quiet"]),
+}
 
 
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        ["--require", *ALWAYS, "fix=98", "verified=95", "latent=100", "quiet=100"],
-        [
-            "--cases",
-            Path(__file__).with_name("cases"),
-            "--require",
-            *ALWAYS,
-            "fix=100",
-            "quiet=100",
-        ],
-        ["--tag", "forum", "--watch", "--require", *ALWAYS, "fix=100"],
-        ["--tag", "forum", "--late", "--require", *ALWAYS, "fix=100"],
-    ],
-    ids=["all", "further", "watch", "late"],
-)
-def test_cases(arguments):
-    done = subprocess.run([sys.executable, SCORE, *arguments], capture_output=True, text=True)
+@pytest.mark.parametrize(("selection", "checks"), SELECTIONS.values(), ids=SELECTIONS)
+def test_cases(selection, checks):
+    required = [f"{check}=100" for check in ALWAYS + checks]
+    command = [sys.executable, SCORE, *selection, "--require", *required]
+    done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

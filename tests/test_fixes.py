@@ -3,7 +3,7 @@
 import subprocess
 from pathlib import Path
 
-import notebook
+import casebook
 import pytest
 
 from ipy_inplace.diagnosis.diagnose import diagnose
@@ -13,15 +13,15 @@ from ipy_inplace.replay.bench import Bench
 from ipy_inplace.reproduce import Reproducer
 from ipy_inplace.source.catalog import Catalog
 
-ACCEPTANCE = Path(notebook.__file__).parent
+ACCEPTANCE = Path(casebook.__file__).parent
 TEMPTING = sorted(path.name for path in (ACCEPTANCE / "tempting").glob("*.py"))
 WEIGHT = "w = torch.randn(4, requires_grad=True)"
 
 
 def proof_for(bare, case_name, edited_path):
     """What the verifier makes of the cells and files in `edited_path` as a fix of the case."""
-    case = notebook.Notebook.read(ACCEPTANCE / "cases" / case_name)
-    edited = notebook.Notebook.read(edited_path)
+    case = casebook.Notebook.read(ACCEPTANCE / "cases" / case_name)
+    edited = casebook.Notebook.read(edited_path)
     for name, code in case.files.items():
         Path(name).write_text(code)
     bare.ipython.run_cell("%load_ext ipy_inplace\n%inplace off")

@@ -5,11 +5,11 @@ import threading
 import time
 from pathlib import Path
 
-import notebook
+import casebook
 import pytest
 from shells import IMPORTS, in_kernel, kernel_client, text_of
 
-ACCEPTANCE = Path(notebook.__file__).parent
+ACCEPTANCE = Path(casebook.__file__).parent
 LOAD = f"%load_ext ipy_inplace\n{IMPORTS}\ntorch.set_num_threads(4)"
 SUMMARY = "import ipy_inplace, json\nprint(json.dumps(ipy_inplace.last_report().to_dict()))"
 FAULT = "w = torch.randn(3, requires_grad=True)\ny = w.exp()\ny += 1\ny.sum().backward()"
@@ -64,7 +64,7 @@ SIDE_EFFECTS = [
 
 @pytest.mark.parametrize("name", SIDE_EFFECTS)
 def test_side_effects_are_not_repeated(tmp_path, name):
-    case = notebook.Notebook.read(ACCEPTANCE / "cases" / f"{name}.py")
+    case = casebook.Notebook.read(ACCEPTANCE / "cases" / f"{name}.py")
     for file, code in case.files.items():
         (tmp_path / file).write_text(code)
     # The cycle's own state expression would consume it.

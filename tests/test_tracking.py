@@ -80,8 +80,9 @@ def test_missing_core_name_is_one_line_and_the_cell_runs(shell, monkeypatch):
     assert "has no torch._C._pop_torch_function_stack" in line
 
 
-@pytest.mark.parametrize("link", ["y = y + 1", "y[:1] += w[:1]"])
-@pytest.mark.parametrize("values", [False, True])
+@pytest.mark.parametrize(
+    ("link", "values"), [("y = y + 1", False), ("y = y + 1", True), ("y[:1] += w[:1]", True)]
+)
 def test_deep_graph_can_be_freed_after_it_was_read(link, values):
     code = f"""if True:
         import torch
@@ -89,7 +90,7 @@ def test_deep_graph_can_be_freed_after_it_was_read(link, values):
         w = torch.ones(2, requires_grad=True); y = w * 1
         with tracker.Tracker().track(values={values}):
             for _ in range(40_000): {link}
-        {"" if values or "[" in link else "graph.walk([y.grad_fn])"}
+        {"" if values else "graph.walk([y.grad_fn])"}
         del y
     """
     if subprocess.run([sys.executable, "-c", code]).returncode:

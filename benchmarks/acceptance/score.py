@@ -23,8 +23,8 @@ sys.dont_write_bytecode = True
 
 import numpy as np
 import torch
+from casebook import Crashed, Notebook, Place, isolated
 from fingerprint import fingerprint
-from notebook import Crashed, Notebook, Place, isolated
 
 CHECKS = [
     "write",
