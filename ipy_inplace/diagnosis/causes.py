@@ -116,7 +116,11 @@ def cause_of(fault: Fault, catalog: Catalog) -> Cause:
             why = (
                 f"A later line uses a part of {{name}} that {origin}, and so cannot follow a write."
             )
-        return Cause("restricted-views", why, "Use the out-of-place form, or write to a clone.")
+        advice = (
+            "Use the out-of-place form, or write to a clone. If the write is meant to reach the "
+            "base, take the view by plain indexing."
+        )
+        return Cause("restricted-views", why, advice)
     if kind == "silent":
         why = f"{_UNNOTICED[fault.variant]}, so backward read the new values and raised no error."
         return Cause("silent-writes", why, f"{_COPY} Or write only after backward.")

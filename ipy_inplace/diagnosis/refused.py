@@ -10,8 +10,9 @@ from ipy_inplace.diagnosis.failure import Failure
 from ipy_inplace.diagnosis.scene import Fault, Scene
 from ipy_inplace.tracking import graph, internals
 from ipy_inplace.tracking.log import Birth, Entry, History, birth_of
+from ipy_inplace.tracking.operations import BROADCASTS
 
-_SPREADING = {"expand", "expand_as", "broadcast_to", "as_strided", "unfold"}
+_SPREADING = {"expand", "expand_as", "broadcast_to", "as_strided", "unfold", *BROADCASTS}
 
 
 def fault_of_refusal(scene: Scene, failure: Failure) -> Fault:

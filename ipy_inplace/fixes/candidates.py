@@ -10,6 +10,7 @@ from ipy_inplace.fixes import rules_old_graph as old_graph
 from ipy_inplace.fixes import rules_order as order
 from ipy_inplace.fixes import rules_origin as origin
 from ipy_inplace.fixes import rules_save as save
+from ipy_inplace.fixes import rules_views as views
 from ipy_inplace.fixes import rules_write as write
 from ipy_inplace.fixes.editing import Candidate, CannotEdit, Subject, applied
 from ipy_inplace.own_errors import contained
@@ -50,6 +51,12 @@ _BY_FORM: dict[tuple[str, str | None], list[Rule]] = {
     ("view", "no_grad"): [origin.view_with_grad_enabled, *_AVOID_WRITE],
     ("view", "inference_mode"): [origin.no_grad_for_inference_mode, *_AVOID_WRITE],
     ("view", "function"): [*_AVOID_WRITE, origin.clone_at_origin, *_COPY_TARGET],
+    ("view", "many"): [
+        views.writable_views_of_used_base,
+        *_AVOID_WRITE,
+        views.writable_views,
+        *_COPY_TARGET,
+    ],
     ("view", None): [*_AVOID_WRITE, *_COPY_TARGET],
     ("inference", None): [origin.no_grad_for_inference_mode, write.out_of_place, *_COPY_TARGET],
     ("overlap", "expanded"): [origin.clone_at_origin, write.out_of_place],

@@ -113,7 +113,9 @@ class Search:
     def _key(self, fault: Fault) -> object:
         finding, catalog = fault.finding, self.verifier.bench.catalog
         sites = (catalog.as_written(site) for site in (finding.saved, finding.written))
-        return finding.kind, finding.node, fault.slot, *(site and site.place for site in sites)
+        # One line can hold several refused writes, and no node tells those apart.
+        culprit = finding.node or finding.tensor.name
+        return finding.kind, culprit, fault.slot, *(site and site.place for site in sites)
 
     def _as_written(self, faults: Sequence[Fault]) -> list[Finding]:
         catalog = self.verifier.bench.catalog

@@ -233,9 +233,11 @@ class Catalog:
         if start is None:
             return None
         is_magic = placement is not None and "get_ipython()" in placement[line][2]
+        node = unit.node_at(start, end) if end else None
+        if isinstance(node, ast.For) and unit.span(node) == (start, end):  # stands for iterating
+            start, end = unit.span(node.iter)
         if end is None or end <= start or is_magic or end[0] - start[0] > _LONGEST_SPAN:
             return unit.whole_line(start[0], function)
-        node = unit.node_at(start, end)
         if isinstance(getattr(node, "ctx", None), ast.Store):  # `x[i] = y` points at `x[i]` only
             statement = unit.statement(node)
             if isinstance(statement, (ast.Assign, ast.AugAssign)):

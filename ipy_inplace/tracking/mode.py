@@ -112,6 +112,9 @@ class TrackingMode(TorchFunctionMode):
                 self._note_operands(targets, tensors_in([*args[1:], *kwargs.values()]))
             if tracker.has_new_nodes and tracker.saves:  # `x[i] = y` returns nothing
                 tracker.saves.note_nodes(tensor for tensor, _, _ in targets)
+        elif traits.name in operations.BROADCASTS:
+            for source, view in zip(tensors_in(args), result, strict=False):
+                self._note_view(traits.name, source, view, caller)
         elif traits.is_view and args:
             self._note_view(traits.name, args[0], result, caller)
         elif traits.makes_leaf or kwargs.get("requires_grad"):

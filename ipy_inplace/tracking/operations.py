@@ -20,7 +20,10 @@ EXPORTS = frozenset({"numpy", "__array__", "__dlpack__", "data_ptr"})
 UNVERSIONED = re.compile(r"data =|_fused_\w+_|(\w+_)?(batch|instance)_norm")
 """These write without counting the version up."""
 
-VIEWS = frozenset(
+BROADCASTS = frozenset({"broadcast_tensors", "meshgrid"})
+"""These return an expanded view of each argument."""
+
+VIEWS = BROADCASTS | frozenset(
     """__getitem__ T H mT mH real imag data adjoint as_strided as_subclass broadcast_to chunk
     contiguous detach diagonal dsplit expand expand_as flatten hsplit moveaxis movedim narrow
     permute ravel reshape reshape_as select split split_with_sizes squeeze swapaxes swapdims t
