@@ -91,7 +91,8 @@ def remarks(finding: Finding) -> list[str]:
 
 
 def repeats(finding: Finding) -> str:
-    return f"{finding.count:,} saves are affected" if finding.count > 1 else ""
+    affected = "saves" if finding.kind in ("saved", "silent", "twice") else "writes"
+    return f"{finding.count:,} {affected} are affected" if finding.count > 1 else ""
 
 
 def captioned_findings(report: Report) -> list[tuple[str, Finding]]:

@@ -19,6 +19,7 @@ from ipy_inplace.source.unit import Unit
 Rule = Callable[[Subject], Iterator[Candidate]]
 
 _OLD_GRAPH: list[Rule] = [
+    order.steps_after_loop,
     old_graph.stop_caching,
     old_graph.recompute_stored_loss,
     old_graph.compute_in_loop,

@@ -38,6 +38,8 @@ class Candidate:
     """Matching the reference would keep the bug, so this goes before any verified fix."""
     rebuilds: bool = False
     """It takes effect only when the model is built again."""
+    is_last_resort: bool = False
+    """It is offered only if nothing else works."""
 
 
 @dataclass(frozen=True)
@@ -123,10 +125,13 @@ class Spot:
         margin = self.unit.indentation(self.node.lineno)
         return "\n".join(line.removeprefix(margin) for line in whole)
 
-    def insert_before(self, code: str) -> Replacement:
+    def insert_before(self, code: str, margin_of: Spot | None = None) -> Replacement:
         if self.has_own_lines:
-            start = self.unit.offset((self.node.lineno, 0))
-            return Replacement(self.unit, start, start, self._laid_out(code) + self._newline)
+            start, text = (
+                self.unit.offset((self.node.lineno, 0)),
+                (margin_of or self)._laid_out(code),
+            )
+            return Replacement(self.unit, start, start, text + self._newline)
         return self.prefix(f"{_one_line(code)}; ")
 
     def insert_after(self, code: str) -> Replacement:
@@ -154,9 +159,13 @@ class Spot:
         return Replacement(self.unit, start, end, self._laid_out(code))
 
     def wrap(self, header: str) -> Replacement:
+        return self.rewrite(f"{header}\n{self.indented}")
+
+    @property
+    def indented(self) -> str:
+        """`lines`, one level in, as this unit indents."""
         indents = (self.unit.indentation(n + 1) for n in range(len(self.unit.lines)))
-        step = min(filter(None, indents), key=len, default="    ")
-        return self.rewrite(f"{header}\n{textwrap.indent(self.lines, step)}")
+        return textwrap.indent(self.lines, min(filter(None, indents), key=len, default="    "))
 
     @property
     def _newline(self) -> str:
@@ -250,7 +259,9 @@ def reads(node: ast.AST) -> set[str]:
 
 def binds(node: ast.AST) -> set[str]:
     parts = (part for part in ast.walk(node) if isinstance(part, (ast.Name, ast.Attribute)))
-    return {ast.unparse(part) for part in parts if isinstance(part.ctx, ast.Store)}
+    loops = (part for part in ast.walk(node) if isinstance(part, ast.comprehension))
+    inner = {part for loop in loops for part in ast.walk(loop.target)}
+    return {ast.unparse(p) for p in parts if isinstance(p.ctx, ast.Store) and p not in inner}
 
 
 def is_read_later(spot: Spot, variable: str) -> bool:

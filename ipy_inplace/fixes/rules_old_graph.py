@@ -62,10 +62,10 @@ def cut_carried_state(subject: Subject) -> Iterator[Candidate]:
         name = re.sub(r"(\[\d+\].*)", "", path)
         if name in cuts or not _is_carried(name, loop):
             continue
-        if name == path:
-            cuts[name] = (
-                ("reset", f"{name} = 0") if is_scalar else ("detach", f"{name} = {name}.detach()")
-            )
+        if name == path and is_scalar and _is_running_sum(subject, name):
+            cuts[name] = "reset", f"{name} = 0"
+        elif name == path:
+            cuts[name] = "detach", f"{name} = {name}.detach()"
         elif any(tail.rpartition(".")[2] == name.rpartition(".")[2] for tail in appended):
             # Lists that grow in step with it, such as rewards, have to go too.
             uses = (s for s in subject.everywhere(ast.Assign) if name in reads(s.node))
@@ -86,6 +86,24 @@ def cut_carried_state(subject: Subject) -> Iterator[Candidate]:
             "Each backward now covers only the work since the previous one, and no longer reaches "
             "into earlier steps.",
         )
+
+
+def _is_running_sum(subject: Subject, name: str) -> bool:
+    """As opposed to state, such as a moving average, whose value has to be kept."""
+    for spot in subject.everywhere((ast.Assign, ast.AugAssign)):
+        if name in binds(spot.node) and name in reads(spot.node):
+            update = spot.node if isinstance(spot.node, ast.AugAssign) else spot.node.value
+            if name in map(ast.unparse, _terms(update)):
+                return True
+    return False
+
+
+def _terms(node: ast.AST) -> list[ast.AST]:
+    if isinstance(node, ast.BinOp) and isinstance(node.op, (ast.Add, ast.Sub)):
+        return _terms(node.left) + _terms(node.right)
+    if isinstance(node, ast.AugAssign) and isinstance(node.op, (ast.Add, ast.Sub)):
+        return [node.target]
+    return [node]
 
 
 def _is_carried(name: str, loop: Spot) -> bool:
@@ -123,15 +141,21 @@ def compute_in_loop(subject: Subject) -> Iterator[Candidate]:
         if not in_reach and "." not in name:
             continue
         if not subject.fault.is_trained and subject.fault.finding.kind == "twice":
-            yield Candidate(
-                f"Detach {name}, which the loop treats as a constant",
-                [again[-1].at(again[-1].node.value).call("detach")],
-                f"No gradient flows into what made {name}; no step updates that part.",
-                is_root_cause=True,
-            )
+            # What is built on the result may be no tensor, but a data set or a loader.
+            yield from map(_detached, again[::-1])
         insertion = loop.at(loop.node.body[0]).insert_before(code)
         title = f"Compute {name} inside the loop"
         yield from _candidates(subject, title, [insertion], _FRESH.format(name))
+
+
+def _detached(assignment: Spot) -> Candidate:
+    name = quoted(", ".join(sorted(binds(assignment.node))))
+    return Candidate(
+        f"Detach {name}, which the loop treats as a constant",
+        [assignment.at(assignment.node.value).call("detach")],
+        f"No gradient flows into what made {name}; no step updates that part.",
+        is_root_cause=True,
+    )
 
 
 def _stored_parameters(statement: Spot) -> Iterator[tuple[str, str]]:

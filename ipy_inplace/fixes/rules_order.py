@@ -110,6 +110,28 @@ def write_after_backward(subject: Subject) -> Iterator[Candidate]:
         yield Candidate(title, moved[:1] if owner else moved, changes)
 
 
+def steps_after_loop(subject: Subject) -> Iterator[Candidate]:
+    """A loop gives each of several optimizers its backward and its step, on one shared graph."""
+    pair = side_by_side(subject.writes, subject.backwards)
+    if not pair or [method_name(spot.node) for spot in pair] != ["step", "backward"]:
+        return
+    step, backward = pair
+    loop, optimizer = step.at(step.unit.parent(step.node)), _receiver(step)
+    if not (optimizer and isinstance(loop.node, ast.For)):
+        return
+    if not reads(step.node) & binds(loop.node.target):
+        return
+    header = f"for {loop.at(loop.node.target).text} in {loop.at(loop.node.iter).text}:"
+    if step.node is loop.node.body[-1]:
+        edits = [step.insert_before(header, margin_of=loop)]
+    else:
+        edits = [step.remove(), loop.insert_after(f"{header}\n{step.indented}")]
+    call = backward.at(backward.node.value)
+    if not keyword(call.node, "inputs"):  # or it would add to the other optimizers' gradients
+        edits.append(call.add_argument(f"inputs={_parameters_of(subject, optimizer)}"))
+    yield Candidate("Take the steps after the loop, when every backward has run", edits)
+
+
 def _receiver(statement: Spot) -> str | None:
     """`opt` in `opt.step()`, and in `scaler.step(opt)`."""
     call: Any = getattr(statement.node, "value", None)

@@ -38,11 +38,12 @@ def update_without_grad(subject: Subject) -> Iterator[Candidate]:
 
 
 def initialise_from_graph(subject: Subject) -> Iterator[Candidate]:
-    """The last resort, where the value written has a gradient that this cuts."""
+    """Where the value written has a gradient that this cuts."""
     write = subject.write
     if write and names.written_expression(write.statement.node) and subject.fault.carries_gradient:
         changes = "The value is copied in as a starting point; no gradient flows back into it."
-        yield Candidate(_NO_GRAD, [write.statement.wrap("with torch.no_grad():")], changes)
+        wrapped = write.statement.wrap("with torch.no_grad():")
+        yield Candidate(_NO_GRAD, [wrapped], changes, is_last_resort=True)
 
 
 def buffer_without_requires_grad(subject: Subject) -> Iterator[Candidate]:

@@ -55,6 +55,8 @@ class Search:
         found: list[tuple[tuple[object, ...], Fix]] = []
         try:
             for chain, verifier in self._extensions(_Chain(), faults[0], self.verifier):
+                if found and chain.steps[0].is_last_resort:
+                    continue
                 for done, fix in self._completions(chain, verifier, faults, verifier.reference):
                     if not found:
                         self.uncovered = self._as_written(done.uncovered)

@@ -102,16 +102,25 @@ def optimizer_steps(tracker: Tracker) -> Iterator[None]:
         yield
 
 
-def new_parameters(tracker: Tracker) -> Hook:
-    original = torch.nn.Parameter.__new__
+@contextlib.contextmanager
+def new_leaves(tracker: Tracker) -> Iterator[None]:
+    """`Parameter(...)` and the old `Variable(...)` make leaves without a torch function."""
 
-    def new(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        parameter = original(cls, *args, **kwargs)
-        if not is_compiling():
-            tracker.guarded(tracker.note_origin, parameter, "Parameter", sys._getframe(1))
-        return parameter
+    def noting(original: Callable[..., torch.Tensor], name: str) -> Callable[..., torch.Tensor]:
+        def make(cls: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+            leaf = original(cls, *args, **kwargs)
+            if not is_compiling() and (name == "Parameter" or leaf.requires_grad):
+                tracker.guarded(tracker.note_origin, leaf, name, sys._getframe(1))
+            return leaf
 
-    return replaced(torch.nn.Parameter, "__new__", staticmethod(new))
+        return make
+
+    parameter, variable = torch.nn.Parameter, type(torch.autograd.Variable)
+    with (
+        replaced(parameter, "__new__", staticmethod(noting(parameter.__new__, "Parameter"))),
+        replaced(variable, "__call__", noting(type.__call__, "Variable")),
+    ):
+        yield
 
 
 def new_threads(tracker: Tracker) -> Hook:
@@ -188,7 +197,7 @@ HOOKS: dict[Callable[[Tracker], Hook], str] = {
     new_nodes: "the lines that save tensors",
     backward_calls: "what happens during backward",
     optimizer_steps: "optimizer steps",
-    new_parameters: "new parameters",
+    new_leaves: "new parameters",
     new_threads: "other threads",
     fast_paths: "attention layers",
 }

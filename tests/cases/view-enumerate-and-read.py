@@ -1,0 +1,21 @@
+# /// case
+# family = "view"
+# tags = []
+# needs = []
+# probe = "[p.grad for p in net.parameters()]"
+# ///
+# %%
+import torch
+import torch.nn as nn
+import torch.nn.functional as F
+
+torch.manual_seed(0)
+# %%
+net = nn.Linear(3, 4)
+# %%
+scores = net(torch.randn(5, 3))
+extra = 0
+for i, row in enumerate(scores):  #@save
+    row *= i + 1  #@write #@raise
+    extra = extra + row.sum()
+(scores.sin().sum() + extra).backward()
