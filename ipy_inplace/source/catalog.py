@@ -238,7 +238,9 @@ class Catalog:
             start, end = unit.span(node.iter)
         if end is None or end <= start or is_magic or end[0] - start[0] > _LONGEST_SPAN:
             return unit.whole_line(start[0], function)
-        if isinstance(getattr(node, "ctx", None), ast.Store):  # `x[i] = y` points at `x[i]` only
+        if node and isinstance(
+            getattr(node, "ctx", None), ast.Store
+        ):  # `x[i] = y` points at `x[i]` only
             statement = unit.statement(node)
             if isinstance(statement, (ast.Assign, ast.AugAssign)):
                 start, end = unit.span(statement)

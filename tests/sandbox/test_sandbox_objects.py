@@ -42,6 +42,12 @@ STATES = {
         "d[E(1)] += 1",
         "d[E.A]",
     ),
+    "enum member": ("import enum\nclass E(enum.Enum): A = 1\nE.A.n = 0", "E(1).n += 1", "E.A.n"),
+    "context variable": (
+        "import contextvars; v = contextvars.ContextVar('v', default=0)",
+        "v.set(v.get() + 1)",
+        "v.get()",
+    ),
     "long chain": (
         "class N: pass\nhead = last = N()\nfor _ in range(999): last.next = last = N()\nlast.n = 0",
         "head; last.n += 1",

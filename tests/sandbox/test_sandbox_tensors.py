@@ -190,6 +190,7 @@ def test_large_data_is_shared_and_parameters_are_not(large):
         "torch.ones(1000, out=data)",
         "data.numpy()[0] = 1",
         "table += 1",
+        "np.add.at(table, [3, 3], 1)",
         "table.setflags(write=True); table[0] = 1",
         "weight.grad = data; weight.sum().backward()",
         "torch.from_numpy(table)[5:].add_(1)",

@@ -128,6 +128,9 @@ class Memory:
         address = storage.data_ptr()
         if storage.device != _CPU:
             return self._shared_elsewhere.get((storage.device, address))
+        return self.shared_block_at(address)
+
+    def shared_block_at(self, address: int) -> Block | None:
         after = bisect.bisect_right(self._shared_on_cpu, address, key=lambda block: block.start)
         block = self._shared_on_cpu[after - 1] if after else None
         return block if block and address < block.start + block.size else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import gc
 import sys
 import time
@@ -175,7 +176,8 @@ class _Pass(Generic[T]):
                 with torch.autograd.set_multithreading_enabled(False):
                     control.interruptible = True
                     if not control.ending:
-                        self._result = self._request.job(self._stage)
+                        context = contextvars.copy_context()
+                        self._result = context.run(self._request.job, self._stage)
             finally:
                 control.interruptible = False
         except Abort:

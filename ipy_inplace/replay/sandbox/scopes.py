@@ -171,6 +171,10 @@ class Swap:
 
         def copy_attributes() -> None:
             copier.copy([type(cls), *cls.__bases__])
+            if isinstance(cls, enum.EnumMeta):  # its members keep their identity
+                members: Iterable[enum.Enum] = cls.__members__.values()
+                for member in members:
+                    self._in_place(vars(member))
             for name, value in list(vars(cls).items()):
                 is_fixed = _is_machinery(name) or isinstance(cls, enum.EnumMeta)
                 if is_fixed and not callable(value) and not hasattr(value, "__get__"):

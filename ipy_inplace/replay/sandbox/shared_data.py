@@ -37,6 +37,9 @@ class SharedData:
             self._control.divert(script, "__call__", self._call_script)
         for method in _STORAGE_WRITES:
             self._control.divert(torch.UntypedStorage, method, self._write_storage)
+        for function in {value for value in vars(np).values() if isinstance(value, np.ufunc)}:
+            if hasattr(function, "__dict__"):  # from NumPy 2.2 on
+                self._control.divert(function, "at", self._write_at)
 
     def copy_all_to_compile(self, control: Control, converter: Any) -> None:
         """Compiled code writes unseen, and the guard cannot be compiled."""
@@ -93,6 +96,13 @@ class SharedData:
         if block := self._memory.shared_block(storage):
             self._copy_too(block)
         return original(storage, *args, **kwargs)
+
+    def _write_at(self, original: Any, array: Any, *args: Any) -> Any:
+        """`np.add.at` and its like write to a read-only array all the same."""
+        address = array.ctypes.data if isinstance(array, np.ndarray) else 0
+        if block := self._memory.shared_block_at(address):
+            self._copy_too(block)
+        return original(array, *args)
 
     def _protect(self, values: Any) -> None:
         for value in values:
