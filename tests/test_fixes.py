@@ -95,7 +95,10 @@ def test_all_zero_gradients_prove_nothing(shell):
 
 
 def test_without_a_candidate_there_is_advice(shell):
-    shell.run(WEIGHT, "y = w * 2\nfor part in y.chunk(2):\n    part *= 3\ny.sum().backward()")
+    shell.run(
+        WEIGHT,
+        "y = w * 2\nfor part in y.split_with_sizes([2, 2]):\n    part *= 3\ny.sum().backward()",
+    )
     assert (shell.report.fixes, shell.finding.kind) == ((), "view")
     assert "out-of-place" in shell.report.advice
 
@@ -126,3 +129,11 @@ def test_diff_of_a_file_is_one_that_git_applies(shell, tmp_path, text):
     diff = shell.printed[shell.printed.index("--- ") : shell.printed.index("Then reload")]
     subprocess.run(["git", "apply"], input=diff.encode(), check=True)
     assert module.read_bytes() == text.replace(b"y += 1", b"y = y + 1")
+
+
+def test_untested_fix_does_not_lose_a_write_meant_for_the_caller(shell):
+    cell = "def shift(t):\n    t += 1\ny = w.exp()\nshift(y)\ny.sum().backward()"
+    shell.run("%inplace watch\n%config InplaceMagics.replay = False", WEIGHT, cell)
+    (fix,) = shell.report.fixes
+    assert fix.verdict == "untested"
+    assert fix.edits[0].source == cell.replace("w.exp()", "w.exp().clone()")

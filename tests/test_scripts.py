@@ -122,6 +122,28 @@ def test_each_failing_rank_reports_on_its_own(tmp_path, failing):
         assert f"Rank {rank}" in done.stderr
 
 
+TWO_PASSES = """
+import contextlib, torch, torch.distributed as dist
+from torch import nn
+dist.init_process_group("gloo")
+net = nn.parallel.DistributedDataParallel(nn.BatchNorm1d(3))
+# Torch 2.13 hides the broadcast from the version counter; Colab's release does not.
+torch.autograd._unsafe_preserve_version_counter = contextlib.nullcontext
+first = net(torch.randn(4, 3))
+second = net(torch.randn(4, 3))
+(first * second).sum().backward()
+"""
+
+
+def test_buffer_broadcast_is_named_as_the_write(tmp_path):
+    (tmp_path / "train.py").write_text(TWO_PASSES)
+    torchrun(tmp_path, "-m", "ipy_inplace", "--json", "r.json", "train.py")
+    report = json.loads((tmp_path / "r.rank1.json").read_text())
+    assert [report["findings"][0][site]["line"] for site in ("saved", "written")] == [8, 9]
+    assert report["findings"][0]["headline"].startswith("A second `net(")
+    assert "BatchNorm1d(3), broadcast_buffers=False)" in report["fixes"][0]["edits"][0]["source"]
+
+
 def test_rerun_enters_no_collective(tmp_path):
     script = """
         import ipy_inplace, torch.distributed as dist

@@ -181,6 +181,8 @@ def judge(path: Path, watch: bool, late: bool) -> Verdicts:
     findings = seen["report"].get("findings", [])
     verdicts: Verdicts = {"untouched": judge_untouched(case, seen, printed)}
     if family == "clean":
+        if seen["error"] and "torch-version-dependent" in case.header["tags"]:
+            return verdicts
         return verdicts | {"quiet": f"{len(findings)} false alarm(s)" if findings else None}
     verdicts |= judge_findings(shown, findings)
     if "write" in verdicts:

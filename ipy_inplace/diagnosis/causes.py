@@ -190,6 +190,8 @@ def _headline(fault: Fault, name: str) -> str:
         saver = save or (quoted(finding.node) if finding.node else "autograd")
         if write is None:
             text = f"{name} was overwritten after {saver} saved it for backward"
+        elif write == save and len({s.place for s in (finding.written, finding.saved) if s}) > 1:
+            text = f"A second {write} overwrites {name}, which the first saved for backward"
         elif write == save:
             text = f"{write} both saves {name} for backward and overwrites it"
         else:

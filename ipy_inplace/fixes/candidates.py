@@ -29,6 +29,7 @@ _STEP: list[Rule] = [order.write_after_backward, order.one_backward, order.forwa
 _AVOID_WRITE: list[Rule] = [write.out_of_place, write.switch_off_inplace]
 _COPY_TARGET: list[Rule] = [write.clone_before_write, write.clone_argument_of_write]
 _OVERWRITE: list[Rule] = [
+    write.switch_off_broadcast,
     *_AVOID_WRITE,
     write.fresh_tensor,
     save.clone_saved_view,

@@ -40,6 +40,8 @@ class Candidate:
     """It takes effect only when the model is built again."""
     is_last_resort: bool = False
     """It is offered only if nothing else works."""
+    needs_reference: bool = False
+    """It may lose the write, so it is never offered untested."""
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from ipy_inplace.fixes.editing import (
     method_name,
 )
 from ipy_inplace.report import quoted
+from ipy_inplace.tracking.operations import BUFFER_BROADCAST
 
 _FRESH = {
     "zero_": "torch.zeros_like({0})",
@@ -27,6 +28,7 @@ _FRESH = {
     "normal_": "torch.randn_like({0})",
     "uniform_": "torch.rand_like({0})",
 }
+_NO_BROADCAST = "broadcast_buffers=False"
 _ADDITIVE = (ast.Add, ast.Sub)
 
 
@@ -52,7 +54,18 @@ def out_of_place(subject: Subject) -> Iterator[Candidate]:
         )
         yield Candidate(title, replacements, changes, is_root_cause=True)
     else:
-        yield Candidate(title, replacements)
+        yield Candidate(title, replacements, needs_reference=_is_for_caller(write, variable))
+
+
+def _is_for_caller(write: Spot, variable: str) -> bool:
+    """A function writes to its argument, and does nothing more with it."""
+    is_statement = isinstance(write.statement.node, (ast.Expr, ast.AugAssign))
+    is_statement |= write.statement.node is write.node
+    return is_statement and variable in _parameters(write) and not is_read_later(write, variable)
+
+
+def _parameters(spot: Spot) -> list[str]:
+    return [argument.arg for argument in getattr(getattr(spot.scope, "args", None), "args", ())]
 
 
 def _without_write(write: Spot, target: Any) -> list[Replacement] | None:
@@ -123,12 +136,11 @@ def _leaks_by_accident(subject: Subject, write: Spot, target: Any) -> bool:
     if aliases:
         alias = subject.spot(aliases[-1].site)
         return bool(alias and isinstance(alias.node, ast.Name)) or aliases[-1].operation == "detach"
-    arguments = getattr(getattr(write.scope, "args", None), "args", ())
     callers = subject.writes[:-1]
     result_is_used = bool(callers) and not isinstance(
         callers[-1].unit.parent(callers[-1].node), ast.Expr
     )
-    return result_is_used and target.id in (argument.arg for argument in arguments)
+    return result_is_used and target.id in _parameters(write)
 
 
 def fresh_tensor(subject: Subject) -> Iterator[Candidate]:
@@ -147,7 +159,8 @@ def fresh_tensor(subject: Subject) -> Iterator[Candidate]:
     name, value = write.at(target).text, write.at(call.args[0] if call.args else target)
     fresh = _FRESH[method].format(name, value.text, value.operand)
     title = f"Make a fresh tensor instead of refilling {quoted(name)}"
-    yield Candidate(title, [write.replace(f"{name} = {fresh}")])
+    edit = write.replace(f"{name} = {fresh}")
+    yield Candidate(title, [edit], needs_reference=_is_for_caller(write, name))
 
 
 def clone_before_write(subject: Subject) -> Iterator[Candidate]:
@@ -161,7 +174,8 @@ def clone_before_write(subject: Subject) -> Iterator[Candidate]:
         name = write.at(node).text
         if subject.fault.finding.kind in ("saved", "silent") or is_read_later(write, name):
             copy = write.statement.insert_before(f"{name} = {name}.clone()")
-            yield Candidate(f"Copy {quoted(name)} before writing to it", [copy])
+            title = f"Copy {quoted(name)} before writing to it"
+            yield Candidate(title, [copy], needs_reference=_is_for_caller(write, name))
 
 
 def clone_argument_of_write(subject: Subject) -> Iterator[Candidate]:
@@ -202,6 +216,24 @@ def switch_off_inplace(subject: Subject) -> Iterator[Candidate]:
         yield Candidate(
             "Switch `inplace` off in the model's layers", [first.insert_before(setting)]
         )
+
+
+def switch_off_broadcast(subject: Subject) -> Iterator[Candidate]:
+    if subject.fault.finding.write_operation != BUFFER_BROADCAST:
+        return
+    for spot in subject.everywhere(ast.Call):
+        if method_name(spot.node) in ("DistributedDataParallel", "DDP"):
+            flag = keyword(spot.node, "broadcast_buffers")
+            yield Candidate(
+                "Do not broadcast the buffers before each forward pass",
+                [
+                    spot.at(flag.value).replace("False")
+                    if flag
+                    else spot.add_argument(_NO_BROADCAST)
+                ],
+                "Each rank keeps its own buffers, such as the statistics of batch norm.",
+                rebuilds=True,
+            )
 
 
 def _is_kind_of(name: str | None, layer: str) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -203,7 +202,7 @@ def unchecked_fix(
             if u.original
         ),
         check="It was not run.",
-        changes=steps[0].changes if steps[0].is_root_cause else None,
+        changes=steps[0].changes,
         rebuilds=bool(classes) or any(step.rebuilds for step in steps),
         rerun=tuple(sorted(filter(None, cells))),
     )
@@ -219,7 +218,7 @@ def _edited_classes(step: Candidate) -> Iterator[str]:
 
 def first_guess(fault: Fault, catalog: Catalog, cell: int | None) -> list[Fix]:
     """For when nothing can be re-run: the likeliest edit, marked as untested."""
-    with contextlib.suppress(StopIteration):
-        candidate, edited = next(candidates(subject_of(fault, catalog, {})))
-        return [unchecked_fix([candidate], edited, catalog, [cell])]
+    for candidate, edited in candidates(subject_of(fault, catalog, {})):
+        if not candidate.needs_reference:
+            return [unchecked_fix([candidate], edited, catalog, [cell])]
     return []

@@ -21,6 +21,7 @@ SEAMS = {
     "stack": ("torch.fx.traceback", "format_stack"),
     "backward": ("torch.autograd", "_engine_run_backward"),
     "function": ("torch.autograd.function", "_SingleLevelFunction.apply"),
+    "broadcast": ("torch.nn.parallel", "DistributedDataParallel._sync_buffers"),
     "builtins": ("torch.jit._builtins", "_get_builtin_table"),
     "checkpoint": ("torch.utils.checkpoint", "_checkpoint_without_reentrant_generator"),
 }

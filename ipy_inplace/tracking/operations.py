@@ -14,6 +14,9 @@ _AUGMENTED = re.compile(r"__i(add|sub|mul|matmul|(true|floor)?div|mod|pow|and|x?
 _KEEP_VALUES = {"requires_grad_", "share_memory_", "detach_", "rename_"}
 _FUNCTIONAL_MODULES = {"torch.nn.functional", "torch.functional", "torch._tensor"}
 
+BUFFER_BROADCAST = "broadcast_buffers"
+"""The name under which DistributedDataParallel's write to its buffers is logged."""
+
 EXPORTS = frozenset({"numpy", "__array__", "__dlpack__", "data_ptr"})
 """These hand the memory to code that torch does not see."""
 

@@ -18,7 +18,7 @@ from torch.optim.optimizer import (
 
 from ipy_inplace.tracking import internals
 from ipy_inplace.tracking.log import birth_of
-from ipy_inplace.tracking.operations import tensors_in
+from ipy_inplace.tracking.operations import BUFFER_BROADCAST, tensors_in
 from ipy_inplace.tracking.patching import replaced
 
 if TYPE_CHECKING:
@@ -100,6 +100,22 @@ def optimizer_steps(tracker: Tracker) -> Iterator[None]:
 
     with register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after):
         yield
+
+
+def buffer_broadcasts(tracker: Tracker) -> Hook:
+    """DistributedDataParallel overwrites its buffers from C++, which older torch counts."""
+    owner, name = internals.seam("broadcast")
+    original = getattr(owner, name)
+
+    def broadcast(model: Any) -> None:
+        if is_compiling():
+            return original(model)
+        targets = tracker.guarded(tracker.before_writes, list(model.module.buffers())) or []
+        original(model)
+        stack = tracker.stacks.take(sys._getframe(1))
+        return tracker.guarded(tracker.after_writes, targets, BUFFER_BROADCAST, stack, False)
+
+    return replaced(owner, name, broadcast)
 
 
 @contextlib.contextmanager
@@ -197,6 +213,7 @@ HOOKS: dict[Callable[[Tracker], Hook], str] = {
     new_nodes: "the lines that save tensors",
     backward_calls: "what happens during backward",
     optimizer_steps: "optimizer steps",
+    buffer_broadcasts: "DistributedDataParallel's writes to buffers",
     new_leaves: "new parameters",
     new_threads: "other threads",
     fast_paths: "attention layers",

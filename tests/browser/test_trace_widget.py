@@ -2,6 +2,7 @@
 
 import csv
 
+import ipywidgets
 import pytest
 
 CELLS = [
@@ -121,6 +122,9 @@ def test_the_users_text_stays_text(notebook, expect):
     assert (row["tensor"], row["version_after"], row["cell"]) == ("'@SUM(1)", "1", "")
 
 
+@pytest.mark.skipif(
+    ipywidgets.__version__ < "8", reason="JupyterLab 4 draws no ipywidgets 7 control"
+)
 def test_the_basic_table_pages(notebook, expect):
     cell = notebook.cell(3)
     expect(cell).to_contain_text("16–26 of 26")

@@ -27,6 +27,14 @@ ENDLESS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def interruptible():
+    """A process that a script starts in the background ignores interrupts."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.parametrize("cell", ENDLESS.values(), ids=ENDLESS)
 def test_the_deadline_ends_any_loop(cell):
     notebook, tracer = Notebook("a = []"), sys.gettrace()
