@@ -189,3 +189,37 @@ def test_correct_library_training_is_quiet_and_bit_for_bit(shell, training):
     assert shell.report.findings == ()
     assert {"saved", "written", "backward"} <= set(shell.report.trace.event)
     assert all(map(torch.equal, *weights))
+
+
+SQUARE = """
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * ctx.saved_tensors[0] * gradient
+square = Square.apply
+"""
+
+
+@pytest.mark.parametrize("header", ["%%gradcheck\n", ""], ids=["during", "after"])
+@pytest.mark.parametrize(
+    "total",
+    [
+        "square(w).sum()",
+        "torch.compile(lambda: Square.apply(w).sum() + 0 * square(w).sum(), backend='eager')()",
+    ],
+    ids=["plain", "compiled"],
+)
+def test_custom_function_made_under_tracking_keeps_working(shell, header, total):
+    shell.run(WEIGHT, "%%gradcheck" + SQUARE)
+    assert shell.run(f"{header}{total}.backward()\ntorch.equal(w.grad, 2 * w)").result is True
+
+
+def test_error_in_checkpointed_code_passes_through(shell):
+    cell = "%%gradcheck\ncheckpoint(lambda x: x.exp()[9], w, use_reentrant=False)"
+    result = shell.run(WEIGHT, "from torch.utils.checkpoint import checkpoint", cell)
+    assert isinstance(result.error_in_exec, IndexError)
+    assert shell.run("w.exp().grad_fn._raw_saved_result.unpack_hook is None").result is True

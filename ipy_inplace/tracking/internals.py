@@ -17,15 +17,20 @@ Node = Any
 
 _RAW = "_raw_saved_"
 
-SEAMS = {
+_CHECKPOINT = "_checkpoint_without_reentrant_generator"
+
+SEAMS: dict[str, tuple[str, ...]] = {
     "stack": ("torch.fx.traceback", "format_stack"),
     "backward": ("torch.autograd", "_engine_run_backward"),
-    "function": ("torch.autograd.function", "_SingleLevelFunction.apply"),
+    "function": ("torch.autograd.function", "BackwardCFunction._input_metadata"),
     "broadcast": ("torch.nn.parallel", "DistributedDataParallel._sync_buffers"),
     "builtins": ("torch.jit._builtins", "_get_builtin_table"),
-    "checkpoint": ("torch.utils.checkpoint", "_checkpoint_without_reentrant_generator"),
+    "checkpoint": ("torch.utils.checkpoint", f"{_CHECKPOINT}_impl", _CHECKPOINT),
 }
-"""The private functions that tracking wraps or calls, each as a module and a path within it."""
+"""The private functions that tracking wraps or calls, as a module and the paths within it.
+
+Of several paths, newest release first, the first that exists is used.
+"""
 
 
 class MissingInternal(Exception):
@@ -37,14 +42,14 @@ class MissingInternal(Exception):
 
 def seam(name: str) -> tuple[Any, str]:
     """The owner and attribute of one of `SEAMS`."""
-    module, path = SEAMS[name]
-    *owners, attribute = path.split(".")
-    try:
-        owner = functools.reduce(getattr, owners, importlib.import_module(module))
-        getattr(owner, attribute)
-    except (ImportError, AttributeError):
-        raise MissingInternal(f"{module}.{path}") from None
-    return owner, attribute
+    module, *paths = SEAMS[name]
+    for path in paths:
+        *owners, attribute = path.split(".")
+        with contextlib.suppress(ImportError, AttributeError):
+            owner = functools.reduce(getattr, owners, importlib.import_module(module))
+            getattr(owner, attribute)
+            return owner, attribute
+    raise MissingInternal(f"{module}.{paths[0]}")
 
 
 def unobserved() -> contextlib.AbstractContextManager[Any]:
@@ -169,6 +174,11 @@ def unpack_error(node: Node, name: str) -> str | None:
 
 def is_custom(node: Node) -> bool:
     return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def has_outputs(node: Node) -> bool:
+    """Whether the `forward` of a custom Function has returned."""
+    return bool(node._input_metadata)
 
 
 def ignores_statistics(node: Node) -> bool:

@@ -105,10 +105,27 @@ class SaveWatcher:
         self.region = _Region()
         self._log = log
         self._on_exposed = on_exposed
+        self._functions: list[weakref.ref[Node]] = []
+
+    def expect_function(self, node: Node) -> None:
+        """No mode sees a custom Function end, so its saves are noted at the next event."""
+        self._functions.append(weakref.ref(node))
+
+    def note_functions(self) -> None:
+        waiting, self._functions = self._functions, []
+        for reference in waiting:
+            if (node := reference()) is not None and internals.has_outputs(node):
+                self._note_graphs([node])
+            elif node is not None:
+                self._functions.append(reference)
 
     def note_nodes(self, tensors: Iterable[torch.Tensor]) -> None:
         """Note the saves of the new nodes behind an operation's results."""
-        pending = [internals.grad_fn_of(tensor) for tensor in tensors]
+        if self._functions:
+            self.note_functions()
+        self._note_graphs([internals.grad_fn_of(tensor) for tensor in tensors])
+
+    def _note_graphs(self, pending: list[Node | None]) -> None:
         while pending:
             node = pending.pop()
             birth = None if node is None else birth_of(node)
@@ -149,14 +166,12 @@ class SaveWatcher:
         return pending
 
     @contextlib.contextmanager
-    def checkpointed(self) -> Iterator[dict[int, Pending]]:
+    def checkpointed(self) -> Iterator[None]:
         outer = self.region.reads
         if outer is None:
             self.region.reads, self.region.inner = {}, set()
-        reads = self.region.reads
-        assert reads is not None
         try:
-            yield reads
+            yield
         finally:
             self.region.reads = outer
 
@@ -179,6 +194,8 @@ class SaveWatcher:
         return alive
 
     def before_write(self, history: History) -> None:
+        if self._functions:
+            self.note_functions()
         if self.region.reads is not None:  # the recomputation will write it again
             self.region.reads.pop(history.number, None)
             self.region.inner.add(history.number)
@@ -186,6 +203,7 @@ class SaveWatcher:
             self.compare(self.spoilable(history), None)
 
     def before_export(self, history: History) -> None:
+        self.note_functions()
         history.exported = True
         exposed = self.spoilable(history)
         self.compare(exposed, None)
@@ -220,6 +238,7 @@ class SaveWatcher:
                 save.culprit = cause if save.changed else None
 
     def before_backward(self, call: BackwardCall, entry: Entry) -> list[Node]:
+        self.note_functions()
         nodes = graph.nodes_run_by(call)
         running = set(nodes)
         seen: set[int] = set()

@@ -17,8 +17,7 @@ from torch.optim.optimizer import (
 )
 
 from ipy_inplace.tracking import internals
-from ipy_inplace.tracking.log import birth_of
-from ipy_inplace.tracking.operations import BUFFER_BROADCAST, tensors_in
+from ipy_inplace.tracking.operations import BUFFER_BROADCAST
 from ipy_inplace.tracking.patching import replaced
 
 if TYPE_CHECKING:
@@ -169,44 +168,55 @@ def fast_paths(tracker: Tracker) -> Iterator[None]:
         yield
 
 
-def custom_functions(tracker: Tracker) -> Hook:
-    owner, name = internals.seam("function")
-    own = vars(owner).get(name)
+@contextlib.contextmanager
+def custom_functions(tracker: Tracker) -> Iterator[None]:
+    """Meet each `ctx` as it is made. A wrapper of `apply` would live on in users' aliases of it."""
+    owner, _ = internals.seam("function")
     saves = tracker.saves
     assert saves is not None
 
-    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        original = own.__get__(None, cls) if own else getattr(super(owner, cls), name)
-        recomputes = cls.__name__ == "CheckpointFunction"
-        with saves.checkpointed() if recomputes else contextlib.nullcontext() as reads:
-            result = original(*args, **kwargs)
-        tracker.guarded(note, tensors_in([result]), reads)
-        return result
+    def made(node: Any) -> None:
+        if not is_compiling():
+            saves.expect_function(node)
 
-    def note(results: list[torch.Tensor], reads: Any) -> None:
-        saves.note_nodes(results)
-        for node in {internals.grad_fn_of(result) for result in results} - {None}:
-            if reads and (birth := birth_of(node)):
-                birth.saves.append(reads)
-
-    return replaced(owner, name, classmethod(apply))
+    with replaced(owner, "__init__", made):
+        try:
+            yield
+        finally:
+            tracker.guarded(saves.note_functions)
 
 
-def checkpoints(tracker: Tracker) -> Hook:
+@contextlib.contextmanager
+def checkpoints(tracker: Tracker) -> Iterator[None]:
     owner, name = internals.seam("checkpoint")
-    original, saves = getattr(owner, name), tracker.saves
+    original, reentrant, saves = getattr(owner, name), owner.CheckpointFunction, tracker.saves
     assert saves is not None
+
+    @contextlib.contextmanager
+    def region() -> Iterator[None]:
+        tracker.guarded(saves.note_functions)
+        with saves.checkpointed():
+            yield
+            tracker.guarded(saves.note_functions)
 
     def checkpoint_steps(*args: Any, **kwargs: Any) -> Iterator[None]:
         steps = original(*args, **kwargs)
         with contextlib.closing(steps):
             next(steps)
-            with saves.checkpointed() if torch.is_grad_enabled() else contextlib.nullcontext():
-                yield  # the checkpointed function runs here
+            try:
+                with region() if torch.is_grad_enabled() else contextlib.nullcontext():
+                    yield  # the checkpointed function runs here
+            except Exception as error:
+                steps.throw(error)
             yield from steps
 
-    return replaced(owner, name, checkpoint_steps)
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        with region():
+            return super(reentrant, cls).apply(*args, **kwargs)
+
+    with replaced(owner, name, checkpoint_steps), replaced(reentrant, "apply", classmethod(apply)):
+        yield
 
 
 HOOKS: dict[Callable[[Tracker], Hook], str] = {
