@@ -4,6 +4,7 @@ import argparse
 import ast
 import contextlib
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -54,7 +55,7 @@ class Kernel:
 @contextlib.contextmanager
 def kernel(*setup: str) -> Iterator[Kernel]:
     with tempfile.TemporaryDirectory() as folder:
-        manager, client = start_new_kernel(cwd=folder)
+        manager, client = start_new_kernel(cwd=folder, stderr=subprocess.DEVNULL)
         try:
             started = Kernel(client)
             for code in setup:
