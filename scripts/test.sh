@@ -3,8 +3,9 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 [ -d .venv ] || python3 -m venv .venv
-.venv/bin/python -m pip install --quiet "${TORCH:-torch==2.13.0}" -e ".[test]"
-# Hundreds of processes import the package; where none may cache bytecode, each would compile it.
-.venv/bin/python -m compileall -q ipy_inplace
-# By file, so that each browser test module starts its server once.
-exec .venv/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile "$@"
+# Compiling only the modules that are imported, and caching those, saves minutes.
+unset PYTHONDONTWRITEBYTECODE
+.venv/bin/python -m pip install --quiet --no-compile "${TORCH:-torch==2.13.0}" -e ".[test]"
+# By file, so that each browser test module starts its server once; and in the order of their names,
+# since xdist would start the files with few tests last, and those are the slow ones.
+exec .venv/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder "$@"
