@@ -1,8 +1,10 @@
 """Drive a real IPython shell, or a real kernel."""
 
+import gc
 import textwrap
 
 import nbformat
+import torch
 from IPython.core.interactiveshell import InteractiveShell
 from nbclient import NotebookClient
 from traitlets.config import Config
@@ -42,7 +44,14 @@ class Shell:
     def finding(self):
         return self.report.findings[0]
 
+    def forget_failure(self):
+        """Older torch leaves a failed checkpoint's hooks on for as long as its traceback lives."""
+        if saved_tensors_hooks():
+            self.ipython.run_cell("1 / 0")
+            gc.collect()
+
     def close(self):
+        self.forget_failure()
         ipy_inplace.unload_ipython_extension(self.ipython)
         self.ipython.restore_sys_module_state()
         InteractiveShell.clear_instance()
@@ -55,6 +64,10 @@ def place(site):
 
 def span(site):
     return site.split()[1]
+
+
+def saved_tensors_hooks():
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
 def kernel_client(cells, folder):

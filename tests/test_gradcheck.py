@@ -5,7 +5,7 @@ import traceback
 
 import pytest
 import torch
-from shells import place
+from shells import place, saved_tensors_hooks
 
 WEIGHT = "w = torch.randn(3, requires_grad=True)"
 
@@ -220,6 +220,7 @@ def test_custom_function_made_under_tracking_keeps_working(shell, header, total)
 
 def test_error_in_checkpointed_code_passes_through(shell):
     cell = "%%gradcheck\ncheckpoint(lambda x: x.exp()[9], w, use_reentrant=False)"
-    result = shell.run(WEIGHT, "from torch.utils.checkpoint import checkpoint", cell)
-    assert isinstance(result.error_in_exec, IndexError)
-    assert shell.run("w.exp().grad_fn._raw_saved_result.unpack_hook is None").result is True
+    shell.run(WEIGHT, "from torch.utils.checkpoint import checkpoint", cell)
+    assert sys.last_type is IndexError
+    shell.forget_failure()
+    assert saved_tensors_hooks() is None

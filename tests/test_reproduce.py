@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 import torch
-from shells import place
+from shells import place, saved_tensors_hooks
 
 MODEL = "net = nn.Linear(3, 3)\nx = torch.randn(4, 3)"
 
@@ -142,6 +142,30 @@ def test_nothing_is_held_afterwards(shell, mode):
     shell.run("del net, y", "1 / 0")  # IPython itself keeps the last traceback
     gc.collect()
     assert weight() is None
+
+
+def test_rerun_does_not_recompute_the_users_failed_checkpoint(shell):
+    shell.run(
+        "%inplace off",
+        """
+        from torch.utils.checkpoint import checkpoint
+        w = torch.ones(4, 3, requires_grad=True)
+        norm = nn.BatchNorm1d(3)
+        class Block(nn.Module):
+            def forward(self, x):
+                y = self.norm(x)
+                x += 1
+                return x.exp() * y
+        block = Block()
+        block.norm = norm
+        """,
+        "checkpoint(block, w, use_reentrant=False).sum().backward()",
+    )
+    left_on = saved_tensors_hooks()
+    shell.run("%inplace replay")
+    assert shell.variables["norm"].num_batches_tracked == 1
+    assert saved_tensors_hooks() == left_on
+    assert "x = x + 1" in shell.report.fixes[0].edits[0].source
 
 
 def test_del_frees_at_once_within_the_cell(shell):

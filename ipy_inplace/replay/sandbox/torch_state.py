@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import gc
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -130,7 +131,8 @@ def keep_thread_state(journal: Journal) -> None:
     journal.keep(torch._GLOBAL_DEVICE_CONTEXT, "device_context")
     journal.keep(torch.utils._device, "CURRENT_DEVICE")
     journal.on_undo(_restore_autocast_depth, _autocast_depth())
-    journal.on_undo(_pop_saved_tensors_hooks, C._autograd._top_saved_tensors_default_hooks(True))
+    _set_aside_failed_checkpoints(journal)
+    journal.on_undo(_pop_saved_tensors_hooks, _saved_tensors_hooks())
 
 
 def modes() -> list[Any]:
@@ -155,8 +157,29 @@ def _restore_autocast_depth(depth: int) -> None:
     torch.clear_autocast_cache()  # it would hold casts of the copied weights
 
 
+def _saved_tensors_hooks() -> Any:
+    return C._autograd._top_saved_tensors_default_hooks(True)
+
+
 def _pop_saved_tensors_hooks(top: object) -> None:
-    while C._autograd._top_saved_tensors_default_hooks(True) not in (top, None):
+    while _saved_tensors_hooks() not in (top, None):
+        C._autograd._pop_saved_tensors_default_hooks()
+
+
+def _is_in_checkpoint() -> bool:
+    pack, _ = _saved_tensors_hooks() or (None, None)
+    return getattr(pack, "__module__", None) == "torch.utils.checkpoint"
+
+
+def _set_aside_failed_checkpoints(journal: Journal) -> None:
+    """Older torch leaves a failed checkpoint's hooks on for as long as the traceback lives.
+
+    Under them, a backward on the copy would recompute with the user's own module.
+    """
+    if _is_in_checkpoint():
+        gc.collect()  # a dead traceback takes its hooks off now, not during the re-run
+    while _is_in_checkpoint():
+        journal.on_undo(C._autograd._push_saved_tensors_default_hooks, *_saved_tensors_hooks())
         C._autograd._pop_saved_tensors_default_hooks()
 
 
