@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 [ -d .venv ] || python3 -m venv .venv
-# Compiling only the modules that are imported, and caching those, saves minutes.
+# Most installed modules are never imported; the rest are compiled on first use, and cached.
 unset PYTHONDONTWRITEBYTECODE
 .venv/bin/python -m pip install --quiet --no-compile "${TORCH:-torch==2.13.0}" -e ".[test]"
 # By file, so that each browser test module starts its server once; and in the order of their names,

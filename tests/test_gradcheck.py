@@ -220,7 +220,7 @@ def test_custom_function_made_under_tracking_keeps_working(shell, header, total)
 
 def test_error_in_checkpointed_code_passes_through(shell):
     cell = "%%gradcheck\ncheckpoint(lambda x: x.exp()[9], w, use_reentrant=False)"
-    shell.run(WEIGHT, "from torch.utils.checkpoint import checkpoint", cell)
-    assert sys.last_type is IndexError
+    shell.run(WEIGHT, "from torch.utils.checkpoint import checkpoint")
+    assert isinstance(shell.run(cell).error_in_exec, IndexError)
     shell.forget_failure()
     assert saved_tensors_hooks() is None

@@ -144,7 +144,7 @@ def test_nothing_is_held_afterwards(shell, mode):
     assert weight() is None
 
 
-def test_rerun_does_not_recompute_the_users_failed_checkpoint(shell):
+def test_failure_inside_a_checkpoint_gets_a_fix_and_changes_nothing(shell):
     shell.run(
         "%inplace off",
         """
