@@ -134,10 +134,10 @@ def _delays(k: Kernel) -> tuple[float, float]:
 def latency() -> None:
     """The forum cases, each in a fresh kernel."""
     sys.path.insert(0, str(HERE / "acceptance"))
-    from casebook import Notebook
+    from casebook import CASES, Notebook
 
     delays = []
-    cases = (HERE / "acceptance" / "cases").glob("forum-*.fixed.py")
+    cases = (CASES / "core").glob("forum-*.fixed.py")
     for path in sorted(case.with_name(case.name.replace(".fixed", "")) for case in cases):
         case = Notebook.read(path)
         files = [f"%%writefile {name}\n{code}" for name, code in case.files.items()]

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ipy_inplace.latest import last_report
-from ipy_inplace.live import watch
+from ipy_inplace.entry.latest import last_report
+from ipy_inplace.entry.watch import watch
 from ipy_inplace.report import Report
 
 if TYPE_CHECKING:
@@ -25,12 +25,12 @@ __all__ = [
 
 
 def load_ipython_extension(shell: InteractiveShell) -> None:
-    from ipy_inplace.shell.extension import load
+    from ipy_inplace.entry.ipython.extension import load
 
     load(shell)
 
 
 def unload_ipython_extension(shell: InteractiveShell) -> None:
-    from ipy_inplace.shell.extension import unload
+    from ipy_inplace.entry.ipython.extension import unload
 
     unload(shell)

@@ -12,16 +12,17 @@ from ipy_inplace.diagnosis.causes import cause_of
 from ipy_inplace.diagnosis.diagnose import diagnose
 from ipy_inplace.diagnosis.errors import Recognised
 from ipy_inplace.diagnosis.failure import Failure
-from ipy_inplace.draft import Draft
+from ipy_inplace.diagnosis.reproduce import Reproducer
 from ipy_inplace.fixes.search import Search, first_guess
-from ipy_inplace.fixes.verifier import Verifier
-from ipy_inplace.replay.bench import Bench
-from ipy_inplace.replay.notes import CellRun
-from ipy_inplace.replay.sandbox import Declined, OutOfTime, release_memory
-from ipy_inplace.report import Evidence, Report
-from ipy_inplace.reproduce import Reproducer
-from ipy_inplace.source.catalog import Catalog
-from ipy_inplace.tracking.tracker import Tracker
+from ipy_inplace.fixes.verify import Verifier
+from ipy_inplace.observe.tracker import Tracker
+from ipy_inplace.records import Evidence
+from ipy_inplace.report import Report
+from ipy_inplace.report_builder import ReportBuilder
+from ipy_inplace.run.bench import Bench
+from ipy_inplace.run.cell_snapshot import CellRun
+from ipy_inplace.sandbox import Declined, OutOfTime, release_memory
+from ipy_inplace.source.index import SourceIndex
 
 
 @dataclass(frozen=True)
@@ -43,16 +44,16 @@ def investigate(
     session: Session, error: Recognised | None, tracker: Tracker | None, *, checked: bool = False
 ) -> Iterator[Report]:
     """Ever fuller reports; the last one is final. `checked` says that values were watched."""
-    catalog = Catalog([run.unit for run in session.history])
+    sources = SourceIndex([run.unit for run in session.history])
     try:
-        yield from _reports(session, catalog, error and Failure(error), tracker, checked)
+        yield from _reports(session, sources, error and Failure(error), tracker, checked)
     finally:
-        catalog.close()
+        sources.close()
 
 
 def _reports(
     session: Session,
-    catalog: Catalog,
+    sources: SourceIndex,
     failure: Failure | None,
     tracker: Tracker | None,
     checked: bool,
@@ -60,48 +61,48 @@ def _reports(
     cell = session.history[-1].unit.cell if session.history else None
     evidence: Evidence = "observed" if tracker else "graph"
     seen = diagnose(
-        failure, catalog, session.namespace, cell, tracker, evidence, with_hazards=checked
+        failure, sources, session.namespace, cell, tracker, evidence, with_hazards=checked
     )
-    draft = Draft(seen, catalog, tracker)
+    builder = ReportBuilder(seen, sources, tracker)
     if failure and failure.variant == "strict":
         failure.end_at_own_code()
     elif seen.faults and session.budget and (session.fixes or not seen.is_complete):
-        yield from _rerun(session, draft, failure)
-    fault = next(iter([*draft.diagnosis.faults, *seen.hazards]), None)
-    if fault and session.fixes and not draft.fixes and not draft.has_tried_fixes:
-        draft.fixes = first_guess(fault, catalog, cell)
-    advice = cause_of(fault, catalog).advice if fault and not draft.fixes else None
-    yield replace(draft.report(), advice=advice)
+        yield from _rerun(session, builder, failure)
+    fault = next(iter([*builder.diagnosis.faults, *seen.hazards]), None)
+    if fault and session.fixes and not builder.fixes and not builder.has_tried_fixes:
+        builder.fixes = first_guess(fault, sources, cell)
+    advice = cause_of(fault, sources).advice if fault and not builder.fixes else None
+    yield replace(builder.report(), advice=advice)
 
 
-def _rerun(session: Session, draft: Draft, failure: Failure | None) -> Iterator[Report]:
+def _rerun(session: Session, builder: ReportBuilder, failure: Failure | None) -> Iterator[Report]:
     activity = "Re-running on a copy"
 
     def on_progress(elapsed: float) -> None:
         session.on_progress(f"{activity} ({elapsed:.0f} s of at most {session.budget:g} s)…")
 
-    if draft.diagnosis.is_complete and session.can_revise:
-        yield draft.report("Looking for a fix…")
-    bench = Bench(session.namespace, session.history, draft.catalog, session.budget, on_progress)
+    if builder.diagnosis.is_complete and session.can_revise:
+        yield builder.report("Looking for a fix…")
+    bench = Bench(session.namespace, session.history, builder.sources, session.budget, on_progress)
     try:
-        reproducer = Reproducer(bench, failure, draft.diagnosis)
+        reproducer = Reproducer(bench, failure, builder.diagnosis)
         found = reproducer.search()
-        draft.add_rerun(found, reproducer.look_alikes, reproducer.obstacle)
+        builder.add_rerun(found, reproducer.look_alikes, reproducer.obstacle)
         if found and session.fixes:
             activity, verifier = "Checking fixes on a copy", Verifier(bench, found)
             if failure is None:
                 with contextlib.suppress(OutOfTime, Declined):
-                    draft.add_gradient_errors(verifier.gradient_errors())
-            yield draft.report("Looking for a fix…")
-            _find_fixes(draft, reproducer, verifier)
+                    builder.add_gradient_errors(verifier.gradient_errors())
+            yield builder.report("Looking for a fix…")
+            _find_fixes(builder, reproducer, verifier)
     except KeyboardInterrupt:
-        draft.obstacle = "The re-run was interrupted."
-        draft.notes.append("Interrupted. Your variables and files are as the cell left them.")
+        builder.obstacle = "The re-run was interrupted."
+        builder.notes.append("Interrupted. Your variables and files are as the cell left them.")
     finally:
         release_memory()
 
 
-def _find_fixes(draft: Draft, reproducer: Reproducer, verifier: Verifier) -> None:
+def _find_fixes(builder: ReportBuilder, reproducer: Reproducer, verifier: Verifier) -> None:
     @functools.cache
     def from_the_start() -> Verifier | None:
         found = reproducer.from_the_start()
@@ -113,4 +114,4 @@ def _find_fixes(draft: Draft, reproducer: Reproducer, verifier: Verifier) -> Non
     try:
         search.run()
     finally:
-        draft.add_fixes(search.fixes, search.uncovered, search.ran_out_of_time)
+        builder.add_fixes(search.fixes, search.uncovered, search.ran_out_of_time)

@@ -13,7 +13,7 @@ def is_debugging() -> bool:
 
 
 @contextlib.contextmanager
-def contained(activity: str) -> Iterator[None]:
+def own_errors_as_one_line(activity: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:

@@ -29,3 +29,12 @@ def shell(bare):
     """The same with the extension loaded, and torch imported in In[1]."""
     bare.run("%load_ext ipy_inplace\n" + bare.IMPORTS)
     return bare
+
+
+@pytest.fixture
+def kernel(tmp_path):
+    """A real ipykernel in an empty folder, with the extension loaded and torch imported."""
+    from kernels import started_kernel
+
+    with started_kernel(tmp_path) as started:
+        yield started

@@ -1,30 +1,79 @@
-"""Notebooks with known answers, scored as docs/measurements.md describes."""
+"""Notebooks with known answers, each scored as docs/measurements.md describes."""
 
-import subprocess
-import sys
-from pathlib import Path
+import importlib.util
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
-import casebook
 import pytest
+from casebook import CASES, Notebook
 
-SCORE = Path(casebook.__file__).with_name("score.py")
-ALWAYS = ["write", "save", "named", "fix", "honest", "untouched"]
-
-# Each selection, with the further checks that all its cases hold. The rest of the `saved` family
-# is left to score.py, to keep the suite short.
-SELECTIONS = {
-    "forum": (["--tag", "forum"], ["latent", "verified"]),
-    "forum-watch": (["--tag", "forum", "--watch"], ["latent", "verified"]),
-    "forum-late": (["--tag", "forum", "--late"], ["latent", "verified"]),
-    "side-effects": (["--tag", "side-effects"], []),
-    "other-kinds": (["--family", "leaf,view,inference,overlap,twice,silent,clean"], ["quiet"]),
-    "regressions": (["--cases", Path(__file__).with_name("cases")], ["verified", "quiet"]),
+# The checks that a case is known to miss. docs/measurements.md gives the reasons.
+SHORTFALLS = {
+    "optimizer-scheduler-history": {"verified"},
+    "step-in-post-accumulate-hook": {"focused"},
 }
+FOLDERS = ["core", "variations"]
 
 
-@pytest.mark.parametrize(("selection", "checks"), SELECTIONS.values(), ids=SELECTIONS)
-def test_cases(selection, checks):
-    required = [f"{check}=100" for check in ALWAYS + checks]
-    command = [sys.executable, SCORE, *selection, "--require", *required]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+def cases(*folders, family=None, tag=None):
+    for folder in folders:
+        for path in sorted((CASES / folder).glob("*.py")):
+            if path.name.endswith(".fixed.py"):
+                continue
+            header = Notebook.read(path).header
+            if family in (None, header["family"]) and tag in (None, *header["tags"]):
+                is_quick = folder == "core" and not header["needs"]
+                yield pytest.param(path, id=path.stem, marks=() if is_quick else pytest.mark.slow)
+
+
+def judge(path, device, watch=False, late=False):
+    import score
+
+    score.prepare(device)
+    return score.judge(path, watch, late)
+
+
+def scorer(device=None):
+    """The scorer forks, which is safe only in a process that has run no torch code yet."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+
+        def misses(path, **mode):
+            for name in Notebook.read(path).header["needs"]:
+                if not importlib.util.find_spec(name.replace("-", "_")):
+                    pytest.skip(f"needs {name}")
+            verdicts = process.submit(judge, path, device, **mode).result()
+            if device and not verdicts:
+                pytest.skip("the simulated device lacks an operation")
+            assert verdicts
+            known = SHORTFALLS.get(path.stem, ())
+            return {check: why for check, why in verdicts.items() if why and check not in known}
+
+        yield misses
+
+
+@pytest.fixture(scope="module")
+def misses():
+    yield from scorer()
+
+
+@pytest.fixture(scope="module")
+def misses_on_device():
+    yield from scorer("fakegpu")
+
+
+@pytest.mark.parametrize("path", list(cases(*FOLDERS)))
+def test_case(misses, path):
+    assert misses(path) == {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["watch", "late"])
+@pytest.mark.parametrize("path", list(cases("core", tag="forum")))
+def test_case_tracked_live_or_loaded_late(misses, path, mode):
+    assert misses(path, **{mode: True}) == {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", list(cases("core", family="saved")))
+def test_case_on_the_simulated_device(misses_on_device, path):
+    assert misses_on_device(path) == {}

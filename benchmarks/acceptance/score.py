@@ -23,7 +23,7 @@ sys.dont_write_bytecode = True
 
 import numpy as np
 import torch
-from casebook import Crashed, Notebook, Place, isolated
+from casebook import CASES, Crashed, Notebook, Place, isolated
 from fingerprint import fingerprint
 
 CHECKS = [
@@ -39,7 +39,7 @@ CHECKS = [
     "untouched",
 ]
 CRUTCHES = (".data", ".contiguous()", "retain_graph=True")
-NO_ERROR = ("silent", "clean")
+NO_ERROR = ("silent", "clean", "nonfinite", "derivative")
 
 Verdicts = dict[str, str | None]
 """For each check that applies: None where it holds, else what is wrong."""
@@ -87,6 +87,10 @@ def place(site: dict[str, Any] | None) -> Place | None:
     return (site and (site.get("cell") or Path(site["file"]).name, site["line"])) or None
 
 
+def culprit(finding: dict[str, Any]) -> Place | None:
+    return place(finding.get("culprit") or finding.get("written"))
+
+
 def expect(got: Place | None, wanted: list[Place]) -> str | None:
     return None if got in wanted else f"named {got}, expected {wanted[0]}"
 
@@ -94,16 +98,19 @@ def expect(got: Place | None, wanted: list[Place]) -> str | None:
 def judge_findings(shown: Notebook, findings: list[dict[str, Any]]) -> Verdicts:
     marks, family = shown.marks, shown.header["family"]
     first = findings[0] if findings else {}
-    write, save, need = (place(first.get(key)) for key in ("written", "saved", "needed"))
+    write, save, need = culprit(first), place(first.get("saved")), place(first.get("needed"))
     claims = [(write, "write"), (save, "save"), (need, "raise")][: 3 if family == "saved" else 1]
     wrong = [fault for got, mark in claims if got and (fault := expect(got, marks[mark]))]
     verdicts: Verdicts = {"honest": wrong[0] if wrong else None}
     if write is None and "may-decline" in shown.header["tags"]:
         return verdicts
-    verdicts |= {"write": expect(write, marks["write"]), "save": expect(save, marks["save"])}
-    named = first.get("kind") == family and (first.get("tensor") or {}).get("name")
-    verdicts["named"] = None if named else "no tensor name, or another kind"
-    writes = {place(finding.get("written")) for finding in findings} - {None}
+    verdicts["write"] = expect(write, marks["write"])
+    if "save" in marks:
+        verdicts["save"] = expect(save, marks["save"])
+    name = (first.get("tensor") or {}).get("name")
+    named = first.get("kind") == family and name and name in shown.header.get("names", [name])
+    verdicts["named"] = None if named else f"the tensor is called {name}, or the kind is another"
+    writes = set(map(culprit, findings)) - {None}
     unmarked = writes - {*marks["write"], *marks.get("latent", [])}
     if writes:
         verdicts["focused"] = f"also blames {sorted(unmarked, key=str)}" if unmarked else None
@@ -165,11 +172,22 @@ def wording(printed: str) -> Counter[str]:
     return Counter(line for line in lines if line.strip())
 
 
+def runs_on_device(case: Notebook) -> bool:
+    """Whether it ends there as it should. The simulated device lacks some operations."""
+    try:
+        error = isolated(partial(observe, case))[0]["error"]
+    except Crashed:
+        return False
+    return "needed for gradient computation" in (error or "") and case.header["family"] == "saved"
+
+
 def judge(path: Path, watch: bool, late: bool) -> Verdicts:
     case = shown = Notebook.read(path)
     family = case.header["family"]
+    if Notebook.device and not runs_on_device(case):
+        return {}
     setup = ["%load_ext ipy_inplace"]
-    if family in NO_ERROR:
+    if family in NO_ERROR or "no-error" in case.header["tags"]:
         shown, late = case.under_gradcheck(), False
     elif watch or late:
         setup.append("%inplace watch" if watch else "%inplace replay")
@@ -185,7 +203,7 @@ def judge(path: Path, watch: bool, late: bool) -> Verdicts:
             return verdicts
         return verdicts | {"quiet": f"{len(findings)} false alarm(s)" if findings else None}
     verdicts |= judge_findings(shown, findings)
-    if "write" in verdicts:
+    if "write" in verdicts and "no-fix" not in case.header["tags"]:
         verdicts |= judge_fixes(path, case, seen["report"].get("fixes", []))
     return verdicts
 
@@ -210,7 +228,7 @@ def judge_anomaly_mode(path: Path) -> Verdicts:
             named = (int(cell[1]), int(line))
         elif Path(name).name in case.files and "site-packages" not in name:
             named = (Path(name).name, int(line))
-    return {check: expect(named, case.marks[check]) for check in ("write", "save")}
+    return {c: expect(named, case.marks[c]) for c in ("write", "save") if c in case.marks}
 
 
 def select(options: argparse.Namespace) -> list[Path]:
@@ -233,9 +251,20 @@ def select(options: argparse.Namespace) -> list[Path]:
     return chosen
 
 
+def prepare(device: str | None = None) -> None:
+    """Import once what every forked child would."""
+    Notebook.device = device
+    if device == "fakegpu":
+        sys.path.append(str(CASES.parent / "simulated_gpu"))
+        importlib.import_module("fakegpu")
+    for slow_import in ("torch._dynamo", "pandas", "ipywidgets"):
+        with contextlib.suppress(ImportError):
+            importlib.import_module(slow_import)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", type=Path, default=Path(__file__).resolve().parent / "cases")
+    parser.add_argument("--cases", type=Path, default=CASES / "core")
     parser.add_argument("-k", default="", help="only cases whose name matches this pattern")
     parser.add_argument("--family", help="only these families, comma-separated")
     parser.add_argument("--tag", help="only cases with this tag")
@@ -243,13 +272,11 @@ def main() -> int:
     mode.add_argument("--watch", action="store_true", help="run under `%%inplace watch`")
     mode.add_argument("--late", action="store_true", help="load the extension after the failure")
     mode.add_argument("--anomaly", action="store_true", help="score torch's anomaly mode instead")
+    parser.add_argument("--device", help="the default device for the `saved` cases, like fakegpu")
     parser.add_argument("--require", nargs="*", default=[], metavar="CHECK=PERCENT")
     options = parser.parse_args()
     options.cases = options.cases.resolve()
-
-    for slow_import in ("torch._dynamo", "pandas", "ipywidgets"):
-        with contextlib.suppress(ImportError):
-            importlib.import_module(slow_import)
+    prepare(options.device)
     paths = select(options)
     judge_product = partial(judge, watch=options.watch, late=options.late)
     judge_one = judge_anomaly_mode if options.anomaly else judge_product

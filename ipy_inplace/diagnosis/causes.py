@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ipy_inplace.diagnosis import names
-from ipy_inplace.diagnosis.scene import Fault
-from ipy_inplace.report import Finding, Frame, quoted
-from ipy_inplace.source.catalog import Catalog
+from ipy_inplace.diagnosis.context import Fault
+from ipy_inplace.records import Finding, Frame, quoted
+from ipy_inplace.source.index import SourceIndex
 
 _LONGEST_SNIPPET = 48
 REFILLS = {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_", "bernoulli_"}
@@ -103,10 +103,10 @@ _OTHERS = {
 }
 
 
-def cause_of(fault: Fault, catalog: Catalog) -> Cause:
+def cause_of(fault: Fault, sources: SourceIndex) -> Cause:
     kind = fault.finding.kind
     if kind == "saved":
-        return _SAVED[_way_of_writing(fault, catalog)]
+        return _SAVED[_way_of_writing(fault, sources)]
     if kind == "leaf":
         return _LEAF
     if kind == "view":
@@ -139,7 +139,7 @@ def cause_of(fault: Fault, catalog: Catalog) -> Cause:
     return Cause(page, _OTHERS[kind, fault.variant], advice)
 
 
-def _way_of_writing(fault: Fault, catalog: Catalog) -> str:
+def _way_of_writing(fault: Fault, sources: SourceIndex) -> str:
     finding = fault.finding
     if finding.written is None:
         return "unknown"
@@ -149,7 +149,7 @@ def _way_of_writing(fault: Fault, catalog: Catalog) -> str:
         return "step"
     if fault.in_place_module:
         return "module"
-    node = catalog.node(finding.written)
+    node = sources.node(finding.written)
     if finding.written.library_frames and not (node and names.written_expression(node)):
         return "library"
     if finding.write_operation == "__setitem__" and not isinstance(node, ast.AugAssign):
@@ -157,17 +157,17 @@ def _way_of_writing(fault: Fault, catalog: Catalog) -> str:
     return "refill" if finding.write_operation in REFILLS else "arithmetic"
 
 
-def explained(fault: Fault, catalog: Catalog) -> Finding:
-    finding, cause = fault.finding, cause_of(fault, catalog)
+def explained(fault: Fault, sources: SourceIndex) -> Finding:
+    finding, cause = fault.finding, cause_of(fault, sources)
     name = _subject(finding)
     inner = finding.written.stack[-1] if finding.written else None
     library_line = inner and f"{_snippet(inner)} at {quoted(inner.label)}"
     why = cause.why.format(
-        name=name, operation=_operation(fault, catalog), library_line=library_line
+        name=name, operation=_operation(fault, sources), library_line=library_line
     )
     sentences: list[str | None] = [why]
     if finding.kind in ("saved", "silent"):
-        sentences += [_sharing(finding, catalog), _extent(finding)]
+        sentences += [_sharing(finding, sources), _extent(finding)]
     if fault.through:
         sentences.append(f"A backward through {quoted(fault.through)} will fail.")
     return replace(
@@ -217,18 +217,18 @@ def _subject(finding: Finding) -> str:
     return f"the {name}" if name.startswith(("output of ", "input of ")) else quoted(name)
 
 
-def _operation(fault: Fault, catalog: Catalog) -> str:
+def _operation(fault: Fault, sources: SourceIndex) -> str:
     written = fault.finding.written
-    node = written and catalog.node(written)
+    node = written and sources.node(written)
     if isinstance(node, ast.AugAssign):
         bare = ast.AugAssign(ast.Name("x"), node.op, ast.Name("y"))
         return quoted(ast.unparse(bare).split()[1])
     return quoted(fault.in_place_module or fault.finding.write_operation or "?")
 
 
-def _sharing(finding: Finding, catalog: Catalog) -> str | None:
+def _sharing(finding: Finding, sources: SourceIndex) -> str | None:
     for link in finding.links:
-        base = names.variable_text(catalog.node(link.site))
+        base = names.variable_text(sources.node(link.site))
         if link.name and base and base != link.name:
             tie = "another name for" if link.operation == "alias" else "a view of"
             tie = "are views of" if ", " in link.name else f"is {tie}"

@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ipy_inplace.diagnosis import causes, refused, silent, stale, trace
+from ipy_inplace.diagnosis.context import DiagnosisContext, Fault
 from ipy_inplace.diagnosis.failure import Failure
-from ipy_inplace.diagnosis.scene import Fault, Scene
-from ipy_inplace.report import Event, Evidence, Finding
-from ipy_inplace.source.catalog import Catalog
-from ipy_inplace.tracking import internals
-from ipy_inplace.tracking.tracker import OverwriteError, Tracker
+from ipy_inplace.observe.tracker import OverwriteError, Tracker
+from ipy_inplace.records import Event, Evidence, Finding
+from ipy_inplace.source.index import SourceIndex
+from ipy_inplace.torch_api import internals
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Diagnosis:
 
 def diagnose(
     failure: Failure | None,
-    catalog: Catalog,
+    sources: SourceIndex,
     namespace: Mapping[str, object],
     cell: int | None,
     tracker: Tracker | None = None,
@@ -42,25 +42,25 @@ def diagnose(
 ) -> Diagnosis:
     with internals.unobserved():
         scopes = [namespace, *(failure.own_locals if failure else ())]
-        scene = Scene(catalog, scopes, tracker, evidence, cell)
-        faults = (_faults_of(scene, failure) if failure else []) + silent.silent_faults(scene)
-        hazards = stale.hazards(scene) if with_hazards else []
+        context = DiagnosisContext(sources, scopes, tracker, evidence, cell)
+        faults = (_faults_of(context, failure) if failure else []) + silent.silent_faults(context)
+        hazards = stale.hazards(context) if with_hazards else []
         known = {_cause_key(fault) for fault in faults}
         diagnosis = Diagnosis(faults, [h for h in hazards if _cause_key(h) not in known])
         if tracker and with_trace:
             everything = [*faults, *diagnosis.hazards]
-            diagnosis.events, diagnosis.dropped_events = trace.events(scene, everything, failure)
+            diagnosis.events, diagnosis.dropped_events = trace.events(context, everything, failure)
         return diagnosis
 
 
-def _faults_of(scene: Scene, failure: Failure) -> list[Fault]:
+def _faults_of(context: DiagnosisContext, failure: Failure) -> list[Fault]:
     if isinstance(failure.error, OverwriteError):
-        return [silent.fault_of_strict_stop(scene, failure.error.save)]
+        return [silent.fault_of_strict_stop(context, failure.error.save)]
     if failure.kind == "saved":
-        return stale.faults_of_failure(scene, failure)
+        return stale.faults_of_failure(context, failure)
     if failure.kind == "twice":
-        return [refused.fault_of_second_backward(scene, failure)]
-    return [refused.fault_of_refusal(scene, failure)]
+        return [refused.fault_of_second_backward(context, failure)]
+    return [refused.fault_of_refusal(context, failure)]
 
 
 def _cause_key(fault: Fault) -> object:
@@ -69,7 +69,7 @@ def _cause_key(fault: Fault) -> object:
     return (finding.kind, written.place) if written else (finding.tensor, finding.saved)
 
 
-def folded(faults: Sequence[Fault], catalog: Catalog) -> list[Finding]:
+def folded(faults: Sequence[Fault], sources: SourceIndex) -> list[Finding]:
     """One finding per writing line, in words."""
     groups: dict[object, list[Fault]] = {}
     for fault in faults:
@@ -87,5 +87,5 @@ def folded(faults: Sequence[Fault], catalog: Catalog) -> list[Finding]:
             wrong_gradients=tuple(wrong.values()),
             elements_changed=any(f.elements_changed for f in found) or found[0].elements_changed,
         )
-        findings.append(causes.explained(replace(first, finding=merged), catalog))
+        findings.append(causes.explained(replace(first, finding=merged), sources))
     return findings

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ipy_inplace.report import Kind
+from ipy_inplace.records import Kind
 
 _PHRASES: tuple[tuple[str, Kind, str], ...] = (
     ("modified by an inplace operation", "saved", ""),

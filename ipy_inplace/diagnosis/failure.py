@@ -9,12 +9,12 @@ from types import FrameType
 import torch
 
 from ipy_inplace.diagnosis.errors import Recognised
-from ipy_inplace.source.catalog import instructions_of
+from ipy_inplace.source.index import instructions_of
 from ipy_inplace.source.ownership import is_library
-from ipy_inplace.tracking import graph, internals
-from ipy_inplace.tracking.graph import Complaint, Stale
-from ipy_inplace.tracking.internals import BackwardCall, Node
-from ipy_inplace.tracking.operations import tensors_in
+from ipy_inplace.torch_api import graph, internals
+from ipy_inplace.torch_api.graph import ErrorFields, Stale
+from ipy_inplace.torch_api.internals import BackwardCall, Node
+from ipy_inplace.torch_api.operations import tensors_in
 
 
 class Failure:
@@ -23,7 +23,7 @@ class Failure:
     def __init__(self, recognised: Recognised) -> None:
         self.error, self.outer, self.kind, self.variant = recognised
         self.message = str(self.error)
-        self.complaint = Complaint.parse(self.message)
+        self.fields = ErrorFields.parse(self.message)
         self.frames: list[FrameType] = [f for f, _ in traceback.walk_tb(self.error.__traceback__)]
         self.raised_at = instructions_of(self.outer.__traceback__)
         self.path = instructions_of(self.error.__traceback__)
@@ -73,8 +73,8 @@ class Failure:
     @cached_property
     def raising_save(self) -> Stale:
         """Backward runs later nodes first, so the first that fits the message is the one."""
-        fitting = (stale for stale in self.stale if stale.complaint == self.complaint)
-        return next(fitting, Stale(None, None, self.complaint))
+        fitting = (stale for stale in self.stale if stale.fields == self.fields)
+        return next(fitting, Stale(None, None, self.fields))
 
     @property
     def operands(self) -> list[torch.Tensor]:

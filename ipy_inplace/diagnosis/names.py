@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from ipy_inplace.tracking import internals
-from ipy_inplace.tracking.operations import VIEWS
+from ipy_inplace.torch_api import internals
+from ipy_inplace.torch_api.operations import VIEWS
 
 _MOST_OBJECTS = 30_000
 _MOST_ITEMS = 200

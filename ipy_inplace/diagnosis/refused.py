@@ -6,57 +6,57 @@ from dataclasses import replace
 
 import torch
 
+from ipy_inplace.diagnosis.context import DiagnosisContext, Fault
 from ipy_inplace.diagnosis.failure import Failure
-from ipy_inplace.diagnosis.scene import Fault, Scene
-from ipy_inplace.tracking import graph, internals
-from ipy_inplace.tracking.log import Birth, Entry, History, birth_of
-from ipy_inplace.tracking.operations import BROADCASTS
+from ipy_inplace.observe.log import LogEntry, NodeOrigin, StorageHistory, origin_of
+from ipy_inplace.torch_api import graph, internals
+from ipy_inplace.torch_api.operations import BROADCASTS
 
 _SPREADING = {"expand", "expand_as", "broadcast_to", "as_strided", "unfold", *BROADCASTS}
 
 
-def fault_of_refusal(scene: Scene, failure: Failure) -> Fault:
+def fault_of_refusal(context: DiagnosisContext, failure: Failure) -> Fault:
     """For leaf, view, inference and overlap: the refused line, and where its tensor came from."""
     operands = failure.operands
-    tensor = next((t for t in operands if _is_refused(scene, failure, t)), None)
-    history = None if tensor is None else scene.log.known(tensor)
-    written = scene.catalog.site(failure.path, scene.cell)
+    tensor = next((t for t in operands if _is_refused(context, failure, t)), None)
+    history = None if tensor is None else context.log.known(tensor)
+    written = context.sources.site(failure.path, context.cell)
     wrote_base = "its base or another view of its base" in failure.message
     if wrote_base:  # torch raises only later, when the view is used
-        written = scene.site(history.writes[-1]) if history and history.writes else None
+        written = context.site(history.writes[-1]) if history and history.writes else None
     origin = None if tensor is None else _origin(failure, tensor, history)
-    finding = replace(scene.blank_finding(failure), written=written, saved=scene.site(origin))
+    finding = replace(context.blank_finding(failure), written=written, saved=context.site(origin))
     others = [t for t in operands if t is not tensor]
     has_graph = any(internals.grad_fn_of(other) is not None for other in others)
     fault = Fault(finding, failure.variant, carries_gradient=has_graph, wrote_base=wrote_base)
-    return scene.described(fault, tensor, history)
+    return context.described(fault, tensor, history)
 
 
-def _is_refused(scene: Scene, failure: Failure, tensor: torch.Tensor) -> bool:
+def _is_refused(context: DiagnosisContext, failure: Failure, tensor: torch.Tensor) -> bool:
     base = internals.base_of(tensor)
     if failure.kind == "leaf":
         return base.requires_grad and base.is_leaf
     if failure.kind == "inference":
         return tensor.is_inference()
     if failure.kind == "view":
-        history = scene.log.known(tensor)
+        history = context.log.known(tensor)
         is_known = failure.variant in ("hook", "function") or bool(history and history.restriction)
         return is_known and (base is not tensor or failure.variant in ("no_grad", "many"))
     if failure.variant == "expanded":
-        history = scene.log.known(tensor)
+        history = context.log.known(tensor)
         return bool(history and _spread(history)) or 0 in tensor.stride()
     return True
 
 
 def _origin(
-    failure: Failure, tensor: torch.Tensor, history: History | None
-) -> Entry | Birth | None:
+    failure: Failure, tensor: torch.Tensor, history: StorageHistory | None
+) -> LogEntry | NodeOrigin | None:
     if failure.variant in ("hook", "function"):
         node = internals.grad_fn_of(tensor)
-        birth = None if node is None else birth_of(node)
+        made = None if node is None else origin_of(node)
         inside = history.restriction if history else None
-        is_in_forward = birth and inside and inside.step > birth.step
-        return inside if is_in_forward and failure.variant == "function" else birth or inside
+        is_in_forward = made and inside and inside.step > made.step
+        return inside if is_in_forward and failure.variant == "function" else made or inside
     if history is None:
         return None
     if failure.kind == "view":
@@ -68,38 +68,38 @@ def _origin(
     return history.origin
 
 
-def _spread(history: History) -> Entry | None:
+def _spread(history: StorageHistory) -> LogEntry | None:
     views = [entry for entry in history.views.values() if entry.operation in _SPREADING]
     return min(views, key=lambda entry: entry.step, default=None)
 
 
-def fault_of_second_backward(scene: Scene, failure: Failure) -> Fault:
-    finding = scene.blank_finding(failure)
-    node = scene.raising_node(failure)
+def fault_of_second_backward(context: DiagnosisContext, failure: Failure) -> Fault:
+    finding = context.blank_finding(failure)
+    node = context.raising_node(failure)
     if node is None:
         node = max(
             filter(graph.is_freed, failure.nodes), key=internals.sequence_number, default=None
         )
-    birth = None if node is None else birth_of(node)
+    made = None if node is None else origin_of(node)
     fault = Fault(finding)
     earlier = None
-    if birth is not None:
-        calls = scene.backwards_since(birth.step)
+    if made is not None:
+        calls = context.backwards_since(made.step)
         freeing = [entry for entry in calls[:-1] if entry.operation == "backward"]
         is_one_line = len({entry.stack for entry in freeing}) == 1
-        earlier = getattr(birth, "freed_by", freeing[0] if is_one_line else None)
+        earlier = getattr(made, "freed_by", freeing[0] if is_one_line else None)
         fault.outlived_backward = bool(earlier and earlier.stack is calls[-1].stack)
         fault.write_steps.update([earlier.step] if earlier else [])
-        scene.note_old_graph(fault, failure, node)
-    saved = scene.site(birth)
+        context.note_old_graph(fault, failure, node)
+    saved = context.site(made)
     # The innermost line may only return it; some caller gives the result its name.
-    given = [scene.assigned_name(frame) for frame in (saved.own_frames[::-1] if saved else ())]
-    held = [name for name, t in scene.live.tensors if node and internals.grad_fn_of(t) is node]
+    given = [context.assigned_name(frame) for frame in (saved.own_frames[::-1] if saved else ())]
+    held = [name for name, t in context.live.tensors if node and internals.grad_fn_of(t) is node]
     name = next(filter(None, [*held, *given]), saved.split()[1] if saved else None)
     fault.finding = replace(
         finding,
         saved=saved,
-        written=scene.site(earlier),
+        written=context.site(earlier),
         node=None if node is None else node.name(),
         write_operation="backward",
         tensor=replace(finding.tensor, name=name),

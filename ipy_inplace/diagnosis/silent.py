@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from ipy_inplace.diagnosis.scene import Fault, Scene
-from ipy_inplace.report import Finding, GradientError, Kind, Site, TensorInfo
-from ipy_inplace.tracking.log import Entry
-from ipy_inplace.tracking.polling import OUTSIDE_TORCH
-from ipy_inplace.tracking.saves import Save
+from ipy_inplace.diagnosis.context import DiagnosisContext, Fault
+from ipy_inplace.observe.log import LogEntry
+from ipy_inplace.observe.polling import OUTSIDE_TORCH
+from ipy_inplace.observe.saves import Save
+from ipy_inplace.records import Finding, GradientError, Kind, Site, TensorInfo
 
 
-def silent_faults(scene: Scene) -> list[Fault]:
-    watcher = scene.tracker and scene.tracker.saves
+def silent_faults(context: DiagnosisContext) -> list[Fault]:
+    watcher = context.tracker and context.tracker.saves
     changes = watcher.changes if watcher else {}
     pinned = {saved for saved, written in changes if written}
     faults = []
@@ -18,13 +18,13 @@ def silent_faults(scene: Scene) -> list[Fault]:
         if written is None and saved in pinned:  # a later pass of the loop showed the line
             continue
         leaves = (leaf for reference in change.leaves if (leaf := reference()) is not None)
-        wrong = sorted(filter(None, map(scene.live.name, leaves)))
+        wrong = sorted(filter(None, map(context.live.name, leaves)))
         fault = _fault(
-            scene,
+            context,
             "silent",
             change.save,
             change.save.culprit,
-            scene.site(change.backward),
+            context.site(change.backward),
             count=change.count,
             wrong=tuple(map(GradientError, wrong)),
         )
@@ -32,27 +32,27 @@ def silent_faults(scene: Scene) -> list[Fault]:
     return faults
 
 
-def fault_of_strict_stop(scene: Scene, save: Save) -> Fault:
+def fault_of_strict_stop(context: DiagnosisContext, save: Save) -> Fault:
     write = save.culprit or save.history.writes[-1]
     is_checked = save.keeper == "autograd" and write.before is not None
-    return _fault(scene, "saved" if is_checked else "silent", save, write, None)
+    return _fault(context, "saved" if is_checked else "silent", save, write, None)
 
 
 def _fault(
-    scene: Scene,
+    context: DiagnosisContext,
     kind: Kind,
     save: Save,
-    write: Entry | None,
+    write: LogEntry | None,
     needed: Site | None,
     count: int = 1,
     wrong: tuple[GradientError, ...] = (),
 ) -> Fault:
     finding = Finding(
         kind=kind,
-        evidence=scene.evidence,
+        evidence=context.evidence,
         tensor=TensorInfo(),
-        saved=scene.site(save),
-        written=scene.site(write),
+        saved=context.site(save),
+        written=context.site(write),
         needed=needed,
         node=save.operation,
         write_operation=write.operation if write else None,
@@ -65,10 +65,10 @@ def _fault(
     fault = Fault(finding, _variant(save, write) if kind == "silent" else "", save.slot[0])
     fault.saves.add((save.storage, save.after))
     fault.write_steps.update([write.step] if write else [])
-    return scene.described(fault, save.tensor(), save.history)
+    return context.described(fault, save.tensor(), save.history)
 
 
-def _variant(save: Save, write: Entry | None) -> str:
+def _variant(save: Save, write: LogEntry | None) -> str:
     """Why torch did not notice."""
     if write is None or write.operation == OUTSIDE_TORCH:
         return "numpy"

@@ -7,83 +7,83 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
+from ipy_inplace.diagnosis.context import DiagnosisContext, Fault
 from ipy_inplace.diagnosis.failure import Failure
-from ipy_inplace.diagnosis.scene import Fault, Scene
-from ipy_inplace.report import Finding, TensorInfo
-from ipy_inplace.tracking import graph, internals
-from ipy_inplace.tracking.graph import Stale
-from ipy_inplace.tracking.log import Entry, History, birth_of
-from ipy_inplace.tracking.saves import saves_of
+from ipy_inplace.observe.log import LogEntry, StorageHistory, origin_of
+from ipy_inplace.observe.saves import saves_of
+from ipy_inplace.records import Finding, TensorInfo
+from ipy_inplace.torch_api import graph, internals
+from ipy_inplace.torch_api.graph import Stale
 
 _ITEM_SIZES = {"bool": 1, "uint8": 1, "int8": 1, "int64": 8, "float64": 8, "float32": 4}
 
 
-def faults_of_failure(scene: Scene, failure: Failure) -> list[Fault]:
+def faults_of_failure(context: DiagnosisContext, failure: Failure) -> list[Fault]:
     """The first is about the very save that raised."""
-    first, node = failure.raising_save, scene.raising_node(failure)
+    first, node = failure.raising_save, context.raising_node(failure)
     if node is not None and node is not first.node:
-        fitting = (s for s in failure.stale if s.node is node and s.complaint == failure.complaint)
-        first = next(fitting, Stale(node, None, failure.complaint))
+        fitting = (s for s in failure.stale if s.node is node and s.fields == failure.fields)
+        first = next(fitting, Stale(node, None, failure.fields))
     others = [stale for stale in failure.stale if stale is not first]
-    faults = _faults(scene, [first, *others], scene.blank_finding(failure))
+    faults = _faults(context, [first, *others], context.blank_finding(failure))
     if faults[0].outlived_backward:
-        scene.note_old_graph(faults[0], failure, first.node)
+        context.note_old_graph(faults[0], failure, first.node)
     return faults
 
 
-def hazards(scene: Scene) -> list[Fault]:
+def hazards(context: DiagnosisContext) -> list[Fault]:
     """Stale saves in the graphs that the user's variables still hold."""
-    outputs = [(name, t, n) for name, t in scene.live.tensors if (n := internals.grad_fn_of(t))]
+    outputs = [(name, t, n) for name, t in context.live.tensors if (n := internals.grad_fn_of(t))]
     # A late scalar is most likely the loss.
     outputs.sort(key=lambda item: (item[1].dim() > 0, -internals.sequence_number(item[2])))
     seen: set[internals.Node] = set()
-    blank = Finding(kind="saved", evidence=scene.evidence, tensor=TensorInfo())
+    blank = Finding(kind="saved", evidence=context.evidence, tensor=TensorInfo())
     found = []
     for name, _, root in outputs:
-        for fault in _faults(scene, graph.stale_saves(graph.walk([root], seen)), blank):
+        for fault in _faults(context, graph.stale_saves(graph.walk([root], seen)), blank):
             fault.through = name
             found += [fault] if fault.finding.written else []
     return found
 
 
-def _faults(scene: Scene, stale_saves: Iterable[Stale], blank: Finding) -> list[Fault]:
-    writes = _Writes(scene)
+def _faults(context: DiagnosisContext, stale_saves: Iterable[Stale], blank: Finding) -> list[Fault]:
+    writes = _Writes(context)
     faults: dict[object, Fault] = {}
     counts: dict[object, int] = defaultdict(int)
     for stale in stale_saves:
-        birth = None if stale.node is None else birth_of(stale.node)
-        history, write = writes.spoiler_of(stale, birth.step if birth else 0)
+        origin = None if stale.node is None else origin_of(stale.node)
+        history, write = writes.spoiler_of(stale, origin.step if origin else 0)
         node = None if stale.node is None else stale.node.name()
         slot = stale.slot and stale.slot.name
         # With no line to go by, it is the memory that tells one cause from another.
         memory = None if write or stale.tensor is None else id(internals.storage_of(stale.tensor))
-        key: object = birth and birth.stack, write and write.stack, node, slot, memory
+        key: object = origin and origin.stack, write and write.stack, node, slot, memory
         if key not in faults:
             finding = replace(
                 blank,
-                saved=scene.site(birth),
-                written=scene.site(write),
+                saved=context.site(origin),
+                written=context.site(write),
                 node=node,
                 write_operation=write.operation if write else None,
-                saved_version=stale.complaint.expected,
-                found_version=stale.complaint.found,
+                saved_version=stale.fields.expected,
+                found_version=stale.fields.found,
             )
-            faults[key] = scene.described(Fault(finding, slot=slot), stale.tensor, history)
+            faults[key] = context.described(Fault(finding, slot=slot), stale.tensor, history)
         fault = faults[key]
         counts[key] += 1
         fault.write_steps.update([write.step] if write else [])
-        fault.saves.add((history.number if history else None, stale.complaint.expected))
+        fault.saves.add((history.number if history else None, stale.fields.expected))
         if not fault.finding.elements_changed and (changed := _changed(stale, write)) is not None:
             fault.finding = replace(fault.finding, elements_changed=changed)
-        if birth and blank.needed and counts[key] == 1:
-            calls = [entry.stack for entry in scene.backwards_since(birth.step)]
+        if origin and blank.needed and counts[key] == 1:
+            calls = [entry.stack for entry in context.backwards_since(origin.step)]
             fault.outlived_backward = bool(calls) and calls[-1] in calls[:-1]
     for key, fault in faults.items():
         fault.finding = replace(fault.finding, count=counts[key])
     return list(faults.values())
 
 
-def _changed(stale: Stale, write: Entry | None) -> bool | None:
+def _changed(stale: Stale, write: LogEntry | None) -> bool | None:
     for save in saves_of(stale.node) if stale.slot and write else ():
         if stale.slot and save.slot == stale.slot[:2] and save.checksum is not None:
             now = save.checksum_now()
@@ -92,11 +92,11 @@ def _changed(stale: Stale, write: Entry | None) -> bool | None:
 
 
 class _Writes:
-    def __init__(self, scene: Scene) -> None:
-        self._scene = scene
-        self._by_version: dict[int, dict[int, list[Entry]]] = {}
+    def __init__(self, context: DiagnosisContext) -> None:
+        self._scene = context
+        self._by_version: dict[int, dict[int, list[LogEntry]]] = {}
 
-    def spoiler_of(self, stale: Stale, born: int) -> tuple[History | None, Entry | None]:
+    def spoiler_of(self, stale: Stale, born: int) -> tuple[StorageHistory | None, LogEntry | None]:
         """The write that took the version past the expected one, if only one line can have."""
         if stale.tensor is None:
             histories = self._fitting(stale) if born else []
@@ -105,7 +105,7 @@ class _Writes:
         pairs = [
             (history, write)
             for history in histories
-            for write in self._leaving(history, stale.complaint.expected)
+            for write in self._leaving(history, stale.fields.expected)
             if write.step > born
         ]
         sites = {site and site.place for site in (self._scene.site(write) for _, write in pairs)}
@@ -113,25 +113,25 @@ class _Writes:
             return pairs[0]
         return histories[0] if stale.tensor is not None and histories else None, None
 
-    def _fitting(self, stale: Stale) -> list[History]:
+    def _fitting(self, stale: Stale) -> list[StorageHistory]:
         """For a hidden tensor: the operands, or else the live storages, that fit the message."""
-        complaint = stale.complaint
-        if operands := getattr(birth_of(stale.node), "operands", None):
+        fields = stale.fields
+        if operands := getattr(origin_of(stale.node), "operands", None):
             at_version = [
-                (h, shape) for h, version, shape in operands if version == complaint.expected
+                (h, shape) for h, version, shape in operands if version == fields.expected
             ]
-            exact = [history for history, shape in at_version if shape == complaint.shape]
+            exact = [history for history, shape in at_version if shape == fields.shape]
             return exact or [history for history, _ in at_version]
-        size = math.prod(complaint.shape or ()) * _ITEM_SIZES.get(complaint.dtype or "", 2)
+        size = math.prod(fields.shape or ()) * _ITEM_SIZES.get(fields.dtype or "", 2)
         fitting = [
             (storage.nbytes(), history)
             for history in list(self._scene.log.histories.values())
             if (storage := history()) is not None and storage.nbytes() >= size
-            if any(write.after == complaint.found for write in history.writes[-8:])
+            if any(write.after == fields.found for write in history.writes[-8:])
         ]
         return [history for _, history in sorted(fitting, key=lambda pair: pair[0])]
 
-    def _leaving(self, history: History, version: int | None) -> list[Entry]:
+    def _leaving(self, history: StorageHistory, version: int | None) -> list[LogEntry]:
         if history.number not in self._by_version:
             index = self._by_version[history.number] = defaultdict(list)
             for write in history.writes:

@@ -4,27 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from ipy_inplace.diagnosis.context import DiagnosisContext, Fault
 from ipy_inplace.diagnosis.failure import Failure
-from ipy_inplace.diagnosis.scene import Fault, Scene
-from ipy_inplace.report import Event
-from ipy_inplace.tracking import internals
-from ipy_inplace.tracking.log import MOST_EVENTS, Entry, birth_of
-from ipy_inplace.tracking.operations import tensors_in
+from ipy_inplace.observe.log import MOST_EVENTS, LogEntry, origin_of
+from ipy_inplace.records import Event
+from ipy_inplace.torch_api import internals
+from ipy_inplace.torch_api.operations import tensors_in
 
 
 def events(
-    scene: Scene, faults: Sequence[Fault], failure: Failure | None
+    context: DiagnosisContext, faults: Sequence[Fault], failure: Failure | None
 ) -> tuple[list[Event], int]:
     """The rows, and how many older ones were dropped."""
-    log = scene.log
+    log = context.log
     guilty = {fault.finding.storage for fault in faults}
     entries = {id(entry): entry for entry in log.events}
     dropped = log.counts.total() - len(entries)
     for history in list(log.histories.values()):
         if history.number in guilty:
             entries.update((id(write), write) for write in history.writes)
-    ordered = sorted([*entries.values(), *_unnoted_saves(scene, failure)], key=lambda e: e.step)
-    tensor_names = _tensor_names(scene, faults, ordered)
+    ordered = sorted([*entries.values(), *_unnoted_saves(context, failure)], key=lambda e: e.step)
+    tensor_names = _tensor_names(context, faults, ordered)
     writes = {step for fault in faults for step in fault.write_steps}
     saves = {save for fault in faults for save in fault.saves}
     rows: list[Event] = []
@@ -44,7 +44,7 @@ def events(
         is_spoiled = entry.event == "saved" and (entry.storage, entry.after) in saves
         tensor = tensor_names.get(entry.storage), entry.storage, entry.before, entry.after
         conflict = is_spoiled or entry.step in writes
-        add(Event(0, entry.event, entry.operation, scene.site(entry), *tensor, conflict))
+        add(Event(0, entry.event, entry.operation, context.site(entry), *tensor, conflict))
     needs = {fault.finding.storage: fault.finding for fault in faults[::-1] if fault.finding.needed}
     for found in list(needs.values())[::-1]:
         tensor = found.tensor.name, found.storage, found.saved_version, found.found_version
@@ -52,38 +52,38 @@ def events(
     return rows, dropped
 
 
-def _unnoted_saves(scene: Scene, failure: Failure | None) -> Iterator[Entry]:
+def _unnoted_saves(context: DiagnosisContext, failure: Failure | None) -> Iterator[LogEntry]:
     """Without value checks, saves are read from the failed graph instead of being logged."""
-    if failure is None or scene.tracker is None:
+    if failure is None or context.tracker is None:
         return
-    expected = {(s.node, s.slot[:2]): s.complaint.expected for s in failure.stale if s.slot}
+    expected = {(s.node, s.slot[:2]): s.fields.expected for s in failure.stale if s.slot}
     for node in failure.nodes[:MOST_EVENTS]:
-        birth = birth_of(node)
-        if birth is None or hasattr(birth, "saves"):
+        origin = origin_of(node)
+        if origin is None or hasattr(origin, "saves"):
             continue
         for slot in internals.slots(node):
             for tensor in tensors_in([slot.content]):
-                if history := scene.log.history(tensor):
+                if history := context.log.history(tensor):
                     version = expected.get((node, slot[:2]), internals.version(tensor))
-                    entry = Entry(
-                        "saved", node.name(), birth.stack, history.number, version, version
+                    entry = LogEntry(
+                        "saved", node.name(), origin.stack, history.number, version, version
                     )
-                    entry.step = birth.step
+                    entry.step = origin.step
                     yield entry
 
 
 def _tensor_names(
-    scene: Scene, faults: Sequence[Fault], entries: list[Entry]
+    context: DiagnosisContext, faults: Sequence[Fault], entries: list[LogEntry]
 ) -> dict[int | None, str | None]:
     found: dict[int | None, str | None] = {}
     spelt = {}
     for entry in entries:
         if entry.event == "written" and not found.get(entry.storage):
             if entry.stack not in spelt:
-                spelt[entry.stack] = scene.written_name(scene.site(entry))
+                spelt[entry.stack] = context.written_name(context.site(entry))
             found[entry.storage] = spelt[entry.stack]
-    for history in list(scene.log.histories.values()):
-        if live := scene.live.find(history()):
+    for history in list(context.log.histories.values()):
+        if live := context.live.find(history()):
             found[history.number] = live[0]
     found.update((fault.finding.storage, fault.finding.tensor.name) for fault in faults[::-1])
     return found | {None: None}

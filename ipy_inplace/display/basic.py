@@ -10,7 +10,7 @@ import ipywidgets
 
 from ipy_inplace.display import table
 from ipy_inplace.display.html import render_rows
-from ipy_inplace.report import Event, Report, unit_label
+from ipy_inplace.records import Event, ReportData, source_label
 
 PAGE_ROWS = 15
 _MOST_CHOICES = 200
@@ -20,7 +20,7 @@ _ALL = ""
 class BasicTable:
     """Filters and pages in the kernel."""
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: ReportData) -> None:
         self._report = report
         self._total = len(report.events)
         self._guilty = table.guilty_storage(report)
@@ -98,7 +98,7 @@ class BasicTable:
 
 
 def _unit(event: Event) -> str | None:
-    return unit_label(event.site.cell, event.site.file) if event.site else None
+    return source_label(event.site.cell, event.site.file) if event.site else None
 
 
 def _commonest(counts: Counter[Any]) -> list[str]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Literal
 
-from ipy_inplace.report import Edit, unit_label
+from ipy_inplace.records import Edit, source_label
 
 Span = tuple[int, int]
 Sign = Literal["-", "+", " "]
@@ -47,7 +47,7 @@ def changed_lines(edit: Edit) -> list[ChangedLine]:
     Added lines that replace nothing come with an unchanged neighbour, which shows where they go.
     """
     old, new = _editor_lines(edit.original), _editor_lines(edit.source)
-    unit = unit_label(edit.cell, edit.file)
+    unit = source_label(edit.cell, edit.file)
     result: list[ChangedLine] = []
     matcher = difflib.SequenceMatcher(None, old, new, autojunk=False)
     for tag, start, end, new_start, new_end in matcher.get_opcodes():

@@ -12,7 +12,7 @@ from ipy_inplace.display import story, table
 from ipy_inplace.display.diff import changed_lines, unified_diff
 from ipy_inplace.display.highlight import highlight
 from ipy_inplace.display.timeline import timeline
-from ipy_inplace.report import Edit, Event, Report, prose_parts, unit_label
+from ipy_inplace.records import Edit, Event, ReportData, prose_parts, source_label
 
 _STATIC_ROWS = 8
 """Rows of the trace that are kept as plain HTML, for where no widget runs."""
@@ -21,7 +21,7 @@ _MOST_BYTES = 70_000
 _MOST_COPIED = 12_000
 
 
-def render_html(report: Report, *, widget: str = "off") -> str:
+def render_html(report: ReportData, *, widget: str = "off") -> str:
     """A fragment. `widget` names the kind of trace table that is shown under it."""
     for most in (12, 6, 3, 1):
         html = _render("report.html", report=report, widget=widget, most=most)
@@ -30,7 +30,7 @@ def render_html(report: Report, *, widget: str = "off") -> str:
     return html
 
 
-def render_page(report: Report) -> str:
+def render_page(report: ReportData) -> str:
     """A document that needs no other file, in the reader's light or dark scheme."""
     from pygments.formatters.html import HtmlFormatter
 
@@ -46,12 +46,12 @@ def render_rows(events: Sequence[Event], caption: str = "", *, folded: bool = Fa
     return _render("rows.html", events=events, caption=caption, folded=folded)
 
 
-def render_static_trace(report: Report) -> str:
+def render_static_trace(report: ReportData) -> str:
     """What stands in for the widget in a static viewer."""
     return render_rows(*static_rows(report), folded=not (report.findings or report.hazards))
 
 
-def static_rows(report: Report) -> tuple[list[Event], str]:
+def static_rows(report: ReportData) -> tuple[list[Event], str]:
     """The rows that tell the most, and prose that says which they are."""
     storage = table.guilty_storage(report)
     events = table.history(report, storage)
@@ -63,7 +63,7 @@ def static_rows(report: Report) -> tuple[list[Event], str]:
 
 def _copied_text(edit: Edit) -> str | None:
     """What the Copy button gives: a cell to paste or a diff to apply, unless it is huge."""
-    text = edit.source if edit.file is None else unified_diff(edit, unit_label(None, edit.file))
+    text = edit.source if edit.file is None else unified_diff(edit, source_label(None, edit.file))
     return text if len(text) <= _MOST_COPIED else None
 
 
@@ -90,6 +90,6 @@ def _environment() -> jinja2.Environment:
         prose_parts=prose_parts,
         static_rows=static_rows,
         timeline=timeline,
-        unit_label=unit_label,
+        source_label=source_label,
     )
     return environment

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from ipy_inplace.display import story
 from ipy_inplace.display.diff import changed_lines
 from ipy_inplace.display.text import MOST_CHANGED_LINES, MOST_FINDINGS, stage_lines
-from ipy_inplace.report import Finding, Fix, Report, prose_parts, quoted
+from ipy_inplace.records import Finding, Fix, ReportData, prose_parts, quoted
 
 
-def render_markdown(report: Report) -> str:
+def render_markdown(report: ReportData) -> str:
     findings = [list(_finding(*item)) for item in story.captioned_findings(report)[:MOST_FINDINGS]]
     blocks = findings[0] if findings else []
     for number, fix in enumerate(report.fixes, 1):

@@ -9,13 +9,13 @@ from typing import Any
 
 from ipy_inplace.display import story, table
 from ipy_inplace.display.markdown import render_markdown
-from ipy_inplace.report import Event, Frame, Report, unit_label
+from ipy_inplace.records import Event, Frame, ReportData, source_label
 
 _MOST_PREVIEW_BYTES = 30_000
 _MOST_PREVIEW_ROWS = 2_000
 
 
-def pack(report: Report, events: Sequence[Event], *, context: bool = True) -> bytes:
+def pack(report: ReportData, events: Sequence[Event], *, context: bool = True) -> bytes:
     """Compressed JSON with one list per column. `context` adds the sources and the stacks."""
     # By identity, since hashing a site means hashing its whole stack.
     sites = {id(event.site): event.site for event in events if event.site}
@@ -41,7 +41,7 @@ def pack(report: Report, events: Sequence[Event], *, context: bool = True) -> by
     return zlib.compress(json.dumps(payload, separators=(",", ":")).encode(), level=3)
 
 
-def preview(report: Report) -> tuple[bytes, bool]:
+def preview(report: ReportData) -> tuple[bytes, bool]:
     """What is small enough to be saved with the notebook, and whether that is everything."""
     if len(report.events) <= _MOST_PREVIEW_ROWS:
         packed = pack(report, report.events)
@@ -58,7 +58,7 @@ def preview(report: Report) -> tuple[bytes, bool]:
 def _frame(frame: Frame) -> dict[str, Any]:
     return {
         "label": frame.label,
-        "unit": unit_label(frame.cell, frame.file),
+        "unit": source_label(frame.cell, frame.file),
         "cell": frame.cell,
         "cellId": frame.cell_id,
         "file": frame.file,

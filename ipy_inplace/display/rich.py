@@ -11,7 +11,7 @@ import anywidget
 import traitlets
 
 from ipy_inplace.display.payload import pack, preview
-from ipy_inplace.report import Report
+from ipy_inplace.records import ReportData
 
 _STATIC = files(__package__) / "static"
 
@@ -31,7 +31,7 @@ class RichTable(anywidget.AnyWidget):
     preview = traitlets.Unicode().tag(sync=True)
     complete = traitlets.Bool().tag(sync=True)
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: ReportData) -> None:
         packed, complete = preview(report)
         super().__init__(preview=base64.b64encode(packed).decode(), complete=complete)
         self._whole = None if complete else pack(report, report.events)

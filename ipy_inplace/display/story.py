@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from ipy_inplace.report import Finding, Fix, Frame, Link, Report, Site, quoted, unit_label
+from ipy_inplace.records import Finding, Fix, Frame, Link, ReportData, Site, quoted, source_label
 
 Role = Literal["saved", "written", "needed"]
 
@@ -35,7 +35,7 @@ class Line:
 
 
 @dataclass(frozen=True)
-class Stage:
+class Section:
     """The save, the write or the need, with the lines that lead to it."""
 
     role: Role
@@ -44,7 +44,7 @@ class Stage:
     lines: tuple[Line, ...]
 
 
-def stages(finding: Finding) -> list[Stage]:
+def stages(finding: Finding) -> list[Section]:
     """The stages in the order in which they happened. One that was not observed has no lines."""
     first, second = _LABELS.get(finding.kind, ("Made", "Written"))
     saved, written, needed = finding.saved, finding.written, finding.needed
@@ -95,7 +95,7 @@ def repeats(finding: Finding) -> str:
     return f"{finding.count:,} {affected} are affected" if finding.count > 1 else ""
 
 
-def captioned_findings(report: Report) -> list[tuple[str, Finding]]:
+def captioned_findings(report: ReportData) -> list[tuple[str, Finding]]:
     """Every finding and hazard, each with the words that introduce it. The first one leads."""
     rank = "" if report.rank is None else f"Rank {report.rank}"
     captioned = [
@@ -113,7 +113,7 @@ def next_step(fix: Fix, number: int) -> str:
     command = quoted("%inplace fix" if number == 1 else f"%inplace fix {number}")
     handed = "diff" if all(edit.cell is None for edit in fix.edits) else "patched code"
     sentence = f"Make the edit, or run {command} to get the {handed}."
-    cells = [unit_label(cell, None) for cell in fix.rerun]
+    cells = [source_label(cell, None) for cell in fix.rerun]
     reload = "reload the file and " * any(edit.file for edit in fix.edits)
     caution = " That builds the model anew, so save trained weights first." * fix.rebuilds
     return f"{sentence} Then {reload}re-run {_listing(cells)}.{caution}" if cells else sentence
@@ -139,9 +139,9 @@ def _stage(
     note: str,
     before: Sequence[Line],
     after: Sequence[Line] = (),
-) -> Stage:
+) -> Section:
     main = [Line(site, note, main=True)] if site else []
-    return Stage(role, label, site, (*before, *main, *after) if site else ())
+    return Section(role, label, site, (*before, *main, *after) if site else ())
 
 
 def _way(links: list[Link], site: Site | None, other: Site | None) -> list[Line]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ipy_inplace.report import Event, Report
+from ipy_inplace.records import Event, ReportData
 
 if TYPE_CHECKING:
     import pandas
@@ -23,7 +23,7 @@ COLUMN_TYPES = {
 }
 
 
-def to_frame(report: Report) -> pandas.DataFrame:
+def to_frame(report: ReportData) -> pandas.DataFrame:
     """One row per event. What was not observed is missing, and whole numbers stay whole."""
     import pandas
 
@@ -37,7 +37,7 @@ def to_frame(report: Report) -> pandas.DataFrame:
     )
 
 
-def guilty_storage(report: Report) -> int | None:
+def guilty_storage(report: ReportData) -> int | None:
     """The storage that the report leads with, if the trace has any row of it."""
     for finding in (*report.findings, *report.hazards)[:1]:
         storage = finding.storage
@@ -46,7 +46,7 @@ def guilty_storage(report: Report) -> int | None:
     return None
 
 
-def suspects(report: Report) -> list[tuple[str, int]]:
+def suspects(report: ReportData) -> list[tuple[str, int]]:
     """A label for each storage that a finding or hazard is about, the leading one first."""
     labels: dict[int, str] = {}
     for finding in (*report.findings, *report.hazards)[:20]:
@@ -56,7 +56,7 @@ def suspects(report: Report) -> list[tuple[str, int]]:
     return [(label, storage) for storage, label in labels.items()]
 
 
-def history(report: Report, storage: int | None) -> list[Event]:
+def history(report: ReportData, storage: int | None) -> list[Event]:
     """What happened to one tensor and its views; with None, the whole trace."""
     return [event for event in report.events if storage is None or event.storage == storage]
 
@@ -75,6 +75,6 @@ def version_change(event: Event) -> str:
     return ", not ".join(versions[::-1]) if event.event == "needed" else " → ".join(versions)
 
 
-def dropped_notice(report: Report) -> str:
+def dropped_notice(report: ReportData) -> str:
     count = report.dropped_events
     return f"{count:,} more events were dropped to keep the trace small." if count else ""

@@ -7,7 +7,7 @@ import unicodedata
 
 from ipy_inplace.display import story
 from ipy_inplace.display.diff import changed_lines
-from ipy_inplace.report import Finding, Fix, Report, prose_parts, quoted
+from ipy_inplace.records import Finding, Fix, ReportData, prose_parts, quoted
 
 WIDTH = 100
 MOST_FINDINGS = 10
@@ -16,11 +16,11 @@ MOST_CHANGED_LINES = 40
 _GLUE = "\0"
 
 
-def render_text(report: Report) -> str:
+def render_text(report: ReportData) -> str:
     return "\n".join([*text_blocks(report), *filter(None, [wrap(report.pending or "")])])
 
 
-def text_blocks(report: Report) -> list[str]:
+def text_blocks(report: ReportData) -> list[str]:
     """The report in pieces that stand alone, so that a terminal can print just the new ones."""
     captioned = story.captioned_findings(report)
     if not captioned:

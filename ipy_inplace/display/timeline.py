@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ipy_inplace.display.table import history, version_change
-from ipy_inplace.report import Event, Finding, Report
+from ipy_inplace.records import Event, Finding, ReportData
 
 _MOST_BEFORE, _MOST_BETWEEN = 14, 4
 
@@ -18,7 +18,7 @@ class Mark:
     tooltip: str = ""
 
 
-def timeline(report: Report, finding: Finding) -> list[Mark]:
+def timeline(report: ReportData, finding: Finding) -> list[Mark]:
     """Empty unless the trace holds the finding's save and the write after it."""
     if finding.kind not in ("saved", "silent") or finding.storage is None:
         return []

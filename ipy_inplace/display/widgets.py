@@ -6,7 +6,7 @@ from collections import deque
 from typing import Any, Protocol
 
 from ipy_inplace.display.html import render_static_trace, static_rows
-from ipy_inplace.report import Report
+from ipy_inplace.records import ReportData
 
 WHOLE_TRACES = 5
 """The latest tables keep their whole trace in the kernel, and older ones a few rows."""
@@ -27,7 +27,7 @@ class Table(Protocol):
 _tables: deque[Table] = deque()
 
 
-def widget_output(report: Report, kind: str) -> tuple[dict[str, Any], dict[str, Any]]:
+def widget_output(report: ReportData, kind: str) -> tuple[dict[str, Any], dict[str, Any]]:
     """The data and metadata of a new table, with plain rows for viewers that run no widget."""
     table = _new_table(report, kind)
     _tables.append(table)
@@ -40,7 +40,7 @@ def widget_output(report: Report, kind: str) -> tuple[dict[str, Any], dict[str, 
     return data | plain, metadata
 
 
-def _new_table(report: Report, kind: str) -> Table:
+def _new_table(report: ReportData, kind: str) -> Table:
     if kind == "basic":
         from ipy_inplace.display.basic import BasicTable
 

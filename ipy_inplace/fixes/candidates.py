@@ -5,18 +5,13 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 
-from ipy_inplace.diagnosis.scene import Fault
-from ipy_inplace.fixes import rules_old_graph as old_graph
-from ipy_inplace.fixes import rules_order as order
-from ipy_inplace.fixes import rules_origin as origin
-from ipy_inplace.fixes import rules_save as save
-from ipy_inplace.fixes import rules_views as views
-from ipy_inplace.fixes import rules_write as write
-from ipy_inplace.fixes.editing import Candidate, CannotEdit, Subject, applied
-from ipy_inplace.own_errors import contained
-from ipy_inplace.source.unit import Unit
+from ipy_inplace.diagnosis.context import Fault
+from ipy_inplace.fixes.editing import Candidate, CannotEdit, FixContext, applied
+from ipy_inplace.fixes.rules import old_graph, order, origin, save, views, write
+from ipy_inplace.own_errors import own_errors_as_one_line
+from ipy_inplace.source.text import Source
 
-Rule = Callable[[Subject], Iterator[Candidate]]
+Rule = Callable[[FixContext], Iterator[Candidate]]
 
 _OLD_GRAPH: list[Rule] = [
     order.steps_after_loop,
@@ -82,17 +77,17 @@ def rules_for(fault: Fault) -> list[Rule]:
     return _BY_FORM.get((kind, fault.variant)) or _BY_FORM[kind, None]
 
 
-def candidates(subject: Subject) -> Iterator[tuple[Candidate, dict[str, Unit]]]:
+def candidates(context: FixContext) -> Iterator[tuple[Candidate, dict[str, Source]]]:
     """Each with the units that it edits."""
-    for rule in rules_for(subject.fault):
-        with contained("try one of its fixes"), contextlib.suppress(CannotEdit):
-            for candidate in rule(subject):
+    for rule in rules_for(context.fault):
+        with own_errors_as_one_line("try one of its fixes"), contextlib.suppress(CannotEdit):
+            for candidate in rule(context):
                 edited = applied(candidate.replacements)
                 if all(_is_acceptable(unit) for unit in edited.values()):
                     yield candidate, edited
 
 
-def _is_acceptable(unit: Unit) -> bool:
+def _is_acceptable(unit: Source) -> bool:
     before = unit.original.text if unit.original else ""
     leans = any(unit.text.count(crutch) > before.count(crutch) for crutch in _CRUTCHES)
     return unit.plain.tree is not None and not leans

@@ -9,16 +9,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ipy_inplace.diagnosis.scene import Fault
-from ipy_inplace.report import Frame, Site
-from ipy_inplace.source.catalog import Catalog
-from ipy_inplace.source.unit import Unit
+from ipy_inplace.diagnosis.context import Fault
+from ipy_inplace.records import Frame, Site
+from ipy_inplace.source.index import SourceIndex
+from ipy_inplace.source.text import Source
 
 _ATOMIC = (ast.Name, ast.Attribute, ast.Subscript, ast.Call, ast.Constant)
 
 
 class Replacement(NamedTuple):
-    unit: Unit
+    unit: Source
     start: int
     end: int
     text: str
@@ -45,14 +45,14 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class Spot:
+class SourceNode:
     """A node in its cell or file."""
 
-    unit: Unit
+    unit: Source
     node: Any
 
-    def at(self, node: Any) -> Spot:
-        return Spot(self.unit, node)
+    def at(self, node: Any) -> SourceNode:
+        return SourceNode(self.unit, node)
 
     @property
     def text(self) -> str:
@@ -64,7 +64,7 @@ class Spot:
         return self.text if isinstance(self.node, _ATOMIC) else f"({self.text})"
 
     @property
-    def statement(self) -> Spot:
+    def statement(self) -> SourceNode:
         return self.at(self.unit.statement(self.node))
 
     @property
@@ -76,7 +76,7 @@ class Spot:
         start, end = self.unit.span(self.node)
         return self.unit.offset(start), self.unit.offset(end)
 
-    def contains(self, other: Spot) -> bool:
+    def contains(self, other: SourceNode) -> bool:
         return other.unit is self.unit and self.node in (
             other.node,
             *self.unit.ancestors(other.node),
@@ -127,7 +127,7 @@ class Spot:
         margin = self.unit.indentation(self.node.lineno)
         return "\n".join(line.removeprefix(margin) for line in whole)
 
-    def insert_before(self, code: str, margin_of: Spot | None = None) -> Replacement:
+    def insert_before(self, code: str, margin_of: SourceNode | None = None) -> Replacement:
         if self.has_own_lines:
             start, text = (
                 self.unit.offset((self.node.lineno, 0)),
@@ -185,46 +185,48 @@ def _one_line(code: str) -> str:
 
 
 @dataclass(frozen=True)
-class Subject:
+class FixContext:
     """A fault, with its lines as syntax. Each list runs from the cell to the innermost line."""
 
     fault: Fault
-    catalog: Catalog
-    units: Sequence[Unit]
+    sources: SourceIndex
+    units: Sequence[Source]
     """The cells and files to search, in their edited versions, newest first."""
 
-    def spot(self, frame: Frame | None) -> Spot | None:
-        node = frame and self.catalog.node(frame)
-        return Spot(self.catalog.unit(frame), node) if frame and node else None
+    def spot(self, frame: Frame | None) -> SourceNode | None:
+        node = frame and self.sources.node(frame)
+        return SourceNode(self.sources.unit(frame), node) if frame and node else None
 
-    def _spots(self, site: Site | None) -> list[Spot]:
+    def _spots(self, site: Site | None) -> list[SourceNode]:
         return [spot for frame in (site.own_frames if site else ()) if (spot := self.spot(frame))]
 
     @property
-    def write(self) -> Spot | None:
+    def write(self) -> SourceNode | None:
         return self.spot(self.fault.finding.written)
 
     @property
-    def save(self) -> Spot | None:
+    def save(self) -> SourceNode | None:
         return self.spot(self.fault.finding.saved)
 
     @property
-    def writes(self) -> list[Spot]:
+    def writes(self) -> list[SourceNode]:
         return self._spots(self.fault.finding.written)
 
     @property
-    def saves(self) -> list[Spot]:
+    def saves(self) -> list[SourceNode]:
         return self._spots(self.fault.finding.saved)
 
     @property
-    def backwards(self) -> list[Spot]:
+    def backwards(self) -> list[SourceNode]:
         return self._spots(self.fault.finding.backward or self.fault.finding.needed)
 
-    def everywhere(self, kind: Any) -> Iterator[Spot]:
-        return (Spot(u, node) for u in self.units for node in u.nodes if isinstance(node, kind))
+    def everywhere(self, kind: Any) -> Iterator[SourceNode]:
+        return (
+            SourceNode(u, node) for u in self.units for node in u.nodes if isinstance(node, kind)
+        )
 
 
-def applied(replacements: Iterable[Replacement]) -> dict[str, Unit]:
+def applied(replacements: Iterable[Replacement]) -> dict[str, Source]:
     """The edited units by key."""
     by_unit: dict[str, list[Replacement]] = {}
     for replacement in replacements:
@@ -266,7 +268,7 @@ def binds(node: ast.AST) -> set[str]:
     return {ast.unparse(p) for p in parts if isinstance(p.ctx, ast.Store) and p not in inner}
 
 
-def is_read_later(spot: Spot, variable: str) -> bool:
+def is_read_later(spot: SourceNode, variable: str) -> bool:
     """Whether a later statement of the same function reads the variable."""
     end = spot.statement.node.end_lineno, spot.statement.node.end_col_offset
     later = (n for n in ast.walk(spot.scope) if isinstance(n, ast.stmt))

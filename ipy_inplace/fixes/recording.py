@@ -15,10 +15,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from ipy_inplace.diagnosis.names import LiveNames
-from ipy_inplace.tracking import graph, internals
-from ipy_inplace.tracking.operations import tensors_in
-from ipy_inplace.tracking.patching import replaced
-from ipy_inplace.tracking.stacks import Stack, Stacks
+from ipy_inplace.observe.stacks import Stack, Stacks
+from ipy_inplace.torch_api import graph, internals
+from ipy_inplace.torch_api.operations import tensors_in
+from ipy_inplace.torch_api.patching import replaced
 
 MOST_ELEMENTS = 1 << 16
 """A larger tensor is compared as this many sums, to which all its elements contribute."""
@@ -70,7 +70,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        owner, name = internals.seam("backward")
+        owner, name = internals.private_function("backward")
         original = getattr(owner, name)
 
         def backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:

@@ -7,16 +7,16 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from ipy_inplace.diagnosis.context import Fault
 from ipy_inplace.diagnosis.diagnose import folded
-from ipy_inplace.diagnosis.scene import Fault
 from ipy_inplace.fixes.candidates import candidates
-from ipy_inplace.fixes.comparison import forward_agrees
-from ipy_inplace.fixes.editing import Candidate, Spot, Subject
-from ipy_inplace.fixes.verifier import Trial, Verifier
-from ipy_inplace.replay.sandbox import Declined, OutOfTime
-from ipy_inplace.report import Comparison, Edit, Finding, Fix
-from ipy_inplace.source.catalog import Catalog
-from ipy_inplace.source.unit import Unit
+from ipy_inplace.fixes.compare import forward_agrees
+from ipy_inplace.fixes.editing import Candidate, FixContext, SourceNode
+from ipy_inplace.fixes.verify import Trial, Verifier
+from ipy_inplace.records import Comparison, Edit, Finding, Fix
+from ipy_inplace.sandbox import Declined, OutOfTime
+from ipy_inplace.source.index import SourceIndex
+from ipy_inplace.source.text import Source
 
 _MOST_FIXES = 3
 _MOST_EDITS = 12
@@ -30,7 +30,7 @@ class _Chain:
     """Candidates applied one after another, each for a fault that the ones before it left."""
 
     steps: tuple[Candidate, ...] = ()
-    edited: dict[str, Unit] = field(default_factory=dict)
+    edited: dict[str, Source] = field(default_factory=dict)
     uncovered: tuple[Fault, ...] = ()
 
     @property
@@ -77,8 +77,8 @@ class Search:
     def _extensions(
         self, chain: _Chain, fault: Fault, verifier: Verifier
     ) -> Iterator[tuple[_Chain, Verifier]]:
-        catalog = verifier.bench.catalog
-        for candidate, edited in candidates(subject_of(fault, catalog, chain.edited)):
+        sources = verifier.bench.sources
+        for candidate, edited in candidates(context_of(fault, sources, chain.edited)):
             longer = replace(chain, steps=(*chain.steps, candidate), edited=chain.edited | edited)
             texts = frozenset(unit.text for unit in longer.edited.values())
             if len(self._tried) >= _MOST_TRIALS or verifier.bench.elapsed > self._deadline:
@@ -112,18 +112,18 @@ class Search:
                 yield from self._completions(longer, able, trial.faults, so_far)
 
     def _key(self, fault: Fault) -> object:
-        finding, catalog = fault.finding, self.verifier.bench.catalog
-        sites = (catalog.as_written(site) for site in (finding.saved, finding.written))
+        finding, sources = fault.finding, self.verifier.bench.sources
+        sites = (sources.as_written(site) for site in (finding.saved, finding.written))
         # One line can hold several refused writes, and no node tells those apart.
         culprit = finding.node or finding.tensor.name
         return finding.kind, culprit, fault.slot, *(site and site.place for site in sites)
 
     def _as_written(self, faults: Sequence[Fault]) -> list[Finding]:
-        catalog = self.verifier.bench.catalog
+        sources = self.verifier.bench.sources
         findings = []
-        for finding in folded(faults, catalog):
+        for finding in folded(faults, sources):
             sites = {
-                n: catalog.as_written(getattr(finding, n)) for n in ("written", "saved", "needed")
+                n: sources.as_written(getattr(finding, n)) for n in ("written", "saved", "needed")
             }
             if sites["written"]:
                 apart = {"links": (), "also_saved": (), "backward": None, "storage": None}
@@ -131,9 +131,9 @@ class Search:
         return findings
 
 
-def subject_of(fault: Fault, catalog: Catalog, edited: dict[str, Unit]) -> Subject:
-    newest = {unit.key: unit for unit in (*catalog.users_files(), *catalog.cells)}
-    return Subject(fault, catalog, list((newest | edited).values())[::-1])
+def context_of(fault: Fault, sources: SourceIndex, edited: dict[str, Source]) -> FixContext:
+    newest = {unit.key: unit for unit in (*sources.users_files(), *sources.cells)}
+    return FixContext(fault, sources, list((newest | edited).values())[::-1])
 
 
 def _fix(chain: _Chain, verifier: Verifier, trial: Trial) -> Fix | None:
@@ -151,7 +151,7 @@ def _fix(chain: _Chain, verifier: Verifier, trial: Trial) -> Fix | None:
     else:
         return None
     rerun = verifier.reproduction.cells_to_rerun
-    fix = unchecked_fix(chain.steps, chain.edited, verifier.bench.catalog, rerun)
+    fix = unchecked_fix(chain.steps, chain.edited, verifier.bench.sources, rerun)
     return replace(
         fix,
         verdict="verified" if proof else "runs",
@@ -175,21 +175,21 @@ def _verified_check(proof: Comparison, trial: Trial) -> str:
 
 def unchecked_fix(
     steps: Sequence[Candidate],
-    edited: dict[str, Unit],
-    catalog: Catalog,
+    edited: dict[str, Source],
+    sources: SourceIndex,
     rerun: Sequence[int | None],
 ) -> Fix:
     titles = list(dict.fromkeys(step.title for step in steps))
     # Without cell ids, identical cells cannot be told apart, and were all edited.
     twins = [
-        u.edited(edited[u.key].text) for u in catalog.cells if u.key in edited and u.cell in rerun
+        u.edited(edited[u.key].text) for u in sources.cells if u.key in edited and u.cell in rerun
     ]
     by_label = {unit.file or unit.cell: unit for unit in (*edited.values(), *twins)}
     units = sorted(by_label.values(), key=lambda unit: unit.cell or 0)
     cells = {*rerun, *(unit.cell for unit in units)}
     # Instances keep the class that they were made from.
     classes = {name for step in steps for name in _edited_classes(step)}
-    newest = {unit.key: unit for unit in catalog.cells}
+    newest = {unit.key: unit for unit in sources.cells}
     cells.update(unit.cell for unit in newest.values() if classes and classes & unit.names)
     return Fix(
         verdict="untested",
@@ -211,14 +211,14 @@ def unchecked_fix(
 def _edited_classes(step: Candidate) -> Iterator[str]:
     for change in step.replacements:
         for node in (node for node in change.unit.nodes if isinstance(node, ast.ClassDef)):
-            start, end = Spot(change.unit, node).offsets
+            start, end = SourceNode(change.unit, node).offsets
             if start <= change.start <= end:
                 yield node.name
 
 
-def first_guess(fault: Fault, catalog: Catalog, cell: int | None) -> list[Fix]:
+def first_guess(fault: Fault, sources: SourceIndex, cell: int | None) -> list[Fix]:
     """For when nothing can be re-run: the likeliest edit, marked as untested."""
-    for candidate, edited in candidates(subject_of(fault, catalog, {})):
+    for candidate, edited in candidates(context_of(fault, sources, {})):
         if not candidate.needs_reference:
-            return [unchecked_fix([candidate], edited, catalog, [cell])]
+            return [unchecked_fix([candidate], edited, sources, [cell])]
     return []

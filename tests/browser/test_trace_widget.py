@@ -6,7 +6,7 @@ import ipywidgets
 import pytest
 
 CELLS = [
-    "from sample_reports import *\nfrom ipy_inplace.display.output import ReportOutput",
+    "from sample_reports import *\nfrom ipy_inplace.entry.ipython.output import ReportOutput",
     "ReportOutput('rich', True).finish(decoder_report())",
     "ReportOutput('rich', True).finish(markup_report())",
     "ReportOutput('basic', True).finish(decoder_report())",

@@ -2,8 +2,8 @@
 
 from textwrap import dedent
 
-from ipy_inplace.replay.sandbox import run_on_copy
-from ipy_inplace.replay.sandbox.owners import mentioned_globals
+from ipy_inplace.sandbox import run_on_copy
+from ipy_inplace.sandbox.owners import mentioned_globals
 
 PRELUDE = "import os, sys, time, threading, numpy as np, torch; from torch import nn"
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 from sandbox_notebook import Notebook
 
-from ipy_inplace.replay.sandbox import Declined, OutOfTime, journal, run_on_copy
+from ipy_inplace.sandbox import Declined, OutOfTime, journal, run_on_copy
 
 RETRY = "while True:\n try:\n  a.append(1); {}\n except:\n  continue"
 ENDLESS = {

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from sandbox_notebook import Notebook
 
-from ipy_inplace.replay.sandbox import Declined, overlay
+from ipy_inplace.sandbox import Declined, overlay
 
 SETUP = """
 import csv, glob, gzip, shutil, sqlite3, tarfile, tempfile, zipfile

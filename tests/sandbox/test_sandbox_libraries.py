@@ -10,7 +10,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.capture import capture_output
 from sandbox_notebook import Notebook
 
-from ipy_inplace.replay.sandbox import run_on_copy
+from ipy_inplace.sandbox import run_on_copy
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -220,7 +220,7 @@ exit()
 RANK = """
 import sys, torch
 from sandbox_notebook import Notebook
-from ipy_inplace.replay.sandbox import Declined
+from ipy_inplace.sandbox import Declined
 store, rank, world = sys.argv[1:]
 notebook = Notebook(f'''
 import torch.distributed as dist, torch.distributed._functional_collectives as functional

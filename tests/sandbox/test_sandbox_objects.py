@@ -5,7 +5,7 @@ import weakref
 import pytest
 from sandbox_notebook import Notebook
 
-from ipy_inplace.replay.sandbox import ABSENT, Declined, run_on_copy
+from ipy_inplace.sandbox import ABSENT, Declined, run_on_copy
 
 # A setup, a change, and an expression that shows the change.
 STATES = {

@@ -2,7 +2,7 @@ import pytest
 import torch
 from sandbox_notebook import Notebook
 
-from ipy_inplace.replay.sandbox import STUB_NODE, Declined, capacity, memory
+from ipy_inplace.sandbox import STUB_NODE, Declined, capacity, memory
 
 DEVICES = [
     "cpu",

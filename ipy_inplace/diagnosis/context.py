@@ -1,0 +1,218 @@
+"""All that a diagnosis may consult, and the raw facts that it gathers."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from ipy_inplace.diagnosis import names
+from ipy_inplace.diagnosis.failure import Failure
+from ipy_inplace.observe.log import Log, LogEntry, StorageHistory, origin_of
+from ipy_inplace.observe.stacks import Stack
+from ipy_inplace.observe.tracker import Tracker
+from ipy_inplace.records import Evidence, Finding, Frame, Link, Site, TensorInfo
+from ipy_inplace.source.index import SourceIndex
+from ipy_inplace.torch_api import graph, internals
+
+_MOST_LINKS = 4
+
+
+@dataclass
+class Fault:
+    """One pair of a save and a write, with what the wording and the fixes need to know."""
+
+    finding: Finding
+    variant: str = ""
+    """Which form of its kind it is."""
+    slot: str | None = None
+    is_parameter: bool = False
+    outlived_backward: bool = False
+    """The same backward call has run before since the save, so the graph is an old one."""
+    carries_gradient: bool = False
+    """The value written is part of a graph."""
+    wrote_base: bool = False
+    """The write went to the base of a restricted view, not to the view."""
+    through: str | None = None
+    """For a hazard, the variable whose backward would fail."""
+    holders: dict[str, bool] = field(default_factory=dict)
+    """The variables whose graph reaches the node that raised, and whether each is a scalar."""
+    is_trained: bool = False
+    """A leaf behind the node that raised has been updated since."""
+    write_steps: set[int] = field(default_factory=set)
+    saves: set[tuple[int | None, int | None]] = field(default_factory=set)
+    """The storage and version of each spoiled save."""
+
+    @property
+    def is_optimizer_step(self) -> bool:
+        """Torch's own, or any update of a parameter by a function called `step`."""
+        written = self.finding.written
+        functions = [frame.function or "" for frame in (written.stack if written else ())]
+        steps = [self.finding.write_operation or "", *(functions if self.is_parameter else ())]
+        return any(name.endswith(".step") for name in steps)
+
+    @property
+    def in_place_module(self) -> str | None:
+        """The class of the layer built with `inplace=True` that did the write."""
+        written = self.finding.written
+        layers = [
+            frame.function.removesuffix(".forward")
+            for frame in (written.library_frames if written else ())
+            if frame.function and frame.function.endswith(".forward") and frame.code
+            if frame.file and frame.file.endswith(("activation.py", "dropout.py"))
+        ]
+        return layers[-1] if layers else None
+
+
+class DiagnosisContext:
+    def __init__(
+        self,
+        sources: SourceIndex,
+        scopes: Iterable[Mapping[str, object]],
+        tracker: Tracker | None,
+        evidence: Evidence,
+        cell: int | None,
+    ) -> None:
+        self.sources = sources
+        self.live = names.LiveNames(scopes)
+        self.tracker = tracker
+        self.log = tracker.log if tracker else Log()
+        self.evidence = evidence
+        self.cell = cell
+        self._sites: dict[Stack, Site | None] = {}
+
+    def site(self, event: Any) -> Site | None:
+        """Of an entry or a origin."""
+        if event is None:
+            return None
+        stack = event.stack
+        if stack not in self._sites:
+            self._sites[stack] = self.sources.site(stack.instructions, stack.cell)
+        return self._sites[stack]
+
+    def blank_finding(self, failure: Failure) -> Finding:
+        """What the traceback alone tells."""
+        needed = self.sources.site(failure.raised_at, self.cell)
+        backward = self.sources.site(failure.path[: failure.backward_depth], self.cell)
+        is_apart = failure.call and needed and backward and backward.place != needed.place
+        return Finding(
+            kind=failure.kind,
+            evidence=self.evidence,
+            tensor=TensorInfo(None, failure.fields.shape, failure.fields.dtype),
+            needed=needed,
+            backward=backward if is_apart else None,
+        )
+
+    def raising_node(self, failure: Failure) -> internals.Node | None:
+        step = self.tracker and self.tracker.anomaly.raising_node
+        nodes = failure.nodes if step else ()
+        return next((n for n in nodes if getattr(origin_of(n), "step", None) == step), None)
+
+    def backwards_since(self, step: int) -> list[LogEntry]:
+        """The backward calls after `step`, oldest first; the last is the one under study."""
+        calls = (entry for entries in self.log.backwards.values() for entry in entries)
+        return sorted((entry for entry in calls if entry.step > step), key=lambda e: e.step)
+
+    def note_old_graph(self, fault: Fault, failure: Failure, node: internals.Node) -> None:
+        """Who keeps `node` alive, and whether training has moved on beneath it."""
+        scopes = (self.live, *(names.LiveNames([scope]) for scope in failure.own_locals[:3]))
+        tensors = {path: tensor for live in scopes for path, tensor in live.tensors}
+        roots = {path: root for path, t in tensors.items() if (root := internals.grad_fn_of(t))}
+        reaching = graph.leading_to([node], graph.walk(roots.values()))
+        fault.holders = {p: not tensors[p].dim() for p, root in roots.items() if root in reaching}
+        born = getattr(origin_of(node), "step", 0)
+        histories = (self.log.known(leaf) for leaf in graph.leaves(graph.walk([node])))
+        fault.is_trained = any(h and h.writes and h.writes[-1].step > born for h in histories)
+
+    def written_name(self, site: Site | None) -> str | None:
+        node = site and self.sources.node(site)
+        target = node and names.written_expression(node)
+        if target is None and site and isinstance(node, ast.Call) and node.args:
+            layers = [f for f in site.library_frames if (f.function or "").endswith(".forward")]
+            is_the_layer = len(layers) == 1 and "inplace" in layers[0].code
+            target = node.args[0] if is_the_layer else None
+        return names.variable_text(target)
+
+    def assigned_name(self, frame: Frame) -> str | None:
+        node = self.sources.node(frame)
+        parent = self.sources.unit(frame).parent(node) if node else None
+        return names.assigned_text(parent) if getattr(parent, "value", None) is node else None
+
+    def described(
+        self, fault: Fault, tensor: torch.Tensor | None, history: StorageHistory | None
+    ) -> Fault:
+        """The fault with its tensor's name, form and links filled in."""
+        finding = fault.finding
+        storage = history() if history else None if tensor is None else internals.storage_of(tensor)
+        path, named = self.live.find(storage) or (None, None)
+        fault.is_parameter = named is not None and named.requires_grad and named.is_leaf
+        spelt = self.written_name(finding.written)
+        name = (path if fault.is_parameter else spelt or path) or self._inner_name(fault)
+        # A layer saves its weight transposed; the user knows it as it is.
+        tensor = named if fault.is_parameter or tensor is None else tensor
+        info = finding.tensor
+        if tensor is not None:
+            dtype = str(tensor.dtype).removeprefix("torch.")
+            info = TensorInfo(None, graph.shape_of(tensor), dtype, str(tensor.device))
+        fault.finding = replace(
+            finding,
+            tensor=replace(info, name=name),
+            storage=history.number if history else None,
+            links=self._links(finding, history) if history else (),
+        )
+        return fault
+
+    def _inner_name(self, fault: Fault) -> str | None:
+        """For a tensor that the user's code never names."""
+        finding = fault.finding
+        if finding.saved is None:
+            return None
+        operation = (finding.node or "").rpartition("::")[2].partition("Backward")[0]
+        if operation == "CopySlices":
+            operation = ""
+        is_result = fault.slot is None or fault.slot.startswith("result")
+        same_call = finding.written and finding.written.place == finding.saved.place
+        assigned = self.assigned_name(finding.saved) if is_result and not same_call else None
+        if assigned or not operation:
+            return assigned or finding.saved.split()[1]
+        return f"{'output' if is_result else 'input'} of {operation}"
+
+    def _links(self, finding: Finding, history: StorageHistory) -> tuple[Link, ...]:
+        """The views of the storage, and plain aliases, that the saving or writing lines use."""
+        ends = [f for s in (finding.saved, finding.written) if s for f in s.own_frames]
+        nodes = [node for frame in ends if (node := self.sources.node(frame))]
+        used = {ast.unparse(n) for node in nodes for n in ast.walk(node) if names.is_variable(n)}
+        candidates: dict[object, Link] = {}
+        for entry in sorted(history.views.values(), key=lambda entry: entry.step)[-50:]:
+            if (site := self.site(entry)) and not site.library_frames:
+                candidates[site.place] = Link(site, entry.operation, self.assigned_name(site))
+        if finding.written and (alias := self._alias(finding.written)):
+            candidates.setdefault(alias.site.place, alias)
+        taken = {site.place for site in (finding.saved, finding.written) if site}
+        links = []
+        for link in list(candidates.values())[::-1]:
+            is_handed_on = link.site.code.startswith(("return ", "yield "))
+            is_used = not used.isdisjoint((link.name or "").split(", "))
+            if link.site.place not in taken and (is_used or is_handed_on):
+                links.append(link)
+                used.add(names.variable_text(self.sources.node(link.site)) or "")
+        return tuple(links[:_MOST_LINKS][::-1])
+
+    def _alias(self, written: Site) -> Link | None:
+        """`out = x` before `out += y`."""
+        name, node = self.written_name(written), self.sources.node(written)
+        if name is None:
+            return None
+        unit = self.sources.unit(written)
+        bindings = [
+            statement
+            for statement in unit.nodes
+            if statement.lineno < written.line and names.assigned_text(statement) == name
+            if unit.scope(statement) is unit.scope(node)
+        ]
+        if not bindings or not isinstance(bindings[-1].value, (ast.Name, ast.Attribute)):
+            return None
+        return Link(self.sources.site_of(unit, bindings[-1].value), "alias", name)

@@ -1,0 +1,69 @@
+"""Whether a re-run failed in the way that the original run did. An equal message is not enough."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import torch
+
+from ipy_inplace.diagnosis.failure import Failure
+from ipy_inplace.source.index import SourceIndex
+from ipy_inplace.torch_api import graph
+
+
+class MatchLevel(IntEnum):
+    OTHER = 0
+    ALIKE = 1
+    """The same operations, up to sizes and the number of loop repeats."""
+    SAME_GRAPH = 2
+    SAME_VALUES = 3
+
+
+@dataclass(frozen=True)
+class FailureFingerprint:
+    error: tuple[object, ...]
+    lines: tuple[tuple[str, int], ...]
+    """The user's part of the traceback, innermost first."""
+    edges: frozenset[tuple[str, int, str]]
+    node: str | None
+    sizes: tuple[object, ...]
+    checksums: tuple[int | None, ...]
+
+    @classmethod
+    def of(cls, failure: Failure, sources: SourceIndex, during: int | None) -> FailureFingerprint:
+        fields, stale = failure.fields, failure.raising_save
+        own = [frame for frame in sources.frames(failure.path, during) if not frame.library]
+        roots = failure.call.roots if failure.call else ()
+        values = [t for t in (stale.tensor, *roots) if isinstance(t, torch.Tensor)]
+        writes = (fields.found or 0) - (fields.expected or 0)
+        return cls(
+            (failure.kind, failure.variant, fields.dtype, fields.producer),
+            tuple((frame.code, frame.line) for frame in own[::-1]),
+            frozenset(
+                (node.name(), position, child.name())
+                for node in failure.nodes
+                for position, (child, _) in enumerate(node.next_functions)
+                if child is not None
+            ),
+            stale.node and stale.node.name(),
+            (len(failure.nodes), fields.shape, writes),
+            tuple(map(graph.checksum, values)),
+        )
+
+    def match(self, rerun: FailureFingerprint, stub: str) -> MatchLevel:
+        """`stub` names the node that stands for a part of the graph that was not re-run."""
+        # A resumed loop lacks the outer frames.
+        same_lines = all(a == b for a, b in zip(self.lines, rerun.lines, strict=False))
+        if (self.error, self.node) != (rerun.error, rerun.node) or not same_lines:
+            return MatchLevel.OTHER
+        real = {edge for edge in rerun.edges if stub not in edge}
+        if real != rerun.edges:
+            return MatchLevel.ALIKE if real <= self.edges else MatchLevel.OTHER
+        if real != self.edges:
+            return MatchLevel.OTHER
+        if self.sizes != rerun.sizes:
+            return MatchLevel.ALIKE
+        return (
+            MatchLevel.SAME_VALUES if self.checksums == rerun.checksums else MatchLevel.SAME_GRAPH
+        )

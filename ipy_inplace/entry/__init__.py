@@ -1,0 +1,1 @@
+"""The ways in: IPython, `watch()` and the command."""

@@ -1,0 +1,189 @@
+"""Follow each cell: note how it starts, track it if asked to, and report how it ends."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal
+
+from IPython.core.error import UsageError
+
+from ipy_inplace.diagnosis.errors import Recognised, recognise
+from ipy_inplace.entry import latest
+from ipy_inplace.entry.ipython import gradcheck
+from ipy_inplace.entry.ipython.history import CellHistory
+from ipy_inplace.own_errors import is_debugging, own_errors_as_one_line
+from ipy_inplace.report import Report
+from ipy_inplace.run.cell_snapshot import CellRun
+from ipy_inplace.source.index import SourceIndex, instructions_of, is_top_level
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+    from ipy_inplace.entry.ipython.magics import InplaceMagics
+    from ipy_inplace.entry.ipython.output import ReportOutput
+    from ipy_inplace.observe.tracker import Tracker
+
+Mode = Literal["on", "off", "watch"]
+
+
+class Handler:
+    def __init__(self, shell: InteractiveShell, settings: InplaceMagics) -> None:
+        self.mode: Mode = "on"
+        self.history = CellHistory(shell)
+        self._shell, self._settings = shell, settings
+        self._tracker: Tracker | None = None
+        self._tracking = contextlib.ExitStack()
+        self._cells: list[object] = []
+        """The cells now running; `%%capture` and `%run` nest them."""
+        self._run: CellRun | None = None
+        self._check: str | None = None
+        self._is_tracked = False
+        self._started = 0.0
+        self._error_before: BaseException | None = None
+        self._hidden_error: BaseException | None = None
+        """The last real error, while a mistyped magic has taken its place in `sys.last_value`."""
+        self._inner_error: BaseException | None = None
+        self._failed_run: tuple[int, CellRun] | None = None
+
+    def before_cell(self, info: Any) -> None:
+        self._cells.append(info)
+        if len(self._cells) > 1:
+            return
+        self._check = gradcheck.requested(info.raw_cell)
+        with own_errors_as_one_line("note how the cell starts"):
+            self._run = self.history.begin(info)
+        self._error_before = getattr(sys, "last_value", None)
+        if self._check or self.mode == "watch":
+            with own_errors_as_one_line("track the cell"):
+                self._start_tracking()
+        self._started = time.monotonic()
+
+    def _start_tracking(self) -> None:
+        from ipy_inplace.observe.tracker import Tracker
+
+        self._tracker = self._tracker or Tracker(type(self._shell).run_code.__code__)
+        cell = self._run.unit.cell if self._run else None
+        tracking = self._tracker.track(
+            cell, values=bool(self._check), strict=self._check == "strict"
+        )
+        self._tracking.enter_context(tracking)
+        self._is_tracked = True
+
+    def after_cell(self, result: Any) -> None:
+        error = getattr(result, "error_in_exec", None)
+        # IPython sends no start for an empty cell, and none of the cell that loads us.
+        if not self._cells or (result is not None and not result.info.raw_cell.strip()):
+            return
+        self._cells.pop()
+        if self._cells:
+            self._inner_error = error or self._inner_error
+            return
+        run, self._run = self._run, None
+        was_tracked, self._is_tracked = self._is_tracked, False
+        error, self._inner_error = error or self._inner_error or self._shown_error(), None
+        self._tracking.close()
+        before, self._error_before = self._error_before, None
+        if error is not None:
+            is_typo = isinstance(error, UsageError)
+            self._hidden_error = (self._hidden_error or before) if is_typo else None
+        if run is None:
+            return
+        if number := getattr(result, "execution_count", None):
+            run.unit = replace(run.unit, cell=number) if result.info.store_history else run.unit
+        run.seconds, run.failed = time.monotonic() - self._started, error is not None
+        try:
+            with own_errors_as_one_line("finish its report"):
+                self._conclude(run, error, was_tracked)
+        finally:
+            run.release()
+
+    def _shown_error(self) -> BaseException | None:
+        """`%run`, `widgets.Output` and older `%%time` print an error without raising it."""
+        error = getattr(sys, "last_value", None)
+        return None if error is self._error_before else error
+
+    def _conclude(self, run: CellRun, error: BaseException | None, was_tracked: bool) -> None:
+        recognised = recognise(error)
+        if recognised:
+            self._failed_run = id(recognised.outer), run
+        tracker = self._tracker if was_tracked else None
+        if tracker and tracker.own_error and is_debugging():
+            raise tracker.own_error
+        checked = bool(self._check and tracker)
+        # After another error, there is no all-clear to give.
+        has_news = checked and (
+            error is None or bool(tracker and tracker.saves and tracker.saves.changes)
+        )
+        if has_news or (recognised and (self.mode != "off" or checked)):
+            budget = self._settings.budget if self._settings.replay else 0
+            self._report(run, recognised, tracker, budget, checked)
+
+    def last_failure(self) -> tuple[CellRun, Recognised] | None:
+        """The error that `%debug` would open, if it is ours. Only IPython keeps it alive."""
+        recognised = recognise(self._hidden_error or getattr(sys, "last_value", None))
+        if recognised is None:
+            return None
+        if self._failed_run and self._failed_run[0] == id(recognised.outer):
+            return self._failed_run[1], recognised
+        runs = [run for run in self.history.runs if run.first_node is None or run.failed]
+        sources = SourceIndex([run.unit for run in runs])
+        for code, _ in instructions_of(recognised.outer.__traceback__):
+            unit, _ = sources.locate(code) or (None, None)
+            if is_top_level(code) and unit and unit.cell:
+                return next(run for run in runs if run.unit is unit), recognised
+        # `%run` leaves its cell out of the traceback.
+        magics = [run for run in runs if "%run" in run.unit.text or "%time" in run.unit.text]
+        return (magics[-1], recognised) if magics else None
+
+    def replay(self, run: CellRun, error: Recognised, budget: float) -> None:
+        self._tracking.close()  # the re-run is no part of the cell that asks for it
+        self._is_tracked = False
+        with own_errors_as_one_line("finish its report"):
+            self._report(run, error, None, budget, checked=False)
+
+    def _report(
+        self,
+        run: CellRun,
+        error: Recognised | None,
+        tracker: Tracker | None,
+        budget: float,
+        checked: bool,
+    ) -> None:
+        from ipy_inplace.investigate import Session, investigate
+
+        output = self.new_output()
+        history, fixes = self.history.up_to(run), self._settings.fixes
+        session = Session(
+            self._shell.user_ns, history, budget, fixes, output.progress, self._in_notebook
+        )
+        _show(investigate(session, error, tracker, checked=checked), output)
+
+    @property
+    def _in_notebook(self) -> bool:
+        return hasattr(self._shell, "kernel")
+
+    def new_output(self) -> ReportOutput:
+        from ipy_inplace.entry.ipython.output import ReportOutput
+
+        return ReportOutput(self._settings.widget, notebook=self._in_notebook)
+
+    def stop(self) -> None:
+        """End tracking, and let go of its log."""
+        self._tracking.close()
+        self._tracker, self._is_tracked = None, False
+
+
+def _show(reports: Iterator[Report], output: ReportOutput) -> None:
+    report = None
+    try:
+        for report in reports:
+            latest.remember(report)
+            if report.pending:
+                output.update(report)
+    finally:
+        if report is not None:
+            output.finish(report)

@@ -1,0 +1,90 @@
+"""Tracking without IPython: the `watch()` context manager."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from dataclasses import replace
+from types import FrameType, TracebackType
+from typing import TYPE_CHECKING, Any
+
+from ipy_inplace.diagnosis.errors import recognise
+from ipy_inplace.entry import latest
+from ipy_inplace.own_errors import own_errors_as_one_line
+from ipy_inplace.report import Report
+
+if TYPE_CHECKING:
+    from ipy_inplace.observe.tracker import Tracker
+
+
+class Watch:
+    """See `watch`."""
+
+    def __init__(self, strict: bool = False, namespace: dict[str, Any] | None = None) -> None:
+        """`namespace` has the names of tensors, if the code around the block does not."""
+        self.report: Report | None = None
+        """Set when the block is left."""
+        self._namespace = namespace
+        self._strict = strict
+        self._tracker: Tracker | None = None
+        self._tracking = contextlib.ExitStack()
+
+    def __enter__(self) -> Watch:
+        if self._tracker is not None:
+            raise RuntimeError("this watch() is already running")
+        with own_errors_as_one_line("start tracking"):
+            from ipy_inplace.observe.tracker import Tracker
+
+            tracker = Tracker()
+            self._tracking.enter_context(tracker.track(values=True, strict=self._strict))
+            self._tracker = tracker
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._tracking.close()
+        tracker, self._tracker = self._tracker, None
+        if tracker is not None:
+            with own_errors_as_one_line("write its report"):
+                self._conclude(tracker, error, sys._getframe(1))
+
+    def _conclude(self, tracker: Tracker, error: BaseException | None, caller: FrameType) -> None:
+        from ipy_inplace.entry.ipython.history import runs_of_current_shell
+        from ipy_inplace.investigate import Session, investigate
+
+        namespace = self._namespace or {**caller.f_globals, **caller.f_locals}
+        recognised = recognise(error)
+        session = Session(namespace, runs_of_current_shell())
+        *_, report = investigate(session, recognised, tracker, checked=True)
+        self.report = replace(report, rank=process_rank())
+        latest.remember(self.report)
+        if error is not None and self.report.findings:
+            error.add_note(f"\n{self.report}")
+
+
+def watch(*, strict: bool = False) -> Watch:
+    """Track a block of code as `%%gradcheck` tracks a cell.
+
+        with ipy_inplace.watch() as w:
+            loss = model(x).sum()
+            loss.backward()
+        assert not w.report.findings
+
+    An in-place error leaves the block with the report attached as a note. With `strict`, the
+    write itself raises.
+    """
+    return Watch(strict)
+
+
+def process_rank() -> int | None:
+    """From the launcher's variables, which outlast the process group."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank() if distributed.get_world_size() > 1 else None
+    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "1")
+    return int(rank) if rank.isdigit() and size != "1" else None

@@ -1,0 +1,1 @@
+"""Small rules, each of which proposes edits for one kind of fault."""

@@ -1,0 +1,170 @@
+"""The torch function mode that sees each operation, and logs the writes and views."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch.compiler import is_compiling
+from torch.overrides import TorchFunctionMode
+
+from ipy_inplace.observe.log import LogEntry, StorageHistory, origin_of
+from ipy_inplace.torch_api import graph, internals, operations
+from ipy_inplace.torch_api.operations import tensors_in
+
+if TYPE_CHECKING:
+    from ipy_inplace.observe.tracker import Tracker
+
+_MANY_VIEWS = frozenset(
+    {"chunk", "dsplit", "hsplit", "split", "split_with_sizes", "unbind", "vsplit"}
+)
+_NO_KEYWORDS: dict[str, Any] = {}
+
+Target = tuple[torch.Tensor, StorageHistory, int | None]
+"""A tensor that may be written, with its history and its version beforehand."""
+
+
+class _Traits(NamedTuple):
+    name: str
+    targets: operations.Targets | None
+    is_view: bool
+    is_export: bool
+    is_unversioned: bool
+    makes_leaf: bool
+
+
+def _traits_of(func: Any) -> tuple[_Traits, bool]:
+    """What is known of a function, and whether plain calls of it can be ignored."""
+    name = operations.name_of(func)
+    traits = _Traits(
+        name,
+        operations.targets_rule(func),
+        name in operations.VIEWS,
+        name in operations.EXPORTS,
+        bool(operations.UNVERSIONED.fullmatch(name)),
+        name in ("requires_grad_", "requires_grad ="),
+    )
+    return traits, not any(traits[1:])
+
+
+class TrackingMode(TorchFunctionMode):
+    def __init__(self, tracker: Tracker) -> None:
+        super().__init__()
+        self.tracker = tracker
+        self._known: dict[Any, tuple[_Traits, bool]] = {}
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        __tracebackhide__ = True
+        kwargs = kwargs or _NO_KEYWORDS
+        if is_compiling() or not self.tracker.running:
+            return func(*args, **kwargs)
+        tracker = self.tracker
+        try:
+            traits, is_plain = self._known[func]
+        except KeyError:
+            traits, is_plain = self._known[func] = _traits_of(func)
+        except TypeError:
+            traits, is_plain = _traits_of(func)
+        if kwargs and (kwargs.get("inplace") or "out" in kwargs or "requires_grad" in kwargs):
+            is_plain = False
+        targets = None if is_plain else tracker.guarded(self._before, traits, args, kwargs)
+        result = func(*args, **kwargs)
+        if not is_plain:
+            caller = sys._getframe(1)
+            tracker.guarded(self._after, traits, targets or [], args, kwargs, result, caller)
+        if tracker.saves is not None:
+            if tracker.has_new_nodes or tracker.saves.region.reads is not None:
+                tracker.guarded(self._note_saves, args, kwargs, result, sys._getframe(1))
+            if tracker.refusal is not None:
+                raise tracker.take_refusal()
+        if torch.is_inference_mode_enabled():
+            tracker.guarded(self._note_inference, traits.name, result, sys._getframe(1))
+        return result
+
+    def _before(self, traits: _Traits, args: Sequence[Any], kwargs: Any) -> list[Target]:
+        tracker = self.tracker
+        if traits.is_export and tracker.saves and (history := tracker.log.history(args[0])):
+            tracker.saves.before_export(history)
+        written = operations.write_targets(traits.targets, args, kwargs)
+        if traits.name == "data =" and args[0].is_set_to(args[1]):  # the end of `p.data -= x`
+            return []
+        return tracker.before_writes(written) if written else []
+
+    def _after(
+        self,
+        traits: _Traits,
+        targets: list[Target],
+        args: Sequence[Any],
+        kwargs: Any,
+        result: Any,
+        caller: Any,
+    ) -> None:
+        tracker = self.tracker
+        if targets:
+            stack = tracker.stacks.take(caller)
+            tracker.after_writes(targets, traits.name, stack, traits.is_unversioned)
+            if tracker.has_new_nodes and torch.is_grad_enabled():
+                self._note_operands(targets, tensors_in([*args[1:], *kwargs.values()]))
+            if tracker.has_new_nodes and tracker.saves:  # `x[i] = y` returns nothing
+                tracker.saves.note_nodes(tensor for tensor, _, _ in targets)
+        elif traits.name in operations.BROADCASTS:
+            for source, view in zip(tensors_in(args), result, strict=False):
+                self._note_view(traits.name, source, view, caller)
+        elif traits.is_view and args:
+            self._note_view(traits.name, args[0], result, caller)
+        elif traits.makes_leaf or kwargs.get("requires_grad"):
+            tensor = args[0] if traits.makes_leaf else result
+            if isinstance(tensor, torch.Tensor) and tensor.requires_grad and tensor.is_leaf:
+                tracker.note_origin(tensor, traits.name, caller)
+
+    def _note_operands(self, targets: list[Target], others: list[torch.Tensor]) -> None:
+        """The node of a write to a view does not show what it has saved."""
+        target, written, before = targets[0]
+        node = internals.grad_fn_of(internals.base_of(target))
+        origin = origin_of(node) if type(node).__name__ == "CopySlices" else None
+        if origin is not None and not hasattr(origin, "operands"):
+            graph.children(node)
+            origin.operands = [(written, internals.version(target), None)]
+            for other in others:
+                if history := self.tracker.log.history(other):
+                    version = before if history is written else internals.version(other)
+                    origin.operands.append((history, version, graph.shape_of(other)))
+
+    def _note_view(self, name: str, source: Any, result: Any, caller: Any) -> None:
+        view = result[0] if isinstance(result, (tuple, list)) and result else result
+        if not isinstance(view, torch.Tensor) or not isinstance(source, torch.Tensor):
+            return
+        log = self.tracker.log
+        if internals.storage_of(view) is not internals.storage_of(source):
+            return
+        if (history := log.history(view)) is None:
+            return
+        stack, version = self.tracker.stacks.take(caller), internals.version(source)
+        entry = log.add(LogEntry("view", name, stack, history.number, version, version))
+        history.views[stack] = entry
+        if name == "data":
+            history.aliases = [*(a for a in history.aliases if a() is not None), weakref.ref(view)]
+        elif name in _MANY_VIEWS or (name != "detach" and not torch.is_grad_enabled()):
+            history.restriction = entry
+
+    def _note_saves(self, args: Sequence[Any], kwargs: Any, result: Any, caller: Any) -> None:
+        tracker, saves = self.tracker, self.tracker.saves
+        assert saves is not None
+        results = tensors_in([result])
+        if saves.region.reads is not None and results:
+            inputs = tensors_in([*args, *kwargs.values()])
+            saves.note_reads(inputs, result, tracker.stacks.take(caller))
+        if results:
+            tracker.has_new_nodes = False
+            saves.note_nodes(results)
+
+    def _note_inference(self, name: str, result: Any, caller: Any) -> None:
+        for tensor in tensors_in([result]):
+            history = self.tracker.log.history(tensor) if tensor.is_inference() else None
+            if history is not None and history.origin is None:
+                self.tracker.note_origin(tensor, name, caller)

@@ -1,0 +1,61 @@
+"""Call stacks, taken cheaply and stored once each."""
+
+from __future__ import annotations
+
+import traceback
+from functools import cached_property
+from types import CodeType, FrameType
+
+from ipy_inplace.source.index import Instruction
+from ipy_inplace.source.ownership import is_ours
+
+_MOST_STACKS = 50_000
+
+
+class Stack:
+    """Where something happened. It holds code objects, and no frame."""
+
+    def __init__(self, frames: list[FrameType], cell: int | None) -> None:
+        self.instructions: list[Instruction] = [(frame.f_code, frame.f_lasti) for frame in frames]
+        self.cell = cell
+        self._lines = [frame.f_lineno for frame in frames]
+
+    @cached_property
+    def text(self) -> str:
+        """As anomaly mode would print it."""
+        entries = [
+            (code.co_filename, line, code.co_name, None)
+            for (code, _), line in zip(self.instructions, self._lines, strict=True)
+            if not is_ours(code.co_filename)
+        ]
+        return "".join(traceback.format_list(entries))
+
+
+class Stacks:
+    def __init__(self, outermost: CodeType | None = None) -> None:
+        self.outermost = outermost
+        """Stacks end below the function with this code, which runs the cell."""
+        self._cell: int | None = None
+        self._known: dict[tuple[int, ...], Stack] = {}
+
+    def enter_cell(self, cell: int | None) -> None:
+        self._cell = cell
+        self._known = {}
+
+    def take(self, innermost: FrameType | None) -> Stack:
+        # Code objects hash their whole content, so ids stand in; the Stack keeps them alive.
+        key: list[int] = []
+        frame, outermost = innermost, self.outermost
+        while frame is not None and (code := frame.f_code) is not outermost:
+            key += (id(code), frame.f_lasti)
+            frame = frame.f_back
+        stack = self._known.get(frozen := tuple(key))
+        if stack is None:
+            frames = []
+            while innermost is not None and innermost is not frame:
+                frames.append(innermost)
+                innermost = innermost.f_back
+            if len(self._known) > _MOST_STACKS:  # recursion over trees makes endless new ones
+                self._known = {}
+            stack = self._known[frozen] = Stack(frames[::-1], self._cell)
+        return stack

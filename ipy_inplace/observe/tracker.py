@@ -1,0 +1,142 @@
+"""Follow running code: where each node is made, and each write, view and backward."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+from typing import Any, TypeVar
+
+import torch
+
+from ipy_inplace.observe import hooks
+from ipy_inplace.observe.anomaly import HiddenAnomalyMode
+from ipy_inplace.observe.log import Log, LogEntry, StorageHistory
+from ipy_inplace.observe.mode import Target, TrackingMode
+from ipy_inplace.observe.polling import LinePoller
+from ipy_inplace.observe.saves import Pending, Save, SaveWatcher
+from ipy_inplace.observe.stacks import Stack, Stacks
+from ipy_inplace.torch_api import internals
+
+T = TypeVar("T")
+
+
+class OverwriteError(RuntimeError):
+    """Strict tracking stops at the write to a tensor that is saved for backward."""
+
+    save: Save
+
+
+class Tracker:
+    """Its log carries over from one `track` to the next.
+
+    It does not see threads older than itself, TorchScript, compiled code or C++ extensions.
+    """
+
+    def __init__(self, outermost: CodeType | None = None) -> None:
+        internals.require()
+        self.log = Log()
+        self.stacks = Stacks(outermost)
+        self.anomaly = HiddenAnomalyMode()
+        self.mode = TrackingMode(self)
+        self.poller = LinePoller(self.log, self.stacks, self._spoiled)
+        self.saves: SaveWatcher | None = None
+        self.is_suspect: Callable[[Stack], bool] = lambda _: False
+        """Whether saves from this place are worth polling for writes outside torch."""
+        self.notes: list[str] = []
+        self.own_error: Exception | None = None
+        self.running = self.has_new_nodes = False
+        self.refusal: Save | None = None
+        self._strict = False
+        self._counts_before: Counter[str] = Counter()
+
+    @property
+    def tally(self) -> Counter[str]:
+        """The events of the latest `track`."""
+        return self.log.counts - self._counts_before
+
+    @contextlib.contextmanager
+    def track(
+        self, cell: int | None = None, *, values: bool = False, strict: bool = False
+    ) -> Iterator[None]:
+        """With `values`, also notice changes that torch misses; with `strict`, raise at them."""
+        self.stacks.enter_cell(cell)
+        self._counts_before = self.log.counts.copy()
+        self.saves = SaveWatcher(self.log, self._exposed) if values else None
+        self.notes, self.own_error, self._strict = [], None, strict
+        self.poller.other_threads = False
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(self.anomaly.on())
+            for hook, feature in (hooks.HOOKS | (hooks.VALUE_HOOKS if values else {})).items():
+                try:
+                    undo.enter_context(hook(self))
+                except internals.MissingInternal as missing:
+                    self.notes.append(f"Not tracked: {feature}, since {missing}.")
+            undo.callback(self.poller.stop)
+            undo.callback(internals.remove_mode, self.mode)
+            undo.callback(setattr, self, "running", False)
+            internals.push_mode(self.mode)
+            self.running = True
+            yield
+
+    def guarded(self, work: Callable[..., T], *args: Any) -> T | None:
+        """Do our own part of an operation so that neither it nor its failure reaches the user."""
+        try:
+            with internals.unobserved():
+                return work(*args)
+        except Exception as error:
+            self.own_error = self.own_error or error.with_traceback(None)
+            return None
+
+    def note_origin(self, tensor: torch.Tensor, operation: str, caller: FrameType) -> None:
+        if history := self.log.history(tensor):
+            entry = LogEntry("made", operation, self.stacks.take(caller), history.number)
+            history.origin = self.log.add(entry)
+
+    def before_writes(self, tensors: list[torch.Tensor]) -> list[Target]:
+        targets = []
+        for tensor in tensors:
+            if (history := self.log.history(tensor)) is not None:
+                if self.saves:
+                    self.saves.before_write(history)
+                targets.append((tensor, history, internals.version(tensor)))
+        return targets
+
+    def after_writes(
+        self, targets: list[Target], operation: str, stack: Stack, may_be_unversioned: bool
+    ) -> None:
+        for tensor, history, before in targets:
+            after = internals.version(tensor)
+            if after == before and not may_be_unversioned:
+                continue
+            if after == before or (history.aliases and _is_data_alias(tensor, history)):
+                before = after = None
+            if tensor.is_sparse or operation == "set_":  # it has moved to other memory
+                history = self.log.history(tensor) or history
+            write = self.log.write(history, operation, stack, before, after)
+            if self.saves and history.saves:
+                for save in self.saves.after_write(history, write):
+                    self._spoiled(save)
+
+    def take_refusal(self) -> OverwriteError:
+        save, self.refusal = self.refusal, None
+        assert save is not None
+        error = OverwriteError(f"this writes to a tensor that {save.operation} saved for backward")
+        error.save = save
+        return error
+
+    def _spoiled(self, save: Save) -> None:
+        if self._strict:
+            self.refusal = save
+
+    def _exposed(self, pending: Pending) -> None:
+        stack = pending.save.stack
+        escaped_before = self.saves is not None and (stack, None) in self.saves.changes
+        if self._strict or escaped_before or self.is_suspect(stack):
+            self.poller.watch(pending)
+
+
+def _is_data_alias(tensor: torch.Tensor, history: StorageHistory) -> bool:
+    base = internals.base_of(tensor)
+    return any(alias() is base for alias in history.aliases)

@@ -1,0 +1,236 @@
+"""What an investigation found: plain data that holds no tensor, frame or graph.
+
+Fields described as prose are sentences in which code stands between backticks, as `quoted` writes
+it and `prose_parts` reads it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+Kind = Literal["saved", "leaf", "view", "inference", "overlap", "twice", "silent"]
+Evidence = Literal["observed", "reproduced", "graph"]
+Verdict = Literal["verified", "runs", "untested"]
+EventName = Literal["made", "view", "saved", "written", "gap", "backward", "needed"]
+
+
+def quoted(code: str) -> str:
+    """`code` as it stands in prose: on one line, fenced by more backticks than it contains."""
+    code = re.sub(r"\s*[\r\n]\s*", " ", code)
+    longest = max(map(len, re.findall("`+", code)), default=0)
+    fence, pad = "`" * (longest + 1), " " * bool(longest)
+    return f"{fence}{pad}{code}{pad}{fence}"
+
+
+def prose_parts(prose: str) -> Iterator[tuple[str, bool]]:
+    """The pieces of a sentence, each with whether it is code."""
+    position = 0
+    for match in re.finditer(r"(?<!`)(`+)(?!`)(.+?)(?<!`)\1(?!`)", prose):
+        yield prose[position : match.start()], False
+        yield match[2].strip(" ") if len(match[1]) > 1 else match[2], True
+        position = match.end()
+    yield prose[position:], False
+
+
+def source_label(cell: int | None, file: str | None) -> str:
+    """`In[3]`, or a file's name without its folder."""
+    return f"In[{cell}]" if cell is not None else re.split(r"[\\/]", file or "?")[-1]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Frame:
+    """A span of code. Lines count from 1 and columns, in characters, from 0, as in the editor."""
+
+    cell: int | None = None
+    file: str | None = None
+    line: int
+    code: str
+    """The whole lines that the span touches, less `indent` leading characters on each."""
+    column: int = 0
+    end_line: int = 0
+    end_column: int = 0
+    indent: int = 0
+    function: str | None = None
+    library: bool = False
+    cell_id: str | None = None
+
+    @property
+    def label(self) -> str:
+        return f"{source_label(self.cell, self.file)}:{self.line}"
+
+    @property
+    def place(self) -> tuple[int | None, str | None, int]:
+        return self.cell, self.file, self.line
+
+    def split(self) -> tuple[str, str, str]:
+        """`code` before, within and after the span."""
+        start = max(self.column - self.indent, 0)
+        end = max(self.code.rfind("\n") + 1 + self.end_column - self.indent, start)
+        return self.code[:start], self.code[start:end], self.code[end:]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Site(Frame):
+    """The innermost line of the user's own code at which something happened."""
+
+    stack: tuple[Frame, ...] = ()
+    """From the cell inwards, through this line and on into libraries."""
+
+    @property
+    def own_frames(self) -> list[Frame]:
+        return [frame for frame in self.stack if not frame.library]
+
+    @property
+    def library_frames(self) -> list[Frame]:
+        """The way from this line into library code."""
+        return list(itertools.takewhile(lambda frame: frame.library, self.stack[::-1]))[::-1]
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str | None = None
+    shape: tuple[int, ...] | None = None
+    dtype: str | None = None
+    device: str | None = None
+
+
+@dataclass(frozen=True)
+class Link:
+    """A view or alias that ties the saved tensor to the written one."""
+
+    site: Site
+    operation: str
+    name: str | None
+
+
+@dataclass(frozen=True)
+class GradientError:
+    """A parameter with a wrong gradient, and its error relative to the right one if measured."""
+
+    name: str
+    relative_error: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    kind: Kind
+    evidence: Evidence
+    tensor: TensorInfo
+    written: Site | None = None
+    """The first write after the save; for `twice`, the earlier backward."""
+    saved: Site | None = None
+    """The save; for leaf, view, inference and overlap, the line that made the tensor so."""
+    culprit: Site | None = None
+    """The line to blame. For the in-place kinds it is `written`."""
+    needed: Site | None = None
+    """Where it raised, or the backward that read the wrong value. A hazard has none."""
+    backward: Site | None = None
+    """The backward call, where the error was raised at another line."""
+    headline: str = ""
+    """Prose that stands alone."""
+    why: str = ""
+    """Prose."""
+    unknown: str | None = None
+    """Prose: what was not observed, why not, and the next step."""
+    page: str = ""
+    """The manual's page on this cause."""
+    count: int = 1
+    """How many saved tensors this write spoiled, loop repeats included."""
+    links: tuple[Link, ...] = ()
+    also_saved: tuple[Site, ...] = ()
+    """Other lines whose saves the same write spoiled."""
+    node: str | None = None
+    """The autograd node that needs the tensor, such as `EmbeddingBackward0`."""
+    write_operation: str | None = None
+    saved_version: int | None = None
+    found_version: int | None = None
+    elements_changed: bool | None = None
+    wrong_gradients: tuple[GradientError, ...] = ()
+    storage: int | None = None
+    """The `Event.storage` of this tensor and its views."""
+    latent: bool = False
+    """Seen only in a re-run that took another path, or once an earlier finding was mended."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Edit:
+    """The whole new text of one cell or file."""
+
+    cell: int | None = None
+    file: str | None = None
+    source: str
+    original: str
+    cell_id: str | None = None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """What a fix was compared with the reference on."""
+
+    gradients: int
+    steps: int
+    largest_difference: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fix:
+    verdict: Verdict
+    title: str
+    """Prose: what the edits do."""
+    edits: tuple[Edit, ...]
+    check: str
+    """Prose: what was run and compared."""
+    changes: str | None = None
+    """Prose: how the fix changes the training, if it does."""
+    comparison: Comparison | None = None
+    rerun: tuple[int, ...] = ()
+    """The cells to run again after the edits, in order."""
+    rebuilds: bool = False
+    """Running them makes the model anew."""
+
+
+class Event(NamedTuple):
+    """One row of the trace."""
+
+    step: int
+    event: EventName
+    operation: str
+    site: Site | None
+    """Shared between the events of one line and stack."""
+    tensor: str | None = None
+    storage: int | None = None
+    """Equal for a tensor and its views."""
+    version_before: int | None = None
+    version_after: int | None = None
+    conflict: bool = False
+    """The save, the write or the need of a finding or hazard."""
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class ReportData:
+    """The fields of a `Report`, which is all that the renderers need of it."""
+
+    findings: tuple[Finding, ...] = ()
+    """What is broken, one per cause. Where the code raised, the first is about that very error."""
+    hazards: tuple[Finding, ...] = ()
+    """Overwritten after a save, but no backward has needed it."""
+    fixes: tuple[Fix, ...] = ()
+    """Best first."""
+    advice: str | None = None
+    """Prose: what to do when there is no fix."""
+    all_clear: str | None = None
+    """Prose: the one line that stands for a report without findings or hazards."""
+    notes: tuple[str, ...] = ()
+    """Prose: what was re-run, skipped or left out."""
+    pending: str | None = None
+    """Prose: what is still being worked on."""
+    events: tuple[Event, ...] = ()
+    dropped_events: int = 0
+    sources: dict[str, str] = field(default_factory=dict)
+    """The text of the user's cells (under `In[3]`) and files (under their path) in `events`."""
+    rank: int | None = None
+    """The process's rank, in a distributed run."""

@@ -1,9 +1,0 @@
-"""Run the user's code on a copy of its state, in this process, and leave no trace."""
-
-from ipy_inplace.replay.sandbox.capacity import release_memory
-from ipy_inplace.replay.sandbox.journal import ABSENT
-from ipy_inplace.replay.sandbox.outcomes import Declined, OutOfTime
-from ipy_inplace.replay.sandbox.run import Stage, run_on_copy
-from ipy_inplace.replay.sandbox.tensors import STUB_NODE
-
-__all__ = ["ABSENT", "STUB_NODE", "Declined", "OutOfTime", "Stage", "release_memory", "run_on_copy"]

@@ -1,0 +1,327 @@
+"""Which cell or file a code object came from, and which span an instruction stands for."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import linecache
+import os
+import re
+import sys
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from types import CodeType, TracebackType
+from typing import Any
+
+from ipy_inplace.records import Frame, Site
+from ipy_inplace.source.ownership import is_library, is_ours, users_file
+from ipy_inplace.source.text import FUNCTIONS, Source, character_column
+
+Instruction = tuple[CodeType, int]
+"""A frame's `f_code` and `f_lasti`."""
+
+Placement = dict[int, tuple[int, int, str]]
+"""For each line as it was compiled: the editor's line, the shift in columns, and the text."""
+
+_CELL_FILE = re.compile(r"ipykernel_\d+|ipython-input-")
+_TIMED_FILES = ("<timed exec>", "<timed eval>", "<magic-timeit>")
+_LONGEST_SPAN = 12
+_serial = itertools.count(1)
+
+
+def instructions_of(traceback: TracebackType | None) -> list[Instruction]:
+    found = []
+    while traceback:
+        found.append((traceback.tb_frame.f_code, traceback.tb_lasti))
+        traceback = traceback.tb_next
+    return found
+
+
+def is_top_level(code: CodeType) -> bool:
+    """IPython 7.34 and early 8 rename a cell's code after its line."""
+    return code.co_name.startswith(("<module>", "<cell line"))
+
+
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested_code(constant)
+
+
+class SourceIndex:
+    """The cells run so far and the files they use. It gives no answer rather than a guess."""
+
+    def __init__(self, cells: Sequence[Source] = ()) -> None:
+        self.cells = cells
+        self.changed_files: set[str] = set()
+        """Files that no longer hold the code that was imported from them."""
+        self._files: dict[str, Source | None] = {}
+        self._compiled: dict[str, Source] = {}
+        self._placed: dict[tuple[str, int | None], tuple[Source, Placement] | None] = {}
+        self._current: dict[CodeType, bool] = {}
+        self._frames: dict[tuple[int, int, Source | None], tuple[CodeType, Frame | None]] = {}
+        self._shown: dict[int, tuple[Frame, Source]] = {}
+
+    def file(self, path: str) -> Source | None:
+        path = os.path.abspath(path)
+        if path not in self._files:
+            self._files[path] = Source.read(path)
+        return self._files[path]
+
+    def users_files(self) -> list[Source]:
+        """The user's modules that are imported, and any other file met so far."""
+        for module in list(sys.modules.values()):
+            if path := users_file(module):
+                self.file(path)
+        return [unit for unit in self._files.values() if unit]
+
+    def compile(self, unit: Source, tree: ast.Module | None = None) -> CodeType:
+        """The unit, or a tree made of its nodes, under a file name that leads back to it."""
+        name = next((name for name, known in self._compiled.items() if known is unit), None)
+        if name is None:
+            name = f"<re-run {next(_serial)} of {unit.label}>"
+            self._compiled[name] = unit
+            # TorchScript and inspect read their source from here.
+            linecache.cache[name] = (0, None, [line + "\n" for line in unit.plain.lines], name)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            module = tree or unit.plain.tree or ast.Module([], [])
+            return compile(module, name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+
+    def close(self) -> None:
+        for name in self._compiled:
+            linecache.cache.pop(name, None)
+
+    def site(self, stack: Iterable[Instruction], during: int | None = None) -> Site | None:
+        """The innermost line of the user's code in a stack taken while cell `during` ran."""
+        frames = self.frames(stack, during)
+        own = [frame for frame in frames if not frame.library]
+        if not own:
+            return None
+        site = Site(**vars(own[-1]), stack=tuple(frames))
+        self._shown[id(site)] = site, self.unit(own[-1])
+        return site
+
+    def site_of(self, unit: Source, node: ast.AST) -> Site:
+        frame = unit.frame(*unit.span(node))
+        site = Site(**vars(frame), stack=(frame,))
+        self._shown.update({id(frame): (frame, unit), id(site): (site, unit)})
+        return site
+
+    def frames(self, stack: Iterable[Instruction], during: int | None = None) -> list[Frame]:
+        frames: list[Frame] = []
+        outer: tuple[Source, int] | None = None
+        for code, lasti in stack:
+            installed = is_library(code.co_filename)
+            if installed and (not frames or _is_plumbing(code)):
+                continue
+            located = None if installed else self.locate(code, during, outer)
+            key = id(code), lasti, located and located[0]
+            if key not in self._frames:
+                own = located and self._frame(*located, code, lasti)
+                self._frames[key] = code, _library_frame(code, lasti) if installed else own
+            if (frame := self._frames[key][1]) is None:
+                continue
+            if located:
+                outer = located[0], frame.line
+                self._shown[id(frame)] = frame, located[0]
+            if not located or frame.line not in located[0].plain.headers:
+                frames.append(frame)
+        return frames
+
+    def unit(self, frame: Frame) -> Source:
+        """The version of the text that one of this sources's frames points into."""
+        return self._shown[id(frame)][1]
+
+    def node(self, frame: Frame) -> Any:
+        """The statement or expression at a frame, if its text is known."""
+        if frame.library or not frame.code:
+            return None
+        span = (frame.line, frame.column), (frame.end_line, frame.end_column)
+        return self.unit(frame).node_at(*span)
+
+    def as_written(self, site: Site | None) -> Site | None:
+        """A site in edited code, moved to the user's own text; None if an edit added its line."""
+
+        def move(frame: Frame) -> Frame | None:
+            unit = None if frame.library else self.unit(frame)
+            if unit is None or unit.original is None:
+                return frame
+            line, end = (unit.original_lines.get(n) for n in (frame.line, frame.end_line))
+            if line is None:
+                return None
+            if end and unit.lines[frame.line - 1] == unit.original.lines[line - 1]:
+                span = (line, frame.column), (end, frame.end_column)
+                return unit.original.frame(*span, frame.function)
+            return unit.original.whole_line(line, frame.function)
+
+        if site is None or (own := move(site.own_frames[-1])) is None:
+            return None
+        return Site(**vars(own), stack=tuple(filter(None, map(move, site.stack))))
+
+    def locate(
+        self, code: CodeType, during: int | None = None, outer: tuple[Source, int] | None = None
+    ) -> tuple[Source, Placement | None] | None:
+        """The unit of the user's `code`; a placement of None leaves lines and columns alone."""
+        name = code.co_filename
+        if name in self._compiled:
+            return self._compiled[name], None
+        if name in _TIMED_FILES:
+            return self._locate_timed(code, during, outer)
+        if not _CELL_FILE.search(name) and (unit := self.file(name)):
+            return unit, None
+        if (name, during) not in self._placed:
+            compiled = [line.rstrip("\r\n") for line in linecache.getlines(name)]
+            # Identical cells share a file name in a kernel, but not in the terminal.
+            numbered = re.match(r"<ipython-input-(\d+)-", name)
+            cells = self._newest_first(int(numbered[1]) if numbered else during)
+            matches = ((cell, place) for cell in cells if (place := _align(compiled, cell)))
+            self._placed[name, during] = next(matches, None)
+        return self._placed[name, during]
+
+    def _newest_first(self, last: int | None) -> list[Source]:
+        return [cell for cell in self.cells[::-1] if last is None or (cell.cell or 0) <= last]
+
+    def _locate_timed(
+        self, code: CodeType, during: int | None, outer: tuple[Source, int] | None
+    ) -> tuple[Source, Placement] | None:
+        """All timed code shares one file name, so the calling line or the `def` has to tell."""
+        anonymous = code.co_name.startswith("<")
+        if code.co_filename == "<magic-timeit>" or (anonymous and "." in code.co_qualname):
+            return None
+        if anonymous and outer and outer[1] in outer[0].plain.timed:
+            unit, line = outer
+            start = unit.plain.timed[line]
+            return unit, {1: (line, start, unit.lines[line - 1][start:])}
+        cells = self._newest_first(during)
+        for cell in ([outer[0]] if outer else cells[:1]) if anonymous else cells:
+            if "%%time" not in cell.text or not cell.plain.headers:
+                continue
+            # IPython drops leading blank lines, but `%%gradcheck` leaves one in its place.
+            last = cell.plain.headers[-1]
+            body = [last] if "%%gradcheck" in cell.lines[last - 1] else _code_lines(cell)
+            numbers = range(body[0], len(cell.lines) + 1) if body else range(0)
+            kept = [n for n in numbers if n not in cell.plain.continued]
+            placement = {i: (n, 0, cell.lines[n - 1]) for i, n in enumerate(kept, 1)}
+            first = placement.get(code.co_firstlineno, (0,))[0]
+            if anonymous or any(_defines(node, code.co_name, first) for node in cell.nodes):
+                return cell, placement
+        return None
+
+    def _frame(
+        self, unit: Source, placement: Placement | None, code: CodeType, lasti: int
+    ) -> Frame | None:
+        line, end_line, column, end_column = _positions(code, lasti)
+        function = None if is_top_level(code) else code.co_qualname
+        if line is None:
+            return None
+        if placement is None and not self._is_current(code, unit):
+            self.changed_files.add(unit.label)
+            return Frame(file=unit.file, line=line, end_line=line, code="", function=function)
+
+        def place(number: int, byte_column: int) -> tuple[int, int] | None:
+            if placement is None:
+                return number, character_column(unit.plain.lines[number - 1], byte_column)
+            if number not in placement:
+                return None
+            number, shift, text = placement[number]
+            return number, shift + character_column(text, byte_column)
+
+        start, end = place(line, column or 0), place(end_line or line, end_column or 0)
+        if start is None:
+            return None
+        is_magic = placement is not None and "get_ipython()" in placement[line][2]
+        node = unit.node_at(start, end) if end else None
+        if isinstance(node, ast.For) and unit.span(node) == (start, end):  # stands for iterating
+            start, end = unit.span(node.iter)
+        if end is None or end <= start or is_magic or end[0] - start[0] > _LONGEST_SPAN:
+            return unit.whole_line(start[0], function)
+        if node and isinstance(
+            getattr(node, "ctx", None), ast.Store
+        ):  # `x[i] = y` points at `x[i]` only
+            statement = unit.statement(node)
+            if isinstance(statement, (ast.Assign, ast.AugAssign)):
+                start, end = unit.span(statement)
+        return unit.frame(start, end, function)
+
+    def _is_current(self, code: CodeType, unit: Source) -> bool:
+        if code.co_filename in self._compiled:
+            return True
+        if code not in self._current:
+            spans = _spans(code)
+            # pytest rewrites assertions, which adds instructions but moves none.
+            self._current[code] = any(
+                twin.co_qualname == code.co_qualname
+                and (spans == _spans(twin) or "@pytest_ar" in code.co_names)
+                for twin in nested_code(self.compile(unit))
+            )
+        return self._current[code]
+
+
+def _spans(code: CodeType) -> set[tuple[int | None, ...]]:
+    return set(code.co_positions())
+
+
+def _positions(code: CodeType, lasti: int) -> tuple[int | None, ...]:
+    return next(itertools.islice(code.co_positions(), max(lasti, 0) // 2, None), (None,) * 4)
+
+
+def _defines(node: Any, name: str, first_line: int) -> bool:
+    return (
+        isinstance(node, FUNCTIONS)
+        and node.name == name
+        and first_line == min(part.lineno for part in (node, *node.decorator_list))
+    )
+
+
+def _code_lines(cell: Source) -> list[int]:
+    left_out = {*cell.plain.headers, *cell.plain.continued}
+    return [n for n, line in enumerate(cell.lines, 1) if line.strip() and n not in left_out]
+
+
+def _align(compiled: list[str], cell: Source) -> Placement | None:
+    """Pair the lines that IPython compiled with those of `cell`, if that is their source."""
+    lines = [(number, line) for number, line in enumerate(compiled, 1) if line.strip()]
+    if not lines:
+        return None
+    number, first = lines[0]
+    if len(lines) == 1 and first.startswith("get_ipython().run_cell_magic("):
+        body = ast.literal_eval(ast.parse(first).body[0].value.args[2])  # type: ignore[attr-defined]
+        wraps = cell.text.rstrip().endswith(body.rstrip()) and cell.plain.headers
+        return {number: (cell.plain.headers[0], 0, first)} if wraps else None
+    if any(line.strip() not in cell.text for _, line in lines if "get_ipython()" not in line):
+        return None
+    own = _code_lines(cell)
+    if len(own) != len(lines):
+        return None
+    placement = {}
+    for (number, line), editor_line in zip(lines, own, strict=True):
+        raw, plain = cell.lines[editor_line - 1], cell.plain.lines[editor_line - 1]
+        if line.strip() == plain.strip():
+            shift = len(plain.rstrip()) - len(line.rstrip())
+        elif "get_ipython()" in line and raw != plain and _same_magic(raw, line):
+            shift = 0
+        else:
+            return None
+        placement[number] = editor_line, shift, line
+    return placement
+
+
+def _same_magic(raw: str, compiled: str) -> bool:
+    return all(word in compiled for word in re.findall(r"[A-Za-z_]\w*", raw))
+
+
+def _is_plumbing(code: CodeType) -> bool:
+    return (
+        is_ours(code.co_filename)
+        or f"{os.sep}IPython{os.sep}" in code.co_filename
+        or code.co_name in ("_wrapped_call_impl", "_call_impl", "handle_torch_function")
+    )
+
+
+def _library_frame(code: CodeType, lasti: int) -> Frame:
+    line = _positions(code, lasti)[0] or code.co_firstlineno
+    text = Source(linecache.getline(code.co_filename, line) or "\n", file=code.co_filename)
+    return replace(text.whole_line(1, code.co_qualname), line=line, end_line=line, library=True)

@@ -1,0 +1,179 @@
+"""Read an autograd graph without changing it."""
+
+from __future__ import annotations
+
+import ctypes
+import re
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from ipy_inplace.torch_api import internals
+from ipy_inplace.torch_api.internals import BackwardCall, Node
+
+STALE_PHRASE = "modified by an inplace operation"
+FREED_PHRASE = "backward through the graph a second time"
+
+_DTYPES = {
+    "Float": "float32",
+    "Double": "float64",
+    "Half": "float16",
+    "BFloat16": "bfloat16",
+    "Long": "int64",
+    "Int": "int32",
+    "Short": "int16",
+    "Char": "int8",
+    "Byte": "uint8",
+    "Bool": "bool",
+    "ComplexFloat": "complex64",
+    "ComplexDouble": "complex128",
+}
+
+
+class ErrorFields(NamedTuple):
+    """What torch's message says of a stale tensor. Every field is optional."""
+
+    dtype: str | None
+    shape: tuple[int, ...] | None
+    producer: str | None
+    found: int | None
+    expected: int | None
+
+    @classmethod
+    def parse(cls, message: str) -> ErrorFields:
+        def field(pattern: str) -> str | None:
+            match = re.search(pattern, message)
+            return match[1] if match else None
+
+        kind, shape = field(r"\[\S*?([A-Za-z0-9]+?)(?:Tensor|Type) \["), field(r" \[([\d, ]*)\]\]")
+        found, expected = field(r"is at version (\d+)"), field(r"expected version (\d+)")
+        return cls(
+            _DTYPES.get(re.sub("^(CPU|CUDA|MPS|XPU)", "", kind or "")),
+            None if shape is None else tuple(map(int, re.findall(r"\d+", shape))),
+            field(r"which is output \d+ of (\S+),"),
+            None if found is None else int(found),
+            None if expected is None else int(expected),
+        )
+
+
+class Stale(NamedTuple):
+    """A saved tensor whose version has moved on. Some nodes hide the tensor and its slot."""
+
+    node: Node | None
+    slot: internals.Slot | None
+    fields: ErrorFields
+
+    @property
+    def tensor(self) -> torch.Tensor | None:
+        return self.slot.content if self.slot else None
+
+
+def root_nodes(roots: Iterable[Any]) -> list[Node]:
+    nodes = (internals.grad_fn_of(r) if isinstance(r, torch.Tensor) else r.node for r in roots)
+    return [node for node in nodes if node is not None]
+
+
+def children(node: Node) -> list[Node]:
+    """Always reach a node's children through this, or freeing a deep graph crashes the process.
+
+    Torch frees nodes without recursion only until they have been seen from Python. Once each
+    holds its children in a tuple, it is Python that frees them, and Python bounds the depth.
+    """
+    edges = node.next_functions
+    if edges:
+        node.metadata["ipy_inplace.children"] = edges
+    return [child for child, _ in edges if child is not None]
+
+
+def walk(roots: Iterable[Node], seen: set[Node] | None = None) -> list[Node]:
+    """The nodes behind `roots`, except those in `seen`, to which they are added."""
+    seen = set() if seen is None else seen
+    nodes = [node for node in dict.fromkeys(roots) if node not in seen]
+    seen.update(nodes)
+    for node in nodes:
+        for child in children(node):
+            if child not in seen:
+                seen.add(child)
+                nodes.append(child)
+    return nodes
+
+
+def is_leaf(node: Node) -> bool:
+    return type(node).__name__ == "AccumulateGrad"
+
+
+def leaves(nodes: Iterable[Node]) -> list[torch.Tensor]:
+    return [node.variable for node in nodes if is_leaf(node)]
+
+
+def nodes_run_by(call: BackwardCall) -> list[Node]:
+    """The nodes that a backward call reaches: with `inputs`, only those on the way to them."""
+    nodes = walk(root_nodes(call.roots))
+    if not call.inputs:
+        return nodes
+    wanted, inner = {id(tensor) for tensor in call.inputs}, set(root_nodes(call.inputs))
+    ends = [n for n in nodes if n in inner or (is_leaf(n) and id(n.variable) in wanted)]
+    needed = leading_to(ends, nodes)
+    return [node for node in nodes if node in needed]
+
+
+def leading_to(ends: Iterable[Node], nodes: Iterable[Node]) -> set[Node]:
+    """Those of `nodes` from which a backward would reach one of `ends`, and the ends."""
+    parents = defaultdict(list)
+    for node in nodes:
+        for child, _ in node.next_functions:
+            parents[child].append(node)
+    pending = list(ends)
+    found = set(pending)
+    while pending:
+        fresh = set(parents[pending.pop()]) - found
+        found |= fresh
+        pending += fresh
+    return found
+
+
+def stale_saves(nodes: Iterable[Node]) -> list[Stale]:
+    """In the order in which backward would meet them."""
+    found = [stale for node in nodes for stale in _stale_in(node)]
+    return sorted(found, key=lambda stale: -internals.sequence_number(stale.node))
+
+
+def _stale_in(node: Node) -> Iterator[Stale]:
+    slots = internals.slots(node)
+    if any(slot.hooked for slot in slots):
+        return
+    for slot in slots:
+        version = internals.version(slot.content) if slot.content is not None else None
+        message = version and internals.unpack_error(node, slot.name)
+        if message and STALE_PHRASE in message:
+            fields = ErrorFields.parse(message)
+            # A list of tensors raises for its first stale member, whichever we ask about.
+            if fields.found == version and fields.shape in (None, shape_of(slot.content)):
+                yield Stale(node, slot, fields)
+
+
+def is_freed(node: Node) -> bool:
+    empty = (slot for slot in internals.slots(node) if slot.content is None and not slot.hooked)
+    return any(FREED_PHRASE in (internals.unpack_error(node, slot.name) or "") for slot in empty)
+
+
+def shape_of(tensor: torch.Tensor) -> tuple[int, ...] | None:
+    return None if tensor.is_nested else tuple(tensor.shape)
+
+
+def checksum(tensor: torch.Tensor) -> int | None:
+    """Of the elements in order; None for a tensor whose memory cannot be read plainly."""
+    with internals.unobserved():
+        tensor = internals.unwrapped(tensor)
+        if tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested:
+            return None
+        try:
+            dense = tensor.detach().contiguous().cpu()
+            address, size = dense.data_ptr(), dense.numel() * dense.element_size()
+        except RuntimeError:
+            return None
+        # Not through NumPy, which would leave the user's storage marked as not resizable.
+        return zlib.crc32((ctypes.c_char * size).from_address(address)) if address else None

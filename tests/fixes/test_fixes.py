@@ -1,0 +1,139 @@
+"""Fixes keep the user's text, and only a right one is called verified."""
+
+import subprocess
+from pathlib import Path
+
+import casebook
+import pytest
+
+from ipy_inplace.diagnosis.diagnose import diagnose
+from ipy_inplace.diagnosis.failure import Failure
+from ipy_inplace.diagnosis.reproduce import Reproducer
+from ipy_inplace.fixes.verify import Verifier
+from ipy_inplace.run.bench import Bench
+from ipy_inplace.source.index import SourceIndex
+
+ACCEPTANCE = casebook.CASES
+TEMPTING = sorted(path.name for path in (ACCEPTANCE / "tempting").glob("*.py"))
+WEIGHT = "w = torch.randn(4, requires_grad=True)"
+
+
+def proof_for(bare, case_name, edited_path):
+    """What the verifier makes of the cells and files in `edited_path` as a fix of the case."""
+    case = casebook.Notebook.read(ACCEPTANCE / "core" / case_name)
+    edited = casebook.Notebook.read(edited_path)
+    for name, code in case.files.items():
+        Path(name).write_text(code)
+    bare.ipython.run_cell("%load_ext ipy_inplace\n%inplace off")
+    bare.run(*case.cells, dedent=False)
+    handler = bare.ipython.magics_manager.registry["InplaceMagics"].handler
+    run, error = handler.last_failure()
+    history = handler.history.up_to(run)
+    catalog, failure = SourceIndex([run.unit for run in history]), Failure(error)
+    bench = Bench(bare.variables, history, catalog, 60, lambda _: None)
+    reproducer = Reproducer(bench, failure, diagnose(failure, catalog, bare.variables, bench.cell))
+    assert reproducer.search()
+    units = [*(run.unit for run in history), *map(catalog.file, edited.files)]
+    texts = zip(units, [*edited.cells, *edited.files.values()], strict=True)
+    edits = {unit.key: unit.edited(text) for unit, text in texts if text != unit.text}
+    verifier = Verifier(bench, reproducer.from_the_start())
+    assert edits
+    assert verifier.reference
+    return verifier.proof(verifier.run(edits))
+
+
+@pytest.mark.parametrize("name", TEMPTING)
+def test_tempting_fix_is_not_verified(bare, name):
+    assert proof_for(bare, name, ACCEPTANCE / "tempting" / name) is None
+
+
+@pytest.mark.parametrize("name", ["forum-hmm-forward-buffers", "moco-queue-enqueue"])
+def test_right_fix_is_verified_by_the_same_route(bare, name):
+    proof = proof_for(bare, f"{name}.py", ACCEPTANCE / "core" / f"{name}.fixed.py")
+    assert (proof.largest_difference, proof.steps > 1) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("write", "mended"),
+    [
+        ("y  -=  w - 1   # centre", "y = y - (w - 1)   # centre"),
+        ("y += 2 * w", "y = y + 2 * w"),
+        ("y.mul_( 2 ).add_(1)", "y = y.mul( 2 ).add(1)"),
+        ("y[y > 1] = -1", "y = y.masked_fill(y > 1, -1)"),
+        ("nn.functional.relu(y, inplace=True)", "y = nn.functional.relu(y)"),
+        ("y[0] = 5", "y = y.clone()\ny[0] = 5"),
+        ("if True: y[0] = 5", "if True: y = y.clone(); y[0] = 5"),
+    ],
+)
+def test_edit_keeps_formatting_and_comments(shell, write, mended):
+    cell = "y = w.exp()  # rates\n{}\n(y * w).sum().backward()"
+    shell.run(WEIGHT, cell.format(write))
+    fix = shell.report.fixes[0]
+    assert (fix.verdict, fix.edits[0].source) == ("verified", cell.format(mended))
+
+
+def test_fix_that_loses_an_update_of_state_is_not_verified(shell):
+    shell.run(
+        WEIGHT + "\nmemory = {'bank': torch.randn(4)}",
+        """
+        def score():
+            bank = memory["bank"]
+            loss = (w * bank).sum()
+            bank *= 0.5
+            return loss
+        score().backward()
+        """,
+    )
+    sources = [fix.edits[0].source for fix in shell.report.fixes if fix.verdict == "verified"]
+    assert "w * bank.clone()" in sources[0]
+    assert not any("bank = bank" in source for source in sources)
+
+
+def test_all_zero_gradients_prove_nothing(shell):
+    shell.run(WEIGHT, "y = w.exp()\ny *= 0\ny.sum().backward()")
+    assert [fix.verdict for fix in shell.report.fixes][:1] == ["runs"]
+
+
+def test_without_a_candidate_there_is_advice(shell):
+    shell.run(
+        WEIGHT,
+        "y = w * 2\nfor part in y.split_with_sizes([2, 2]):\n    part *= 3\ny.sum().backward()",
+    )
+    assert (shell.report.fixes, shell.finding.kind) == ((), "view")
+    assert "out-of-place" in shell.report.advice
+
+
+def test_fix_magic_hands_over_the_cell(shell):
+    cell = "def f():\n    y = w.exp()\n    y += 1\n    return y"
+    shell.run(WEIGHT, cell, "f().sum().backward()", "%inplace fix")
+    assert shell.ipython.rl_next_input == cell.replace("y += 1", "y = y + 1")
+    assert "replaces In[3]" in shell.printed
+    assert "In[3], In[4] again" in shell.printed
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        b"def f(w):\n    y = w.exp()\n    y += 1\n    return y\n",
+        b"def f(w):\r\n\ty = w.exp()\r\n\ty += 1\r\n\treturn y",
+        b"\xef\xbb\xbfdef f(w): y = w.exp(); y += 1; return y\n",
+    ],
+    ids=["plain", "crlf-tabs", "bom"],
+)
+def test_diff_of_a_file_is_one_that_git_applies(shell, tmp_path, text):
+    module = tmp_path / "layers.py"
+    module.write_bytes(text)
+    shell.run(WEIGHT + "\nfrom layers import f", "f(w).sum().backward()")
+    shell.run("%inplace fix 1")
+    assert module.read_bytes() == text
+    diff = shell.printed[shell.printed.index("--- ") : shell.printed.index("Then reload")]
+    subprocess.run(["git", "apply"], input=diff.encode(), check=True)
+    assert module.read_bytes() == text.replace(b"y += 1", b"y = y + 1")
+
+
+def test_untested_fix_does_not_lose_a_write_meant_for_the_caller(shell):
+    cell = "def shift(t):\n    t += 1\ny = w.exp()\nshift(y)\ny.sum().backward()"
+    shell.run("%inplace watch\n%config InplaceMagics.replay = False", WEIGHT, cell)
+    (fix,) = shell.report.fixes
+    assert fix.verdict == "untested"
+    assert fix.edits[0].source == cell.replace("w.exp()", "w.exp().clone()")
