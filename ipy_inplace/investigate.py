@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from ipy_inplace.diagnosis.causes import cause_of
+from ipy_inplace.causes import Obstacle
 from ipy_inplace.diagnosis.diagnose import diagnose
 from ipy_inplace.diagnosis.errors import Recognised
 from ipy_inplace.diagnosis.failure import Failure
+from ipy_inplace.diagnosis.names import LiveNames
 from ipy_inplace.diagnosis.reproduce import Reproducer
+from ipy_inplace.display import notes, verdicts
 from ipy_inplace.fixes.search import Search, first_guess
-from ipy_inplace.fixes.verify import Verifier
+from ipy_inplace.fixes.verify import widest_verifier
 from ipy_inplace.observe.tracker import Tracker
 from ipy_inplace.records import Evidence
 from ipy_inplace.report import Report
 from ipy_inplace.report_builder import ReportBuilder
-from ipy_inplace.run.bench import Bench
+from ipy_inplace.run.budget import Budget
 from ipy_inplace.run.cell_snapshot import CellRun
-from ipy_inplace.sandbox import Declined, OutOfTime, release_memory
+from ipy_inplace.run.runner import Runner
+from ipy_inplace.sandbox import release_memory
 from ipy_inplace.source.index import SourceIndex
 
 
@@ -31,87 +32,139 @@ class Session:
 
     namespace: dict[str, Any]
     history: Sequence[CellRun] = ()
-    """Up to the cell under study. Without it, nothing is re-run."""
+    """Up to the cell under study."""
     budget: float = 0
     """Seconds for re-runs; 0 for none."""
     fixes: bool = True
+    allowed: Collection[str] = ()
+    """Packages that a re-run may call for real."""
     on_progress: Callable[[str], None] = lambda _: None
+    track_next: Callable[[Sequence[CellRun]], None] | None = None
+    """Has the next run of these cells tracked live. A script has no such thing, and no magics."""
     can_revise: bool = True
     """Whether a finding that is already shown can still be given more detail."""
 
+    @property
+    def cell(self) -> int | None:
+        return self.history[-1].unit.cell if self.history else None
+
+    def explain(self, obstacle: Any) -> str:
+        return notes.obstacle(obstacle, self.budget, has_magics=self.track_next is not None)
+
 
 def investigate(
-    session: Session, error: Recognised | None, tracker: Tracker | None, *, checked: bool = False
+    session: Session,
+    error: Recognised | None,
+    tracker: Tracker | None,
+    *,
+    checked: bool = False,
+    ended_well: bool = True,
 ) -> Iterator[Report]:
     """Ever fuller reports; the last one is final. `checked` says that values were watched."""
-    sources = SourceIndex([run.unit for run in session.history])
+    sources = SourceIndex([run.unit for run in session.history], session.namespace)
+    failure = error and Failure(error)
     try:
-        yield from _reports(session, sources, error and Failure(error), tracker, checked)
+        evidence: Evidence = "observed" if tracker else "graph"
+        where = sources, session.namespace, session.cell
+        seen = diagnose(failure, *where, tracker, evidence, with_hazards=checked)
+        builder = ReportBuilder(seen, sources, tracker)
+        builder.is_clear = ended_well
+        builder.obstacle = session.explain(Obstacle.UNSEEN if tracker else Obstacle.NOT_RERUN)
+        builder.next_step = notes.TRACK_BY_HAND if session.track_next else ""
+        may_guess = session.fixes
+        if failure and failure.is_strict_stop:
+            failure.end_at_own_code()
+        elif seen.faults and session.budget and (session.fixes or not seen.is_complete):
+            rerun = _Rerun(session, sources, failure, builder, was_tracked=tracker is not None)
+            yield from rerun.reports()
+            may_guess &= not rerun.has_tried_fixes
+        if may_guess and not builder.fixes and (fault := builder.first_fault):
+            builder.fixes = first_guess(fault, sources, session.cell)
+        yield builder.report()
     finally:
         sources.close()
 
 
-def _reports(
-    session: Session,
-    sources: SourceIndex,
-    failure: Failure | None,
-    tracker: Tracker | None,
-    checked: bool,
-) -> Iterator[Report]:
-    cell = session.history[-1].unit.cell if session.history else None
-    evidence: Evidence = "observed" if tracker else "graph"
-    seen = diagnose(
-        failure, sources, session.namespace, cell, tracker, evidence, with_hazards=checked
-    )
-    builder = ReportBuilder(seen, sources, tracker)
-    if failure and failure.variant == "strict":
-        failure.end_at_own_code()
-    elif seen.faults and session.budget and (session.fixes or not seen.is_complete):
-        yield from _rerun(session, builder, failure)
-    fault = next(iter([*builder.diagnosis.faults, *seen.hazards]), None)
-    if fault and session.fixes and not builder.fixes and not builder.has_tried_fixes:
-        builder.fixes = first_guess(fault, sources, cell)
-    advice = cause_of(fault, sources).advice if fault and not builder.fixes else None
-    yield replace(builder.report(), advice=advice)
+class _Rerun:
+    """Reproduce the failure, look for fixes, and check that the real state is as it was."""
 
+    def __init__(
+        self,
+        session: Session,
+        sources: SourceIndex,
+        failure: Failure | None,
+        builder: ReportBuilder,
+        was_tracked: bool,
+    ) -> None:
+        self.has_tried_fixes = False
+        self._session, self._failure, self._builder = session, failure, builder
+        self._was_tracked = was_tracked
+        frames = sources.frames(failure.path, session.cell) if failure else []
+        self._runner = Runner(
+            session.namespace,
+            session.history,
+            sources,
+            Budget(session.budget),
+            failing=[frame for frame in frames if not frame.library],
+            activations=failure.activations if failure else list,
+            allowed=session.allowed,
+            on_progress=lambda elapsed: session.on_progress(
+                notes.progress(elapsed, session.budget)
+            ),
+        )
 
-def _rerun(session: Session, builder: ReportBuilder, failure: Failure | None) -> Iterator[Report]:
-    activity = "Re-running on a copy"
+    def reports(self) -> Iterator[Report]:
+        session, builder = self._session, self._builder
+        if builder.diagnosis.is_complete and session.can_revise:
+            yield builder.report(notes.LOOKING_FOR_A_FIX)
+        try:
+            reproducer = Reproducer(self._runner, self._failure, builder.diagnosis)
+            self._reproduce(reproducer)
+            if reproducer.best and session.fixes:
+                if session.can_revise:
+                    yield builder.report(notes.LOOKING_FOR_A_FIX)
+                self._find_fixes(reproducer)
+        except KeyboardInterrupt:
+            builder.obstacle = session.explain(Obstacle.INTERRUPTED)
+            builder.notes.append(notes.INTERRUPTED)
+        finally:
+            release_memory()
+        builder.notes += notes.left_out(self._runner.left_out.reasons.values())
+        self._check_real_state()
 
-    def on_progress(elapsed: float) -> None:
-        session.on_progress(f"{activity} ({elapsed:.0f} s of at most {session.budget:g} s)…")
+    def _reproduce(self, reproducer: Reproducer) -> None:
+        session, builder = self._session, self._builder
+        if found := reproducer.search():
+            builder.use(found)
+            builder.obstacle = session.explain(Obstacle.UNSEEN)
+            return
+        builder.obstacle = session.explain(reproducer.obstacle)
+        builder.add_look_alikes(reproducer.look_alikes)
+        if builder.diagnosis.is_complete:
+            builder.notes.append(builder.obstacle)
+        elif session.track_next and not self._was_tracked:
+            session.track_next(reproducer.cells_of_graph)
+            builder.next_step = notes.run_again([r.unit.cell for r in reproducer.cells_of_graph])
 
-    if builder.diagnosis.is_complete and session.can_revise:
-        yield builder.report("Looking for a fix…")
-    bench = Bench(session.namespace, session.history, builder.sources, session.budget, on_progress)
-    try:
-        reproducer = Reproducer(bench, failure, builder.diagnosis)
-        found = reproducer.search()
-        builder.add_rerun(found, reproducer.look_alikes, reproducer.obstacle)
-        if found and session.fixes:
-            activity, verifier = "Checking fixes on a copy", Verifier(bench, found)
-            if failure is None:
-                with contextlib.suppress(OutOfTime, Declined):
-                    builder.add_gradient_errors(verifier.gradient_errors())
-            yield builder.report("Looking for a fix…")
-            _find_fixes(builder, reproducer, verifier)
-    except KeyboardInterrupt:
-        builder.obstacle = "The re-run was interrupted."
-        builder.notes.append("Interrupted. Your variables and files are as the cell left them.")
-    finally:
-        release_memory()
+    def _find_fixes(self, reproducer: Reproducer) -> None:
+        builder, verifier = self._builder, widest_verifier(reproducer)
+        if reproducer.best and verifier.reproduction.rank >= reproducer.best.rank:
+            builder.use(verifier.reproduction)
+        if self._failure is None:
+            builder.add_gradient_errors(verifier.gradient_errors())
+        search = Search(verifier, reproducer)
+        try:
+            search.run()
+        finally:
+            builder.fixes = search.fixes
+            builder.add_further(search.uncovered)
+        self.has_tried_fixes = search.stopped_by is None
+        if not search.fixes:
+            has_magics = self._session.track_next is not None
+            builder.no_fix = verdicts.no_fix(search.trials, search.stopped_by, has_magics)
+            builder.notes += [builder.no_fix] if search.stopped_by else []
 
-
-def _find_fixes(builder: ReportBuilder, reproducer: Reproducer, verifier: Verifier) -> None:
-    @functools.cache
-    def from_the_start() -> Verifier | None:
-        found = reproducer.from_the_start()
-        if found is None:
-            return None
-        return verifier if found is reproducer.best else Verifier(reproducer.bench, found)
-
-    search = Search(verifier, from_the_start)
-    try:
-        search.run()
-    finally:
-        builder.add_fixes(search.fixes, search.uncovered, search.ran_out_of_time)
+    def _check_real_state(self) -> None:
+        aftercheck, live = self._runner.sandbox.aftercheck, LiveNames([self._session.namespace])
+        tensors = [live.name(tensor) for tensor in aftercheck.changed_tensors()]
+        self._builder.warning = notes.changed_state(tensors, aftercheck.changed_files())

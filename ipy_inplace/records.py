@@ -12,9 +12,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-Kind = Literal["saved", "leaf", "view", "inference", "overlap", "twice", "silent"]
+Kind = Literal[
+    "saved",
+    "leaf",
+    "view",
+    "inference",
+    "overlap",
+    "twice",
+    "silent",
+    "unsupported",
+    "cut",
+    "nonfinite",
+    "derivative",
+]
 Evidence = Literal["observed", "reproduced", "graph"]
-Verdict = Literal["verified", "runs", "untested"]
+Verdict = Literal["verified", "runs", "untested", "differs"]
 EventName = Literal["made", "view", "saved", "written", "gap", "backward", "needed"]
 
 
@@ -105,6 +117,8 @@ class Link:
     site: Site
     operation: str
     name: str | None
+    base: str | None = None
+    """The variable that it was taken of."""
 
 
 @dataclass(frozen=True)
@@ -220,6 +234,8 @@ class ReportData:
     """Overwritten after a save, but no backward has needed it."""
     fixes: tuple[Fix, ...] = ()
     """Best first."""
+    warning: str | None = None
+    """Prose that comes before all else: real state that changed during a re-run."""
     advice: str | None = None
     """Prose: what to do when there is no fix."""
     all_clear: str | None = None
@@ -234,3 +250,50 @@ class ReportData:
     """The text of the user's cells (under `In[3]`) and files (under their path) in `events`."""
     rank: int | None = None
     """The process's rank, in a distributed run."""
+
+
+# What the sentences of a report are made from. These are no part of its JSON.
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A re-run came to its end, or an observer had seen enough."""
+
+
+@dataclass(frozen=True)
+class Raised:
+    kind: str
+    message: str = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Declined:
+    """A re-run, or one statement of it, was stopped before something that cannot be undone."""
+
+    reason: str
+    """A clause, such as "it would use the network"."""
+    site: Site | None = None
+    package: str | None = None
+    """Allowing this package would let it go on."""
+
+
+@dataclass(frozen=True)
+class OutOfTime:
+    pass
+
+
+Ending = Finished | Raised | Declined | OutOfTime
+
+
+@dataclass(frozen=True)
+class Differences:
+    """How a run differs from the reference, in the user's names."""
+
+    losses: tuple[str, ...] = ()
+    """The labels of the backward calls that start from another value."""
+    lost: tuple[str, ...] = ()
+    gained: tuple[str, ...] = ()
+    changed: tuple[str, ...] = ()
+    """Parameters that lose, gain or change their gradient, at the first point where any does."""
+    effects: tuple[str, ...] = ()
+    """Other state that ends up with other values."""

@@ -71,7 +71,7 @@ class Report(ReportData):
     def to_dict(self) -> dict[str, Any]:
         """Everything but the trace, as plain JSON."""
         lists = {name: getattr(self, name) for name in ("findings", "hazards", "fixes")}
-        rest = ("advice", "all_clear", "notes", "dropped_events", "rank")
+        rest = ("warning", "advice", "all_clear", "notes", "dropped_events", "rank")
         return _plain(
             {"format": FORMAT}
             | {name: [asdict(item) for item in items] for name, items in lists.items()}

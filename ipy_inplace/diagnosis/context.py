@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ipy_inplace.causes import Cause, InferenceTensor, InferenceUse, UnknownWrite, UnsupportedWrite
 from ipy_inplace.diagnosis import names
 from ipy_inplace.diagnosis.failure import Failure
 from ipy_inplace.observe.log import Log, LogEntry, StorageHistory, origin_of
@@ -26,25 +27,30 @@ class Fault:
     """One pair of a save and a write, with what the wording and the fixes need to know."""
 
     finding: Finding
-    variant: str = ""
-    """Which form of its kind it is."""
+    cause: Cause = field(default_factory=UnknownWrite)
     slot: str | None = None
     is_parameter: bool = False
     outlived_backward: bool = False
     """The same backward call has run before since the save, so the graph is an old one."""
     carries_gradient: bool = False
     """The value written is part of a graph."""
-    wrote_base: bool = False
-    """The write went to the base of a restricted view, not to the view."""
     through: str | None = None
     """For a hazard, the variable whose backward would fail."""
     holders: dict[str, bool] = field(default_factory=dict)
     """The variables whose graph reaches the node that raised, and whether each is a scalar."""
     is_trained: bool = False
     """A leaf behind the node that raised has been updated since."""
+    serves_only_stepped: bool = False
+    """Every leaf that needs the stale saves has been stepped since: their gradients are foreign."""
     write_steps: set[int] = field(default_factory=set)
-    saves: set[tuple[int | None, int | None]] = field(default_factory=set)
-    """The storage and version of each spoiled save."""
+    saves: set[tuple[int | None, int | None, Stack | None]] = field(default_factory=set)
+    """The storage, version and place of each spoiled save."""
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether all of its lines are known."""
+        has_no_origin = isinstance(self.cause, UnsupportedWrite)
+        return bool(self.finding.written and (self.finding.saved or has_no_origin))
 
     @property
     def is_optimizer_step(self) -> bool:
@@ -54,20 +60,10 @@ class Fault:
         steps = [self.finding.write_operation or "", *(functions if self.is_parameter else ())]
         return any(name.endswith(".step") for name in steps)
 
-    @property
-    def in_place_module(self) -> str | None:
-        """The class of the layer built with `inplace=True` that did the write."""
-        written = self.finding.written
-        layers = [
-            frame.function.removesuffix(".forward")
-            for frame in (written.library_frames if written else ())
-            if frame.function and frame.function.endswith(".forward") and frame.code
-            if frame.file and frame.file.endswith(("activation.py", "dropout.py"))
-        ]
-        return layers[-1] if layers else None
-
 
 class DiagnosisContext:
+    """What is known of one run: its log, its sources, and the variables that it left."""
+
     def __init__(
         self,
         sources: SourceIndex,
@@ -149,7 +145,8 @@ class DiagnosisContext:
         storage = history() if history else None if tensor is None else internals.storage_of(tensor)
         path, named = self.live.find(storage) or (None, None)
         fault.is_parameter = named is not None and named.requires_grad and named.is_leaf
-        spelt = self.written_name(finding.written)
+        is_only_read = fault.cause == InferenceTensor(InferenceUse.SAVE)
+        spelt = None if is_only_read else self.written_name(finding.written)
         name = (path if fault.is_parameter else spelt or path) or self._inner_name(fault)
         # A layer saves its weight transposed; the user knows it as it is.
         tensor = named if fault.is_parameter or tensor is None else tensor
@@ -188,7 +185,8 @@ class DiagnosisContext:
         candidates: dict[object, Link] = {}
         for entry in sorted(history.views.values(), key=lambda entry: entry.step)[-50:]:
             if (site := self.site(entry)) and not site.library_frames:
-                candidates[site.place] = Link(site, entry.operation, self.assigned_name(site))
+                base = names.variable_text(self.sources.node(site))
+                candidates[site.place] = Link(site, entry.operation, self.assigned_name(site), base)
         if finding.written and (alias := self._alias(finding.written)):
             candidates.setdefault(alias.site.place, alias)
         taken = {site.place for site in (finding.saved, finding.written) if site}
@@ -198,7 +196,7 @@ class DiagnosisContext:
             is_used = not used.isdisjoint((link.name or "").split(", "))
             if link.site.place not in taken and (is_used or is_handed_on):
                 links.append(link)
-                used.add(names.variable_text(self.sources.node(link.site)) or "")
+                used.add(link.base or "")
         return tuple(links[:_MOST_LINKS][::-1])
 
     def _alias(self, written: Site) -> Link | None:
@@ -215,4 +213,5 @@ class DiagnosisContext:
         ]
         if not bindings or not isinstance(bindings[-1].value, (ast.Name, ast.Attribute)):
             return None
-        return Link(self.sources.site_of(unit, bindings[-1].value), "alias", name)
+        base = bindings[-1].value
+        return Link(self.sources.site_of(unit, base), "alias", name, names.variable_text(base))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from ipy_inplace.diagnosis import causes, refused, silent, stale, trace
 from ipy_inplace.diagnosis.context import DiagnosisContext, Fault
 from ipy_inplace.diagnosis.failure import Failure
+from ipy_inplace.display.causes import explained
 from ipy_inplace.observe.tracker import OverwriteError, Tracker
 from ipy_inplace.records import Event, Evidence, Finding
 from ipy_inplace.source.index import SourceIndex
@@ -26,7 +27,7 @@ class Diagnosis:
     @property
     def is_complete(self) -> bool:
         """Whether both lines of the first fault are known."""
-        return bool(self.faults and self.faults[0].finding.written and self.faults[0].finding.saved)
+        return bool(self.faults and self.faults[0].is_complete)
 
 
 def diagnose(
@@ -45,6 +46,9 @@ def diagnose(
         context = DiagnosisContext(sources, scopes, tracker, evidence, cell)
         faults = (_faults_of(context, failure) if failure else []) + silent.silent_faults(context)
         hazards = stale.hazards(context) if with_hazards else []
+        for fault in (*faults, *hazards):
+            if fault.finding.kind == "saved":
+                fault.cause = causes.cause_of_overwrite(fault, sources)
         known = {_cause_key(fault) for fault in faults}
         diagnosis = Diagnosis(faults, [h for h in hazards if _cause_key(h) not in known])
         if tracker and with_trace:
@@ -69,7 +73,7 @@ def _cause_key(fault: Fault) -> object:
     return (finding.kind, written.place) if written else (finding.tensor, finding.saved)
 
 
-def folded(faults: Sequence[Fault], sources: SourceIndex) -> list[Finding]:
+def folded(faults: Sequence[Fault]) -> list[Finding]:
     """One finding per writing line, in words."""
     groups: dict[object, list[Fault]] = {}
     for fault in faults:
@@ -82,10 +86,11 @@ def folded(faults: Sequence[Fault], sources: SourceIndex) -> list[Finding]:
         wrong = {error.name: error for finding in found for error in finding.wrong_gradients}
         merged = replace(
             first.finding,
+            culprit=first.finding.culprit or first.finding.written,
             count=sum(finding.count for finding in found),
             also_saved=tuple(saves.values()),
             wrong_gradients=tuple(wrong.values()),
             elements_changed=any(f.elements_changed for f in found) or found[0].elements_changed,
         )
-        findings.append(causes.explained(replace(first, finding=merged), sources))
+        findings.append(explained(merged, first.cause, first.through))
     return findings

@@ -4,25 +4,53 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from ipy_inplace import causes
+from ipy_inplace.causes import Cause, InferenceUse, Unsupported, ViewOrigin
 from ipy_inplace.records import Kind
 
-_PHRASES: tuple[tuple[str, Kind, str], ...] = (
-    ("modified by an inplace operation", "saved", ""),
-    ("this writes to a tensor that", "saved", "strict"),
-    ("backward through the graph a second time", "twice", ""),
-    ("a view of a leaf Variable that requires grad", "leaf", "view"),
-    ("a leaf Variable that requires grad", "leaf", ""),
-    ("leaf variable has been moved into the graph interior", "leaf", ""),
-    ("function that returns multiple views", "view", "many"),
-    ("view was created in no_grad mode", "view", "no_grad"),
-    ("view was created in inference mode", "view", "inference_mode"),
-    ("Output 0 of BackwardHookFunction", "view", "hook"),
-    ("view was created inside a custom Function", "view", "function"),
-    ("Inplace update to inference tensor", "inference", "write"),
-    ("Inference tensors cannot be saved for backward", "inference", "save"),
-    ("Inference tensors do not track version counter", "inference", "save"),
-    ("more than one element of the written-to tensor", "overlap", "expanded"),
-    ("elements of the input tensor and the written-to tensor", "overlap", "partial"),
+STRICT_PHRASE = "this writes to a tensor that"
+
+_UNSUPPORTED = {
+    "out=... arguments don't support automatic differentiation": Unsupported.OUT_ARGUMENT,
+    "backward calculation is triggered with a negative slope": Unsupported.NEGATIVE_SLOPE,
+    "saved tensor that has been detached in-place": Unsupported.DETACHED_SAVE,
+    "Can't detach views in-place": Unsupported.DETACHED_VIEW,
+    "cannot resize variables that": Unsupported.RESIZE,
+    "attempted to call in-place operation": Unsupported.CAPTURED,
+    "vmap: inplace arithmetic": Unsupported.UNBATCHED,
+    "(self, *extra_args) is not possible": Unsupported.UNBATCHED,
+    "pack hook is modifying its input in place": Unsupported.PACK_HOOK,
+    "marked as dirty during the forward method": Unsupported.DIRTY,
+    "modifies inplace an input that is a view": Unsupported.DIRTY,
+    "Functions which modify views in-place must": Unsupported.DIRTY,
+    "selective activation checkpoint has been mutated": Unsupported.CACHED,
+}
+_VIEWS = {
+    "function that returns multiple views": ViewOrigin.MANY,
+    "was created in no_grad mode": ViewOrigin.NO_GRAD,
+    "was created in inference mode and": ViewOrigin.INFERENCE_MODE,
+    "of BackwardHookFunction": ViewOrigin.HOOK,
+    "view was created inside a custom Function": ViewOrigin.FUNCTION,
+}
+_INFERENCE = {
+    "Inplace update to inference tensor": InferenceUse.WRITE,
+    "Cannot set version_counter for inference tensor": InferenceUse.WRITE,
+    "Inference tensors cannot be saved for backward": InferenceUse.SAVE,
+    "Inference tensors do not track version counter": InferenceUse.SAVE,
+    "Setting requires_grad=True on inference tensor": InferenceUse.FLAG,
+}
+# The first phrase that fits counts.
+_PHRASES: tuple[tuple[str, Kind, Cause], ...] = (
+    ("modified by an inplace operation", "saved", causes.UnknownWrite()),
+    (STRICT_PHRASE, "saved", causes.UnknownWrite()),
+    ("backward through the graph a second time", "twice", causes.SecondBackward()),
+    ("a leaf Variable that requires grad", "leaf", causes.LeafWrite()),
+    ("leaf variable has been moved into the graph interior", "leaf", causes.LeafWrite()),
+    ("more than one element of the written-to tensor", "overlap", causes.Overlap(True)),
+    ("elements of the input tensor and the written-to tensor", "overlap", causes.Overlap(False)),
+    *((text, "view", causes.ProtectedView(origin)) for text, origin in _VIEWS.items()),
+    *((text, "inference", causes.InferenceTensor(use)) for text, use in _INFERENCE.items()),
+    *((text, "unsupported", causes.UnsupportedWrite(form)) for text, form in _UNSUPPORTED.items()),
 )
 
 
@@ -32,7 +60,12 @@ class Recognised(NamedTuple):
     outer: BaseException
     """What the user saw, which may wrap it."""
     kind: Kind
-    variant: str
+    cause: Cause
+    """As far as the message tells it."""
+
+
+def is_in_place_message(message: str) -> bool:
+    return any(phrase in message for phrase, _, _ in _PHRASES)
 
 
 def recognise(outer: BaseException | None) -> Recognised | None:
@@ -45,11 +78,12 @@ def recognise(outer: BaseException | None) -> Recognised | None:
             continue
         seen.add(id(error))
         if isinstance(error, RuntimeError) and error.args and isinstance(error.args[0], str):
-            for phrase, kind, variant in _PHRASES:
+            for phrase, kind, cause in _PHRASES:
                 if phrase in error.args[0]:
-                    found = Recognised(error, outer, kind, variant)
+                    found = Recognised(error, outer, kind, cause)
                     break
         # Errors that quote ours may wrap it, but an unrelated one during its handling is its own.
         if found is None or found.error is not error or error.__cause__:
             pending += [error.__cause__ or error.__context__, *getattr(error, "exceptions", ())]
+            pending.append(vars(error).get("inner_exception"))  # `torch.compile` hides it here
     return found

@@ -8,7 +8,7 @@ from types import FrameType
 
 import torch
 
-from ipy_inplace.diagnosis.errors import Recognised
+from ipy_inplace.diagnosis.errors import STRICT_PHRASE, Recognised
 from ipy_inplace.source.index import instructions_of
 from ipy_inplace.source.ownership import is_library
 from ipy_inplace.torch_api import graph, internals
@@ -16,12 +16,17 @@ from ipy_inplace.torch_api.graph import ErrorFields, Stale
 from ipy_inplace.torch_api.internals import BackwardCall, Node
 from ipy_inplace.torch_api.operations import tensors_in
 
+_MANY_NODES, _MANY_WEIGHTS = 5_000, 5_000_000
+
 
 class Failure:
-    """It holds frames and tensors, so it must not outlive the investigation."""
+    """An in-place error, read from its traceback.
+
+    It holds frames and tensors, so it must not outlive the investigation.
+    """
 
     def __init__(self, recognised: Recognised) -> None:
-        self.error, self.outer, self.kind, self.variant = recognised
+        self.error, self.outer, self.kind, self.cause = recognised
         self.message = str(self.error)
         self.fields = ErrorFields.parse(self.message)
         self.frames: list[FrameType] = [f for f, _ in traceback.walk_tb(self.error.__traceback__)]
@@ -64,7 +69,17 @@ class Failure:
 
     @property
     def is_in_backward(self) -> bool:
-        return self.kind in ("saved", "twice")
+        """Whether a node of the graph raised, rather than a line of Python."""
+        return self.kind in ("saved", "twice") or self.backward_depth == len(self.frames) - 1
+
+    @property
+    def is_strict_stop(self) -> bool:
+        return STRICT_PHRASE in self.message
+
+    @property
+    def is_from_compiler(self) -> bool:
+        """`torch.compile` meets the error while it traces, on stand-ins for the tensors."""
+        return any(internals.is_compiler(frame) for frame in self.frames[: self.backward_depth])
 
     @cached_property
     def stale(self) -> list[Stale]:
@@ -75,6 +90,39 @@ class Failure:
         """Backward runs later nodes first, so the first that fits the message is the one."""
         fitting = (stale for stale in self.stale if stale.fields == self.fields)
         return next(fitting, Stale(None, None, self.fields))
+
+    def is_in_graph(self, value: object) -> bool:
+        """Whether a value is a tensor that the failed forward pass made."""
+        if not issubclass(type(value), torch.Tensor):
+            return False
+        with internals.unobserved():
+            return internals.grad_fn_of(value) in self._node_set  # type: ignore[arg-type]
+
+    @cached_property
+    def _node_set(self) -> set[Node]:
+        return set(self.nodes)
+
+    @cached_property
+    def is_large(self) -> bool:
+        """Whether a step is so much work that a re-run should not make more of them than it must."""
+        with internals.unobserved():
+            weights = sum(leaf.numel() for leaf in graph.leaves(self.nodes))
+        return len(self.nodes) > _MANY_NODES or weights > _MANY_WEIGHTS
+
+    def activations(self) -> list[torch.UntypedStorage]:
+        """The device memory that the failed forward pass filled, and that its graph keeps alive."""
+        found = {}
+        with internals.unobserved():
+            for slot in (slot for node in self.nodes for slot in internals.slots(node)):
+                tensor = slot.content
+                if isinstance(tensor, torch.Tensor) and not tensor.is_cpu and not slot.hooked:
+                    is_made = slot.name.startswith("result")
+                    is_made |= internals.grad_fn_of(internals.base_of(tensor)) is not None
+                    if is_made and (storage := internals.storage_of(tensor)) is not None:
+                        found[id(storage)] = storage
+            for leaf in graph.leaves(self.nodes):
+                found.pop(id(internals.storage_of(leaf)), None)
+        return list(found.values())
 
     @property
     def operands(self) -> list[torch.Tensor]:

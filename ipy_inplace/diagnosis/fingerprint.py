@@ -9,10 +9,12 @@ import torch
 
 from ipy_inplace.diagnosis.failure import Failure
 from ipy_inplace.source.index import SourceIndex
-from ipy_inplace.torch_api import graph
+from ipy_inplace.torch_api import graph, internals
 
 
 class MatchLevel(IntEnum):
+    """How closely a re-run's failure resembles the original."""
+
     OTHER = 0
     ALIKE = 1
     """The same operations, up to sizes and the number of loop repeats."""
@@ -22,6 +24,8 @@ class MatchLevel(IntEnum):
 
 @dataclass(frozen=True)
 class FailureFingerprint:
+    """What two failures are compared by. It is plain data."""
+
     error: tuple[object, ...]
     lines: tuple[tuple[str, int], ...]
     """The user's part of the traceback, innermost first."""
@@ -29,6 +33,7 @@ class FailureFingerprint:
     node: str | None
     sizes: tuple[object, ...]
     checksums: tuple[int | None, ...]
+    is_compiled: bool
 
     @classmethod
     def of(cls, failure: Failure, sources: SourceIndex, during: int | None) -> FailureFingerprint:
@@ -36,9 +41,10 @@ class FailureFingerprint:
         own = [frame for frame in sources.frames(failure.path, during) if not frame.library]
         roots = failure.call.roots if failure.call else ()
         values = [t for t in (stale.tensor, *roots) if isinstance(t, torch.Tensor)]
+        values = [] if failure.is_from_compiler else values
         writes = (fields.found or 0) - (fields.expected or 0)
         return cls(
-            (failure.kind, failure.variant, fields.dtype, fields.producer),
+            (failure.kind, failure.cause, fields.dtype, fields.producer),
             tuple((frame.code, frame.line) for frame in own[::-1]),
             frozenset(
                 (node.name(), position, child.name())
@@ -49,11 +55,14 @@ class FailureFingerprint:
             stale.node and stale.node.name(),
             (len(failure.nodes), fields.shape, writes),
             tuple(map(graph.checksum, values)),
+            failure.is_from_compiler or any(map(internals.is_compiled, failure.nodes)),
         )
 
     def match(self, rerun: FailureFingerprint, stub: str) -> MatchLevel:
         """`stub` names the node that stands for a part of the graph that was not re-run."""
-        # A resumed loop lacks the outer frames.
+        if self.is_compiled:  # a re-run does not compile, so its graph has other nodes
+            return MatchLevel.ALIKE if self.error[:3] == rerun.error[:3] else MatchLevel.OTHER
+        # A step lacks the outer frames.
         same_lines = all(a == b for a, b in zip(self.lines, rerun.lines, strict=False))
         if (self.error, self.node) != (rerun.error, rerun.node) or not same_lines:
             return MatchLevel.OTHER

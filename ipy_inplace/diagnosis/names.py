@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import itertools
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
@@ -12,13 +13,14 @@ from typing import Any
 
 import torch
 
+from ipy_inplace.source.text import names_a_module
 from ipy_inplace.torch_api import internals
 from ipy_inplace.torch_api.operations import VIEWS
 
 _MOST_OBJECTS = 30_000
 _MOST_ITEMS = 200
 _DEEPEST = 12
-_HIDDEN = ("In", "Out", "exit", "quit")
+_HIDDEN = re.compile(r"In|Out|exit|quit|_+|__\w+|_i*\d*|_[iod]h")  # IPython's own
 
 
 class LiveNames:
@@ -30,24 +32,11 @@ class LiveNames:
     @cached_property
     def tensors(self) -> list[tuple[str, torch.Tensor]]:
         """Shortest paths first."""
-        queue = deque(
-            (name, value, 0)
-            for scope in self._scopes
-            for name, value in list(scope.items())
-            if isinstance(name, str) and not name.startswith("_") and name not in _HIDDEN
-        )
-        found: list[tuple[str, Any]] = []
-        seen: set[int] = set()
-        while queue and len(seen) < _MOST_OBJECTS:
-            path, value, depth = queue.popleft()
-            if id(value) in seen:
-                continue
-            seen.add(id(value))
+        found: dict[int, tuple[str, Any]] = {}
+        for path, value in reachable(self._scopes):
             if issubclass(type(value), torch.Tensor):
-                found.append((path, value))
-            elif depth < _DEEPEST:
-                queue.extend((path + step, part, depth + 1) for step, part in _parts(value))
-        return found
+                found.setdefault(id(value), (path, value))
+        return list(found.values())
 
     @cached_property
     def _by_storage(self) -> dict[int, tuple[str, torch.Tensor]]:
@@ -68,7 +57,28 @@ class LiveNames:
         return found and found[0]
 
 
-def _parts(value: Any) -> Iterator[tuple[str, object]]:
+def reachable(
+    scopes: Iterable[Mapping[str, object]], with_private: bool = False
+) -> Iterator[tuple[str, Any]]:
+    """Each value with its path, shortest first. A tensor comes once for each of its holders."""
+    queue = deque(
+        (name, value, 0)
+        for scope in scopes
+        for name, value in list(scope.items())
+        if isinstance(name, str) and not _HIDDEN.fullmatch(name)
+        if with_private or not name.startswith("_")
+    )
+    seen: set[int] = set()
+    while queue and len(seen) < _MOST_OBJECTS:
+        path, value, depth = queue.popleft()
+        yield path, value
+        if id(value) not in seen and depth < _DEEPEST and not issubclass(type(value), torch.Tensor):
+            parts = _parts(value, with_private)
+            queue.extend((path + step, part, depth + 1) for step, part in parts)
+        seen.add(id(value))
+
+
+def _parts(value: Any, with_private: bool) -> Iterator[tuple[str, object]]:
     kind = type(value)
     if issubclass(kind, dict):
         items = itertools.islice(dict.items(value), _MOST_ITEMS)
@@ -82,7 +92,8 @@ def _parts(value: Any) -> Iterator[tuple[str, object]]:
             return
         if issubclass(kind, torch.nn.Module):
             members += internals.module_members(value)
-        yield from [(f".{name}", part) for name, part in members if str(name)[:1] != "_"]
+        hidden = ("__", "_parameters", "_buffers", "_modules") if with_private else "_"
+        yield from [(f".{n}", part) for n, part in members if not str(n).startswith(hidden)]
 
 
 def is_in_place_call(node: Any) -> bool:
@@ -94,12 +105,17 @@ def is_method_call(node: ast.AST) -> bool:
     return isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
 
 
-def is_torch_function(node: Any) -> bool:
-    """Whether a call is like `torch.relu_(x)` or `nn.init.zeros_(x)`, rather than `x.relu_()`."""
+def is_module_function(node: Any) -> bool:
+    """Whether a call is like `th.relu_(x)` or `nn.init.zeros_(x)`, rather than `x.relu_()`."""
     owner = node.func
     while isinstance(owner, ast.Attribute):
         owner = owner.value
-    return isinstance(owner, ast.Name) and owner.id in ("torch", "nn", "F", "init", "np")
+    return names_a_module(owner)
+
+
+def operator_symbol(update: ast.AugAssign) -> str:
+    """`+` for `x += y`."""
+    return ast.unparse(ast.AugAssign(ast.Name("x"), update.op, ast.Name("y"))).split()[1][:-1]
 
 
 def underlying(node: Any) -> Any:
@@ -109,9 +125,9 @@ def underlying(node: Any) -> Any:
         if is_index or (isinstance(node, ast.Attribute) and node.attr in VIEWS):
             node = node.value
         elif is_method_call(node) and (node.func.attr in VIEWS or is_in_place_call(node)):
-            if is_torch_function(node) and not node.args:
+            if is_module_function(node) and not node.args:
                 return node
-            node = node.args[0] if is_torch_function(node) else node.func.value
+            node = node.args[0] if is_module_function(node) else node.func.value
         else:
             return node
 
@@ -134,7 +150,7 @@ def written_expression(node: Any) -> Any:
     keywords = {keyword.arg: keyword.value for keyword in node.keywords}
     if "out" in keywords:
         return keywords["out"]
-    if is_in_place_call(node) and not is_torch_function(node):
+    if is_in_place_call(node) and not is_module_function(node):
         return node.func.value  # type: ignore[attr-defined]
     writes_argument = is_in_place_call(node) or "inplace" in keywords
     return node.args[0] if writes_argument and node.args else None

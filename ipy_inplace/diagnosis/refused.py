@@ -6,66 +6,109 @@ from dataclasses import replace
 
 import torch
 
+from ipy_inplace.causes import (
+    Cause,
+    InferenceTensor,
+    LeafWrite,
+    Overlap,
+    ProtectedView,
+    SecondBackward,
+    Unsupported,
+    UnsupportedWrite,
+    ViewOrigin,
+)
 from ipy_inplace.diagnosis.context import DiagnosisContext, Fault
 from ipy_inplace.diagnosis.failure import Failure
 from ipy_inplace.observe.log import LogEntry, NodeOrigin, StorageHistory, origin_of
 from ipy_inplace.torch_api import graph, internals
-from ipy_inplace.torch_api.operations import BROADCASTS
+from ipy_inplace.torch_api.operations import BROADCASTS, tensors_in
 
 _SPREADING = {"expand", "expand_as", "broadcast_to", "as_strided", "unfold", *BROADCASTS}
 
 
 def fault_of_refusal(context: DiagnosisContext, failure: Failure) -> Fault:
-    """For leaf, view, inference and overlap: the refused line, and where its tensor came from."""
-    operands = failure.operands
-    tensor = next((t for t in operands if _is_refused(context, failure, t)), None)
+    """The refused line, and where its tensor came from."""
+    if failure.is_in_backward:
+        return _refused_in_backward(context, failure)
+    operands, cause = failure.operands, failure.cause
+    tensor = next((t for t in operands if _is_refused(context, cause, t)), None)
     history = None if tensor is None else context.log.known(tensor)
     written = context.sources.site(failure.path, context.cell)
-    wrote_base = "its base or another view of its base" in failure.message
-    if wrote_base:  # torch raises only later, when the view is used
+    if isinstance(cause, ProtectedView) and "its base or another view of its" in failure.message:
+        cause = replace(cause, wrote_base=True)
         written = context.site(history.writes[-1]) if history and history.writes else None
-    origin = None if tensor is None else _origin(failure, tensor, history)
+    origin = None if tensor is None else _origin(cause, tensor, history)
     finding = replace(context.blank_finding(failure), written=written, saved=context.site(origin))
     others = [t for t in operands if t is not tensor]
     has_graph = any(internals.grad_fn_of(other) is not None for other in others)
-    fault = Fault(finding, failure.variant, carries_gradient=has_graph, wrote_base=wrote_base)
+    fault = Fault(finding, cause, carries_gradient=has_graph)
     return context.described(fault, tensor, history)
 
 
-def _is_refused(context: DiagnosisContext, failure: Failure, tensor: torch.Tensor) -> bool:
-    base = internals.base_of(tensor)
-    if failure.kind == "leaf":
-        return base.requires_grad and base.is_leaf
-    if failure.kind == "inference":
-        return tensor.is_inference()
-    if failure.kind == "view":
-        history = context.log.known(tensor)
-        is_known = failure.variant in ("hook", "function") or bool(history and history.restriction)
-        return is_known and (base is not tensor or failure.variant in ("no_grad", "many"))
-    if failure.variant == "expanded":
-        history = context.log.known(tensor)
-        return bool(history and _spread(history)) or 0 in tensor.stride()
+def _refused_in_backward(context: DiagnosisContext, failure: Failure) -> Fault:
+    """Torch let the write through, and it is the write's own node, or a saver's, that raises."""
+    finding, cause = context.blank_finding(failure), failure.cause
+    node = context.raising_node(failure)
+    made = None if node is None else origin_of(node)
+    if made is None:
+        return Fault(finding, cause)
+    if cause == UnsupportedWrite(Unsupported.DETACHED_SAVE):
+        saves = tensors_in(slot.content for slot in internals.slots(node))
+        histories = (context.log.known(tensor) for tensor in saves)
+        history = next((found for found in histories if found and found.detached), None)
+        write = history.detached if history else None
+        finding = replace(finding, saved=context.site(made), written=context.site(write))
+    else:
+        history = made.operands[0][0] if hasattr(made, "operands") else None
+        spread = _spread(history) if history and isinstance(cause, Overlap) else None
+        finding = replace(finding, saved=context.site(spread), written=context.site(made))
+    return context.described(Fault(finding, cause), None, history)
+
+
+def _is_refused(context: DiagnosisContext, cause: Cause, tensor: torch.Tensor) -> bool:
+    base, history = internals.base_of(tensor), context.log.known(tensor)
+    match cause:
+        case LeafWrite():
+            return base.requires_grad and base.is_leaf
+        case InferenceTensor():
+            return tensor.is_inference()
+        case ProtectedView(origin=ViewOrigin.HOOK | ViewOrigin.FUNCTION):
+            return base is not tensor
+        case ProtectedView():
+            return bool(history and history.restriction)
+        case Overlap(is_expanded=True):
+            return bool(history and _spread(history)) or 0 in tensor.stride()
     return True
 
 
 def _origin(
-    failure: Failure, tensor: torch.Tensor, history: StorageHistory | None
+    cause: Cause, tensor: torch.Tensor, history: StorageHistory | None
 ) -> LogEntry | NodeOrigin | None:
-    if failure.variant in ("hook", "function"):
-        node = internals.grad_fn_of(tensor)
-        made = None if node is None else origin_of(node)
+    if isinstance(cause, ProtectedView) and cause.origin in (ViewOrigin.HOOK, ViewOrigin.FUNCTION):
+        made = _custom_origin(tensor)
         inside = history.restriction if history else None
         is_in_forward = made and inside and inside.step > made.step
-        return inside if is_in_forward and failure.variant == "function" else made or inside
+        return inside if is_in_forward and cause.origin is ViewOrigin.FUNCTION else made or inside
     if history is None:
         return None
-    if failure.kind == "view":
-        return history.restriction
-    if failure.variant == "expanded":
-        return _spread(history)
-    if failure.variant == "partial":
-        return max(history.views.values(), key=lambda entry: entry.step, default=None)
+    match cause:
+        case ProtectedView():
+            return history.restricted_views.get(id(tensor), history.restriction)
+        case Overlap(is_expanded=True):
+            return _spread(history)
+        case Overlap():
+            return max(history.views.values(), key=lambda entry: entry.step, default=None)
+        case UnsupportedWrite():
+            return None
     return history.origin
+
+
+def _custom_origin(view: torch.Tensor) -> NodeOrigin | None:
+    """Of the custom Function beneath a chain of views."""
+    node = internals.grad_fn_of(view)
+    while node is not None and not internals.is_custom(node):
+        node = next(iter(graph.children(node)), None)
+    return None if node is None else origin_of(node)
 
 
 def _spread(history: StorageHistory) -> LogEntry | None:
@@ -81,7 +124,7 @@ def fault_of_second_backward(context: DiagnosisContext, failure: Failure) -> Fau
             filter(graph.is_freed, failure.nodes), key=internals.sequence_number, default=None
         )
     made = None if node is None else origin_of(node)
-    fault = Fault(finding)
+    fault = Fault(finding, failure.cause)
     earlier = None
     if made is not None:
         calls = context.backwards_since(made.step)
@@ -89,6 +132,7 @@ def fault_of_second_backward(context: DiagnosisContext, failure: Failure) -> Fau
         is_one_line = len({entry.stack for entry in freeing}) == 1
         earlier = getattr(made, "freed_by", freeing[0] if is_one_line else None)
         fault.outlived_backward = bool(earlier and earlier.stack is calls[-1].stack)
+        fault.cause = SecondBackward(fault.outlived_backward)
         fault.write_steps.update([earlier.step] if earlier else [])
         context.note_old_graph(fault, failure, node)
     saved = context.site(made)

@@ -1,276 +1,259 @@
-"""Find a re-run that fails as the user's run did, and diagnose that."""
+"""Find a re-run that fails as the user's run did: the smallest first, and then outward."""
 
 from __future__ import annotations
 
-import ast
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
-from ipy_inplace.diagnosis import names
+from ipy_inplace.causes import Obstacle
 from ipy_inplace.diagnosis.context import Fault
-from ipy_inplace.diagnosis.diagnose import Diagnosis, diagnose
-from ipy_inplace.diagnosis.errors import recognise
+from ipy_inplace.diagnosis.diagnose import Diagnosis
 from ipy_inplace.diagnosis.failure import Failure
 from ipy_inplace.diagnosis.fingerprint import FailureFingerprint, MatchLevel
-from ipy_inplace.observe.stacks import Stack
-from ipy_inplace.observe.tracker import Tracker
-from ipy_inplace.records import Site, quoted
-from ipy_inplace.run.bench import Bench
+from ipy_inplace.diagnosis.observer import Faults, Sighting
+from ipy_inplace.diagnosis.rivals import has_rival
+from ipy_inplace.observe.observer import Observer
+from ipy_inplace.observe.progress import BackwardLimit, Coverage, Lines
+from ipy_inplace.records import Declined, Ending, OutOfTime, Raised
 from ipy_inplace.run.cell_snapshot import CellRun
-from ipy_inplace.run.performance import Performance, evaluate
-from ipy_inplace.run.plans import Cells, Plan, loop_bodies, related_runs
-from ipy_inplace.sandbox import STUB_NODE, Declined, OutOfTime, Stage
-from ipy_inplace.source.index import SourceIndex
+from ipy_inplace.run.cells import Cells, related_runs
+from ipy_inplace.run.execution import Program
+from ipy_inplace.run.runner import Runner
+from ipy_inplace.run.steps import Resumed, Step, steps_of
+from ipy_inplace.sandbox import STUB_NODE
 from ipy_inplace.torch_api import internals
 
-QUICK_SECONDS = 1.5
-"""How long a re-run may take that is only a guess, or only for more certainty."""
+_STEP_BACKWARDS = 16
+"""A step that has not failed after this many backward calls is not the failing one."""
+_LAST_RESORT_PASSES = 2000
+_MOST_ERRORS = 5
+_RUNS_PER_SEARCH = 10
+"""About how often a program is run in the search for a fix."""
 
 
 @dataclass
 class Reproduction:
-    plan: Plan
+    """A program that fails as the user's run did, and the diagnosis of that."""
+
+    program: Program
     diagnosis: Diagnosis
     match: MatchLevel
     backward_calls: int
     """How many had been made when it failed."""
-    notes: list[str]
-    cells_to_rerun: list[int | None]
-    """What the user must run after an edit. The plan may reach further back, to be certain."""
-    other_paths: list[Fault] = field(default_factory=list)
-    """The faults of a re-run with the same graph and other values, which may be on other lines."""
+    notes: tuple[str, ...]
+    is_certain: bool
+    """Whether the original run is known to have made the same write."""
 
     @property
-    def rank(self) -> tuple[bool, MatchLevel]:
-        return self.diagnosis.is_complete, self.match
+    def rank(self) -> tuple[bool, bool, MatchLevel]:
+        return self.diagnosis.is_complete, self.is_certain, self.match
+
+    @property
+    def is_settled(self) -> bool:
+        return self.rank >= (True, True, MatchLevel.SAME_GRAPH)
+
+    @property
+    def write(self) -> object:
+        written = self.diagnosis.faults[0].finding.written
+        return written and written.place
 
 
-def rerun_tracker(suspects: set[object], sources: SourceIndex) -> Tracker:
-    """`suspects` are the places of saves that something outside torch has changed."""
-    tracker = Tracker(evaluate.__code__)
-
-    def is_suspect(stack: Stack) -> bool:
-        site = sources.as_written(sources.site(stack.instructions)) if suspects else None
-        return site is not None and site.place in suspects
-
-    tracker.is_suspect = is_suspect
-    return tracker
-
-
-def suspects_in(faults: list[Fault]) -> set[object]:
-    return {f.finding.saved.place for f in faults if f.variant == "numpy" and f.finding.saved}
-
-
-@dataclass
 class Reproducer:
-    bench: Bench
-    failure: Failure | None
-    """None if the faults are silent ones."""
-    known: Diagnosis
-    best: Reproduction | None = None
-    look_alikes: list[Fault] = field(default_factory=list)
-    """Real faults of re-runs that are not known to be the original one."""
-    obstacle: str | None = None
-    """Prose: why there is no reproduction."""
-    _left_out: set[CellRun] = field(default_factory=set)
-    _timed_out: bool = False
+    """What reproduces decides how far out it goes. The clock only ends the search."""
 
-    def __post_init__(self) -> None:
-        bench = self.bench
+    def __init__(self, runner: Runner, failure: Failure | None, known: Diagnosis) -> None:
+        """Without a `failure`, the `known` faults are ones that raise no error."""
+        self.runner, self.failure, self.known = runner, failure, known
+        self.best: Reproduction | None = None
+        self.look_alikes: list[Fault] = []
+        """Real faults of re-runs that are not known to be the original one."""
+        self.obstacle: Obstacle | Ending = Obstacle.NO_MATCH
         with internals.unobserved():
-            self._signature = self.failure and FailureFingerprint.of(
-                self.failure, bench.sources, bench.cell
-            )
-        slow = (run for run in bench.history[:-1] if (run.seconds or 0) > bench.budget / 4)
-        self._left_out.update(slow)
+            self._original = failure and FailureFingerprint.of(failure, runner.sources, runner.cell)
+        self.is_large = bool(failure and failure.is_large)
+        self._slow = runner.budget.seconds / 4
+        self._passed_over = {run for run in runner.history[:-1] if (run.seconds or 0) > self._slow}
+        self._tried: dict[tuple[CellRun, ...], Reproduction | None] = {}
 
     def search(self) -> Reproduction | None:
-        seconds = self.bench.history[-1].seconds
-        is_slow = seconds is not None and seconds > QUICK_SECONDS
-        if not is_slow:
-            is_slow = not self._try_cells(None if seconds is not None else QUICK_SECONDS)
-        for plan in self._loops():
-            if not self._is_settled:
-                self._try(plan, QUICK_SECONDS + self.bench.budget / 20)
-        if is_slow and not self._is_settled:
-            # It may fail sooner this time, since it starts from where the failure left off.
-            is_hopeless = seconds is not None and seconds > max(self.bench.remaining, QUICK_SECONDS)
-            if not self._try_cells(2 * QUICK_SECONDS if is_hopeless else None) and is_hopeless:
-                self.obstacle = (
-                    f"The cell took {seconds:.0f} s to fail, more than the budget has left; "
-                    "`%inplace replay --budget SECONDS` allows more."
-                )
-        if self.best and self._could_be_another_line(self.best):
-            self.look_alikes += self.best.diagnosis.faults
-            self.best = None
-            self.obstacle = (
-                "The re-run failed alike, but with other values, and another branch of the code "
-                "could have made the original write."
-            )
-        self.obstacle = self.obstacle or "The re-run did not fail in the same way."
+        loops = []
+        for step in self._steps():
+            self._consider(self._attempt(step, _STEP_BACKWARDS))
+            if self._is_named or self._is_over:
+                break
+            if isinstance(step, Resumed) and step.is_loop and not step.pinned:
+                loops.append(step)
+        self._reach_back()
+        for loop in loops[-1:] if not self._is_named else ():  # it may fail only now and then
+            self._consider(self._attempt(replace(loop, passes=_LAST_RESORT_PASSES)))
+        if self.best and not self.best.is_certain:
+            self.look_alikes, self.best = self.best.diagnosis.faults, None
+            self.obstacle = Obstacle.OTHER_PATH
         return self.best
 
-    def from_the_start(self) -> Reproduction | None:
-        """A reproduction that also builds the model again, for edits that only then take effect."""
+    def widest_first(self) -> Iterator[Reproduction]:
+        """Programs with the same write, on which to try fixes. A wider one shows more effects."""
         assert self.best is not None
-        wanted = self.best.diagnosis.faults[0].finding.written
-        while True:
-            plan, count = Cells(tuple(self._related())), len(self._left_out)
-            if isinstance(self.best.plan, Cells) and plan.runs == self.best.plan.runs:
-                return self.best
-            found = self._attempt(plan, self.bench.remaining / 4)
-            if len(self._left_out) == count:
-                written = found and found.diagnosis.faults[0].finding.written
-                return found if written and wanted and written.place == wanted.place else None
+        share = self.runner.budget.seconds / _RUNS_PER_SEARCH
+        whole = self._related()
+        depths = [] if self.is_large else [len(whole)]
+        for depth in [*depths, self._first_depth()] if whole else ():
+            cells = Cells(tuple(self._related()[-depth:]))
+            found = self._cells(cells, share) if cells.seconds <= self._slow else None
+            if found and found.write == self.best.write:
+                yield found
+        yield self.best
+
+    def from_the_start(self) -> Reproduction | None:
+        """One that also builds the model again, for edits that only then take effect."""
+        assert self.best is not None
+        cells = Cells(tuple(self._related()))
+        if not cells.runs or cells.seconds > self.runner.budget.remaining:
+            return None
+        found = self._cells(cells, self.runner.budget.remaining / 3)
+        return found if found and found.write == self.best.write else None
+
+    @cached_property
+    def cells_of_graph(self) -> list[CellRun]:
+        """The failing cell, and the earlier ones that built its graph."""
+        if self.best and isinstance(self.best.program, Cells) and not self._has_node_numbers:
+            return list(self.best.program.runs)
+        return self._related()[-self._first_depth() :]
 
     @property
-    def _is_settled(self) -> bool:
-        return self.best is not None and self.best.diagnosis.is_complete
+    def _is_named(self) -> bool:
+        return self.best is not None and self.best.rank[:2] == (True, True)
+
+    @property
+    def _is_over(self) -> bool:
+        return isinstance(self.obstacle, OutOfTime)
+
+    @property
+    def _has_node_numbers(self) -> bool:
+        return bool(self.failure) and all(run.first_node is not None for run in self._related())
 
     def _related(self) -> list[CellRun]:
-        return related_runs(self.bench.history, self.bench.namespace, self._left_out)
+        history = self.runner.history
+        return related_runs(history, self.runner.namespace, self._passed_over) if history else []
 
-    def _loops(self) -> Iterator[Plan]:
-        if self.failure:
-            bench, path = self.bench, self.failure.path
-            frames = self.failure.frames
-            yield from loop_bodies(frames, path, bench.sources, bench.namespace, bench.cell)
+    def _steps(self) -> Iterator[Step]:
+        if failure := self.failure:
+            end, runner = failure.backward_depth, self.runner
+            frames, path = failure.frames[:end], failure.path[:end]
+            yield from steps_of(frames, path, runner.sources, runner.cell, failure.is_in_graph)
 
-    def _try_cells(self, patience: float | None) -> bool:
-        """Reach back further and further. False if the last cell itself took too long."""
+    def _reach_back(self) -> None:
+        """The failing cell, and more and more of the earlier ones."""
         depth = self._first_depth()
-        certain_by = math.inf
-        while True:
-            related, count = self._related(), len(self._left_out)
-            runs = related[-depth:]
-            if self._is_settled:  # more certainty is worth only a little more time
-                certain_by = min(certain_by, self.bench.elapsed + QUICK_SECONDS)
-                patience = certain_by - self.bench.elapsed
-                if self.bench.copy_seconds + _noted_seconds(runs) > patience:
-                    return True
-            timed_out = not self._try(Cells(tuple(runs)), patience)
-            if self.best and self.best.rank == (True, MatchLevel.SAME_VALUES):
-                return True
-            if len(self._left_out) > count:  # the same again, without the cell that was in the way
-                continue
-            if timed_out or len(runs) == len(related):
-                return self._is_settled or not timed_out
-            depth += depth if self._is_settled else (depth + 1) // 2
+        while self._related() and not (self.best and self.best.is_settled) and not self._is_over:
+            related = self._related()
+            cells = Cells(tuple(related[-depth:]))
+            # More certainty is worth only a part of the budget.
+            if self._is_named and cells.seconds > self._slow:
+                return
+            self._consider(self._cells(cells, self._slow if self._is_named else None))
+            if depth >= len(related):
+                return
+            depth += (depth + 1) // 2
 
     def _first_depth(self) -> int:
-        """Back to where the graph began, or if that is far, to the node that raised."""
+        """Back to where the graph began."""
         runs = self._related()
-        if not self.failure or any(run.first_node is None for run in runs):
+        if not self.failure or not self._has_node_numbers:
             return 1
+        made = min(map(internals.sequence_number, self.failure.nodes), default=math.inf)
+        return min(1 + sum((run.first_node or 0) > made for run in runs), len(runs))
 
-        def depth_of(nodes: list[internals.Node]) -> int:
-            made = min(map(internals.sequence_number, filter(None, nodes)), default=math.inf)
-            return min(1 + sum((run.first_node or 0) > made for run in runs), len(runs))
+    def _cells(self, cells: Cells, limit: float | None) -> Reproduction | None:
+        if self._tried.get(cells.runs):
+            return self._tried[cells.runs]
+        if cells.runs in self._tried and limit is not None and limit <= self._slow:
+            return None
+        # One that took longer than is left may fail at once, from where the failure left off.
+        is_hopeless = cells.seconds > self.runner.budget.remaining
+        count = len(self._passed_over)
+        found = self._attempt(cells, _STEP_BACKWARDS if is_hopeless else None, limit)
+        if is_hopeless and not found and self.obstacle is Obstacle.NO_MATCH:
+            self.obstacle = OutOfTime()
+        if len(self._passed_over) > count:  # the same again, without the cell that was in the way
+            rest = tuple(run for run in cells.runs if run not in self._passed_over)
+            found = self._cells(Cells(rest), limit)
+        self._tried[cells.runs] = found
+        return found
 
-        whole = depth_of(self.failure.nodes)
-        is_near = _noted_seconds(runs[-whole:-1]) < QUICK_SECONDS
-        return whole if is_near else depth_of([self.failure.raising_save.node])
-
-    def _try(self, plan: Plan, patience: float | None) -> bool:
-        """False if it ran out of time."""
-        found = self._attempt(plan, patience)
-        if found and found.match is MatchLevel.OTHER:
-            self.look_alikes = self.look_alikes or found.diagnosis.faults
-        elif found and (self.best is None or found.rank > self.best.rank):
-            if self._is_settled and self.best and self.best.match is MatchLevel.SAME_GRAPH:
-                found.cells_to_rerun = self.best.cells_to_rerun
-                found.other_paths = self.best.diagnosis.faults
+    def _consider(self, found: Reproduction | None) -> None:
+        if found and (self.best is None or found.rank > self.best.rank):
             self.best = found
-        return not self._timed_out
 
-    def _attempt(self, plan: Plan, patience: float | None) -> Reproduction | None:
-        bench = self.bench
-        self._timed_out = False
-        try:
-            return bench.run(plan, lambda s, p: self._observe(plan, s, p), patience=patience)
-        except OutOfTime:
-            self._timed_out = True
-            if patience is None:
-                self.obstacle = f"The re-run did not reach the failure in {bench.budget:g} s."
-        except Declined as declined:
-            site = bench.sources.site(declined.stack, bench.cell)
-            where = f" at {site.label}" if site else ""
-            if bench.latest in (None, bench.history[-1]) or not self.obstacle:
-                self.obstacle = f"The re-run stopped{where}: {declined.reason}."
-            if declined.variable:  # an earlier cell may make that object anew
-                return None
-        if bench.latest is not None and bench.latest is not bench.history[-1]:
-            self._left_out.add(bench.latest)
+    def _attempt(
+        self, program: Program, backwards: int | None = None, limit: float | None = None
+    ) -> Reproduction | None:
+        runner = self.runner
+        faults, lines = Faults(self.known.faults, thorough=True, is_large=self.is_large), Lines()
+        observers: list[Observer[Any]] = [
+            faults,
+            lines,
+            *([BackwardLimit(backwards)] if backwards else []),
+        ]
+        left_out = dict(runner.left_out.reasons)
+        for _ in range(_MOST_ERRORS):
+            run = runner.run(program, observers=observers, limit=limit)
+            seen = run[faults]
+            is_other_error = isinstance(run.ending, Raised) and seen and not seen.fingerprint
+            if not (is_other_error and isinstance(program, Cells) and runner.leave_out_error(run)):
+                break
+        match = self._match(seen) if seen else MatchLevel.OTHER
+        if seen and match is not MatchLevel.OTHER:
+            if not isinstance(program, Cells):
+                is_training = (
+                    isinstance(program, Resumed) and program.is_loop and seen.backward_calls
+                )
+                program = replace(program, passes=run.passes + (2 if is_training else 0))
+            is_certain = self._is_certain(seen.diagnosis, match, run[lines] or Coverage())
+            calls = seen.backward_calls if self.failure else 1
+            return Reproduction(program, seen.diagnosis, match, calls, run.notes, is_certain)
+        causes = [why for key, why in runner.left_out.reasons.items() if key not in left_out]
+        runner.left_out.reasons = left_out
+        if seen and seen.diagnosis.faults and isinstance(program, Cells):
+            self.look_alikes = self.look_alikes or seen.diagnosis.faults
+        if isinstance(run.ending, Declined) and run.last_cell not in (None, *runner.history[-1:]):
+            self._passed_over.add(run.last_cell)  # type: ignore[arg-type]
+        else:
+            self._note_obstacle(
+                run.ending, causes, is_other_error=bool(is_other_error), limit=limit
+            )
         return None
 
-    def _observe(self, plan: Plan, stage: Stage, performance: Performance) -> Reproduction | None:
-        bench = self.bench
-        tracker = rerun_tracker(suspects_in(self.known.faults), bench.sources)
-        with tracker.track(bench.cell, values=True):
-            error = performance.perform(stage)
-        recognised = recognise(error)
-        failure = Failure(recognised) if recognised and self.failure else None
-        diagnosis = diagnose(
-            failure, bench.sources, bench.namespace, bench.cell, tracker, "reproduced"
-        )
-        if not diagnosis.faults or (self.failure and not failure):
-            if error and not recognised:
-                ending = quoted(f"{type(error).__name__}: {error}"[:120])
-                self.obstacle = self.obstacle or f"The re-run ended in another error, {ending}."
-            return None
-        calls = tracker.log.counts["backward"] if failure else 1
-        cells = [run.unit.cell for run in plan.runs] if isinstance(plan, Cells) else [bench.cell]
-        match = self._likeness(failure, diagnosis)
-        return Reproduction(plan, diagnosis, match, calls, stage.notes, cells)
+    def _note_obstacle(
+        self, ending: Ending, causes: list[Declined], is_other_error: bool, limit: float | None
+    ) -> None:
+        """The first refusal tells most, since it is the nearest to the failing step."""
+        if isinstance(ending, OutOfTime):
+            self.obstacle = ending if limit is None else self.obstacle
+        elif not isinstance(self.obstacle, Declined):
+            if isinstance(ending, Declined) or causes:
+                self.obstacle = ending if isinstance(ending, Declined) else causes[0]
+            elif is_other_error:
+                self.obstacle = ending
 
-    def _likeness(self, failure: Failure | None, diagnosis: Diagnosis) -> MatchLevel:
-        if failure and self._signature:
-            with internals.unobserved():
-                signature = FailureFingerprint.of(failure, self.bench.sources, self.bench.cell)
-            return self._signature.match(signature, STUB_NODE)
-        ours, theirs = (d.faults[0].finding.saved for d in (self.known, diagnosis))
-        return (
-            MatchLevel.SAME_VALUES
-            if ours and theirs and ours.place == theirs.place
-            else MatchLevel.OTHER
-        )
+    def _match(self, seen: Sighting) -> MatchLevel:
+        if not seen.diagnosis.faults:
+            return MatchLevel.OTHER
+        if self._original:
+            rerun = seen.fingerprint
+            return self._original.match(rerun, STUB_NODE) if rerun else MatchLevel.OTHER
+        ours, theirs = (d.faults[0].finding.saved for d in (self.known, seen.diagnosis))
+        is_same = ours and theirs and ours.place == theirs.place
+        return MatchLevel.SAME_VALUES if is_same else MatchLevel.OTHER
 
-    def _could_be_another_line(self, found: Reproduction) -> bool:
-        finding = found.diagnosis.faults[0].finding
-        if found.match is MatchLevel.SAME_VALUES or self.known.is_complete or not finding.written:
-            return False
-        # A write that autograd recorded shows in the graph, and so tells `*=` from `-=`.
+    def _is_certain(self, diagnosis: Diagnosis, match: MatchLevel, coverage: Coverage) -> bool:
+        finding, seen = diagnosis.faults[0].finding, self.known.faults[0].finding.written
+        if seen and finding.written:
+            return seen.place == finding.written.place or finding.kind == "silent"
         producer = (self.failure and self.failure.fields.producer) or ""
-        operation = (finding.write_operation or "?").replace("_", "")
-        return _has_rival(finding.written, self.bench.sources, operation in producer.lower())
-
-
-def _noted_seconds(runs: list[CellRun]) -> float:
-    return sum(run.seconds or 0 for run in runs)
-
-
-def _has_rival(written: Site, sources: SourceIndex, operation_is_certain: bool) -> bool:
-    """Whether another conditional line of the same function writes to the same variable."""
-    node = sources.node(written)
-    target = node and names.written_expression(node)
-    if target is None:
-        return False
-    unit = sources.unit(written)
-    statement, scope = unit.statement(node), unit.scope(node)
-
-    def is_conditional(line: ast.AST) -> bool:
-        return any(isinstance(outer, (ast.If, ast.Match)) for outer in unit.ancestors(line))
-
-    def operation(line: ast.AST) -> object:
-        call = getattr(getattr(line, "value", None), "func", None)
-        return type(line.op) if isinstance(line, ast.AugAssign) else getattr(call, "attr", None)
-
-    return is_conditional(statement) and any(
-        names.variable_text(other_target) == names.variable_text(target)
-        for other in ast.walk(scope)
-        if isinstance(other, ast.stmt) and other is not statement and is_conditional(other)
-        if (other_target := names.written_expression(other))
-        if unit.block(other) is not unit.block(statement)
-        if not operation_is_certain or operation(other) == operation(statement)
-    )
+        if match is MatchLevel.SAME_VALUES:
+            return True
+        return not has_rival(finding, producer, coverage, self.runner.sources)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ipy_inplace.causes import SilentWrite, Unnoticed
 from ipy_inplace.diagnosis.context import DiagnosisContext, Fault
 from ipy_inplace.observe.log import LogEntry
 from ipy_inplace.observe.polling import OUTSIDE_TORCH
@@ -62,18 +63,19 @@ def _fault(
         count=count,
         wrong_gradients=wrong,
     )
-    fault = Fault(finding, _variant(save, write) if kind == "silent" else "", save.slot[0])
-    fault.saves.add((save.storage, save.after))
+    fault = Fault(finding, slot=save.slot[0])
+    if kind == "silent":
+        fault.cause = SilentWrite(_why_unnoticed(save, write))
+    fault.saves.add((save.storage, save.after, save.stack))
     fault.write_steps.update([write.step] if write else [])
     return context.described(fault, save.tensor(), save.history)
 
 
-def _variant(save: Save, write: LogEntry | None) -> str:
-    """Why torch did not notice."""
+def _why_unnoticed(save: Save, write: LogEntry | None) -> Unnoticed:
     if write is None or write.operation == OUTSIDE_TORCH:
-        return "numpy"
+        return Unnoticed.NUMPY
     if save.keeper != "autograd" and (write.before is not None or save.keeper == "checkpoint"):
-        return save.keeper
+        return Unnoticed[save.keeper.upper()]
     if write.operation.endswith(".step") or write.operation.startswith("_fused"):
-        return "fused"
-    return "statistics" if write.operation.endswith("_norm") else "data"
+        return Unnoticed.FUSED
+    return Unnoticed.STATISTICS if write.operation.endswith("_norm") else Unnoticed.DATA

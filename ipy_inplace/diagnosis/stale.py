@@ -28,6 +28,11 @@ def faults_of_failure(context: DiagnosisContext, failure: Failure) -> list[Fault
     faults = _faults(context, [first, *others], context.blank_finding(failure))
     if faults[0].outlived_backward:
         context.note_old_graph(faults[0], failure, first.node)
+    if faults[0].is_optimizer_step and (made := first.node and origin_of(first.node)):
+        behind = graph.leaves(graph.walk(stale.node for stale in failure.stale))
+        histories = (context.log.known(leaf) for leaf in behind)
+        is_stepped = (bool(h and h.writes and h.writes[-1].step > made.step) for h in histories)
+        faults[0].serves_only_stepped = all(is_stepped)
     return faults
 
 
@@ -72,7 +77,8 @@ def _faults(context: DiagnosisContext, stale_saves: Iterable[Stale], blank: Find
         fault = faults[key]
         counts[key] += 1
         fault.write_steps.update([write.step] if write else [])
-        fault.saves.add((history.number if history else None, stale.fields.expected))
+        storage, place = history.number if history else None, origin.stack if origin else None
+        fault.saves.add((storage, stale.fields.expected, place))
         if not fault.finding.elements_changed and (changed := _changed(stale, write)) is not None:
             fault.finding = replace(fault.finding, elements_changed=changed)
         if origin and blank.needed and counts[key] == 1:

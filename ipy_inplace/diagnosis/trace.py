@@ -41,7 +41,7 @@ def events(
         rows.append(row._replace(step=len(rows) + 1))
 
     for entry in ordered:
-        is_spoiled = entry.event == "saved" and (entry.storage, entry.after) in saves
+        is_spoiled = entry.event == "saved" and (entry.storage, entry.after, entry.stack) in saves
         tensor = tensor_names.get(entry.storage), entry.storage, entry.before, entry.after
         conflict = is_spoiled or entry.step in writes
         add(Event(0, entry.event, entry.operation, context.site(entry), *tensor, conflict))

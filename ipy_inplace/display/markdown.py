@@ -13,7 +13,7 @@ from ipy_inplace.records import Finding, Fix, ReportData, prose_parts, quoted
 
 def render_markdown(report: ReportData) -> str:
     findings = [list(_finding(*item)) for item in story.captioned_findings(report)[:MOST_FINDINGS]]
-    blocks = findings[0] if findings else []
+    blocks = [_prose(report.warning or ""), *(findings[0] if findings else [])]
     for number, fix in enumerate(report.fixes, 1):
         blocks += _fix(number, fix)
     blocks += [_prose(prose) for prose in (report.all_clear, report.advice) if prose]

@@ -23,6 +23,7 @@ _LABELS = {
     "twice": ("Saved", "Freed"),
     "inference": ("Made", "Used"),
 }
+_CULPRIT_LABELS = {"cut": "Cut", "nonfinite": "Born", "derivative": "Wrong"}
 _MOST_SIDE_LINES = 3
 
 
@@ -46,6 +47,12 @@ class Section:
 
 def stages(finding: Finding) -> list[Section]:
     """The stages in the order in which they happened. One that was not observed has no lines."""
+    if label := _CULPRIT_LABELS.get(finding.kind):
+        blamed = _stage(
+            "written", label, finding.culprit, "", _way([], finding.culprit, finding.needed)
+        )
+        backward = [_stage("needed", "Backward", finding.needed, "", [])] if finding.needed else []
+        return [blamed, *backward]
     first, second = _LABELS.get(finding.kind, ("Made", "Written"))
     saved, written, needed = finding.saved, finding.written, finding.needed
     if finding.kind not in ("saved", "silent", "twice") and _same_line(written or needed, needed):
@@ -62,6 +69,8 @@ def stages(finding: Finding) -> list[Section]:
         _stage("saved", first, saved, _save_note(finding), _way(save_links, saved, written), also),
         _stage("written", second, written, _write_note(finding), _way(write_links, written, saved)),
     ]
+    if finding.kind == "unsupported" and saved is None:  # no earlier line has a part in it
+        del result[0]
     if needed:
         call = finding.backward
         start = [Line(call, "starts backward")] if call and not _same_line(call, needed) else []

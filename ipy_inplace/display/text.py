@@ -27,7 +27,7 @@ def text_blocks(report: ReportData) -> list[str]:
         asides = map(wrap, (report.advice or "", *report.notes))
         return list(filter(None, [report.all_clear, *asides]))
     lead, *others = (_finding(*item) for item in captioned[:MOST_FINDINGS])
-    blocks = [lead]
+    blocks = [wrap(report.warning), lead] if report.warning else [lead]
     if report.fixes:
         blocks.append(_fix(report.fixes[0]))
     for number, fix in enumerate(report.fixes[1:], 2):

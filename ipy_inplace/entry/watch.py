@@ -35,9 +35,10 @@ class Watch:
             raise RuntimeError("this watch() is already running")
         with own_errors_as_one_line("start tracking"):
             from ipy_inplace.observe.tracker import Tracker
+            from ipy_inplace.observe.tracking import track
 
             tracker = Tracker()
-            self._tracking.enter_context(tracker.track(values=True, strict=self._strict))
+            self._tracking.enter_context(track(tracker, values=True, strict=self._strict))
             self._tracker = tracker
         return self
 
@@ -60,7 +61,9 @@ class Watch:
         namespace = self._namespace or {**caller.f_globals, **caller.f_locals}
         recognised = recognise(error)
         session = Session(namespace, runs_of_current_shell())
-        *_, report = investigate(session, recognised, tracker, checked=True)
+        *_, report = investigate(
+            session, recognised, tracker, checked=True, ended_well=error is None
+        )
         self.report = replace(report, rank=process_rank())
         latest.remember(self.report)
         if error is not None and self.report.findings:

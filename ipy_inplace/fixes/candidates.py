@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
+from ipy_inplace import causes
+from ipy_inplace.causes import ViewOrigin
 from ipy_inplace.diagnosis.context import Fault
 from ipy_inplace.fixes.editing import Candidate, CannotEdit, FixContext, applied
-from ipy_inplace.fixes.rules import old_graph, order, origin, save, views, write
+from ipy_inplace.fixes.rules import hooks, old_graph, order, origin, save, views, write
 from ipy_inplace.own_errors import own_errors_as_one_line
 from ipy_inplace.source.text import Source
 
@@ -18,13 +22,22 @@ _OLD_GRAPH: list[Rule] = [
     old_graph.stop_caching,
     old_graph.recompute_stored_loss,
     old_graph.compute_in_loop,
+    old_graph.compute_where_used,
     old_graph.cut_carried_state,
+    old_graph.recompute_after_step,
 ]
-_STEP: list[Rule] = [order.write_after_backward, order.one_backward, order.forward_again]
+_STEP: list[Rule] = [
+    order.only_own_parameters,
+    order.write_after_backward,
+    order.update_before_steps,
+    order.one_backward,
+    order.forward_again,
+]
 _AVOID_WRITE: list[Rule] = [write.out_of_place, write.switch_off_inplace]
 _COPY_TARGET: list[Rule] = [write.clone_before_write, write.clone_argument_of_write]
 _OVERWRITE: list[Rule] = [
     write.switch_off_broadcast,
+    hooks.return_from_hook,
     *_AVOID_WRITE,
     write.fresh_tensor,
     save.clone_saved_view,
@@ -37,54 +50,70 @@ _OVERWRITE: list[Rule] = [
     order.one_backward,
     save.keep_copies,
 ]
-_BY_FORM: dict[tuple[str, str | None], list[Rule]] = {
-    ("leaf", None): [
-        origin.buffer_without_requires_grad,
-        origin.update_without_grad,
-        *_AVOID_WRITE,
-        *_COPY_TARGET,
-        origin.initialise_from_graph,
-    ],
-    ("view", "no_grad"): [origin.view_with_grad_enabled, *_AVOID_WRITE],
-    ("view", "inference_mode"): [origin.no_grad_for_inference_mode, *_AVOID_WRITE],
-    ("view", "function"): [*_AVOID_WRITE, origin.clone_at_origin, *_COPY_TARGET],
-    ("view", "many"): [
-        views.writable_views_of_used_base,
-        *_AVOID_WRITE,
-        views.writable_views,
-        *_COPY_TARGET,
-    ],
-    ("view", None): [*_AVOID_WRITE, *_COPY_TARGET],
-    ("inference", None): [origin.no_grad_for_inference_mode, write.out_of_place, *_COPY_TARGET],
-    ("overlap", "expanded"): [origin.clone_at_origin, write.out_of_place],
-    ("overlap", "partial"): [origin.clone_overlapping_source],
-    ("twice", None): [
-        order.one_backward,
-        order.detach_for_first_loss,
-        order.keep_graph,
-        order.forward_again,
-    ],
-}
+_WITHOUT_WRITE: list[Rule] = [hooks.return_from_hook, *_AVOID_WRITE]
+_TWICE: list[Rule] = [
+    order.one_backward,
+    order.detach_for_first_loss,
+    order.keep_graph,
+    order.forward_again,
+]
 _CRUTCHES = (".data", ".contiguous()")
+_MANY_SITES = 3
 
 
 def rules_for(fault: Fault) -> list[Rule]:
-    kind = fault.finding.kind
-    if fault.outlived_backward and (fault.is_parameter or kind == "twice"):
-        return _OLD_GRAPH
-    if kind in ("saved", "silent"):
-        return _STEP if fault.is_optimizer_step else _OVERWRITE
-    return _BY_FORM.get((kind, fault.variant)) or _BY_FORM[kind, None]
+    match fault.cause:
+        case causes.OldGraph() | causes.SecondBackward(in_every_step=True):
+            return _OLD_GRAPH
+        case causes.SecondBackward():
+            return _TWICE
+        case causes.LeafWrite():
+            first = [origin.buffer_without_requires_grad, origin.update_without_grad]
+            return [*first, *_WITHOUT_WRITE, *_COPY_TARGET, origin.initialise_from_graph]
+        case causes.ProtectedView(ViewOrigin.NO_GRAD):
+            return [origin.view_with_grad_enabled, *_WITHOUT_WRITE]
+        case causes.ProtectedView(ViewOrigin.INFERENCE_MODE):
+            return [origin.no_grad_for_inference_mode, *_WITHOUT_WRITE]
+        case causes.ProtectedView(ViewOrigin.FUNCTION):
+            return [*_WITHOUT_WRITE, origin.clone_at_origin, *_COPY_TARGET]
+        case causes.ProtectedView(ViewOrigin.MANY):
+            reaching = views.writable_views_of_used_base
+            return [reaching, *_WITHOUT_WRITE, views.writable_views, *_COPY_TARGET]
+        case causes.ProtectedView():
+            return [*_WITHOUT_WRITE, *_COPY_TARGET, hooks.tensor_hook_for_module_hook]
+        case causes.InferenceTensor():
+            return [origin.no_grad_for_inference_mode, write.out_of_place, *_COPY_TARGET]
+        case causes.Overlap(is_expanded=True):
+            return [origin.clone_at_origin, write.out_of_place]
+        case causes.Overlap():
+            return [origin.clone_overlapping_source]
+        case causes.UnsupportedWrite():
+            return _AVOID_WRITE
+    return _STEP if fault.is_optimizer_step else _OVERWRITE
 
 
 def candidates(context: FixContext) -> Iterator[tuple[Candidate, dict[str, Source]]]:
     """Each with the units that it edits."""
     for rule in rules_for(context.fault):
         with own_errors_as_one_line("try one of its fixes"), contextlib.suppress(CannotEdit):
-            for candidate in rule(context):
+            for candidate in itertools.chain(_at_every_site(rule, context), rule(context)):
                 edited = applied(candidate.replacements)
                 if all(_is_acceptable(unit) for unit in edited.values()):
                     yield candidate, edited
+
+
+def _at_every_site(rule: Rule, context: FixContext) -> Iterator[Candidate]:
+    """One candidate for many lines with the same cause, so that each need not be tried alone."""
+    alike = (f for f in (context.fault, *context.others) if f.cause == context.fault.cause)
+    sites = {fault.finding.written.place: fault for fault in alike if fault.finding.written}
+    if len(sites) < _MANY_SITES or rule not in _AVOID_WRITE:
+        return
+    with contextlib.suppress(CannotEdit):
+        found = [next(rule(context.about(fault)), None) for fault in sites.values()]
+        if found[0] and all(each and each.changes == found[0].changes for each in found):
+            changes = {change: None for each in found if each for change in each.replacements}
+            applied(changes)
+            yield replace(found[0], replacements=list(changes))
 
 
 def _is_acceptable(unit: Source) -> bool:

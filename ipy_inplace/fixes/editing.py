@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import re
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from ipy_inplace.diagnosis.context import Fault
@@ -14,6 +15,7 @@ from ipy_inplace.records import Frame, Site
 from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.source.text import Source
 
+_TORCH = re.compile(r"(?<![\w.])torch\.")
 _ATOMIC = (ast.Name, ast.Attribute, ast.Subscript, ast.Call, ast.Constant)
 
 
@@ -30,6 +32,8 @@ class CannotEdit(Exception):
 
 @dataclass(frozen=True)
 class Candidate:
+    """An edit that a rule proposes."""
+
     title: str
     replacements: Sequence[Replacement]
     changes: str | None = None
@@ -41,7 +45,9 @@ class Candidate:
     is_last_resort: bool = False
     """It is offered only if nothing else works."""
     needs_reference: bool = False
-    """It may lose the write, so it is never offered untested."""
+    """It may lose the write or a gradient, so it is offered only once it has been compared."""
+    is_search: bool = False
+    """It edits code that is not known to have touched the tensor, so it is never a guess."""
 
 
 @dataclass(frozen=True)
@@ -189,6 +195,8 @@ class FixContext:
     """A fault, with its lines as syntax. Each list runs from the cell to the innermost line."""
 
     fault: Fault
+    others: Sequence[Fault]
+    """The further faults of the same run."""
     sources: SourceIndex
     units: Sequence[Source]
     """The cells and files to search, in their edited versions, newest first."""
@@ -206,7 +214,7 @@ class FixContext:
 
     @property
     def save(self) -> SourceNode | None:
-        return self.spot(self.fault.finding.saved)
+        return next(reversed(self.saves), None)
 
     @property
     def writes(self) -> list[SourceNode]:
@@ -214,7 +222,21 @@ class FixContext:
 
     @property
     def saves(self) -> list[SourceNode]:
-        return self._spots(self.fault.finding.saved)
+        """Up to the call of compiled code, inside which a copy would be optimised away."""
+        stack = self.fault.finding.saved.stack if self.fault.finding.saved else ()
+        outside = list(itertools.takewhile(lambda frame: not _is_compiler(frame), stack))
+        is_inside = len(outside) < len(stack) and not self._is_written_under(
+            stack[len(outside) - 1]
+        )
+        frames = [frame for frame in (outside if is_inside else stack) if not frame.library]
+        return [spot for frame in frames if (spot := self.spot(frame))]
+
+    def _is_written_under(self, call: Frame) -> bool:
+        written = self.fault.finding.written
+        return written is not None and call in written.stack
+
+    def about(self, fault: Fault) -> FixContext:
+        return replace(self, fault=fault, others=())
 
     @property
     def backwards(self) -> list[SourceNode]:
@@ -222,14 +244,45 @@ class FixContext:
 
     def everywhere(self, kind: Any) -> Iterator[SourceNode]:
         return (
-            SourceNode(u, node) for u in self.units for node in u.nodes if isinstance(node, kind)
+            SourceNode(u, node)
+            for u in map(self.sources.bound, self.units)
+            for node in u.nodes
+            if isinstance(node, kind)
         )
+
+
+def _is_compiler(frame: Frame) -> bool:
+    return frame.library and "_dynamo" in (frame.file or "")
+
+
+def _with_own_name_for_torch(replacements: Iterable[Replacement]) -> Iterator[Replacement]:
+    """Rules write `torch.`, which the user may have imported under another name, or not at all."""
+    imported = set()
+    for change in replacements:
+        unit, old = change.unit, change.unit.text[change.start : change.end]
+        aliases = [name for name, module in unit.modules.items() if module == "torch"]
+        if "torch" in aliases or not _TORCH.search(change.text) or _TORCH.search(old):
+            yield change
+        elif aliases:
+            yield change._replace(text=_TORCH.sub(f"{aliases[0]}.", change.text))
+        else:
+            yield change
+            if unit not in imported:
+                imported.add(unit)
+                statements = (n for n in unit.nodes if isinstance(n, ast.stmt))
+                first = next(n for n in statements if not _must_come_first(n))
+                yield SourceNode(unit, first).insert_before("import torch")
+
+
+def _must_come_first(statement: Any) -> bool:
+    is_docstring = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+    return is_docstring or getattr(statement, "module", None) == "__future__"
 
 
 def applied(replacements: Iterable[Replacement]) -> dict[str, Source]:
     """The edited units by key."""
     by_unit: dict[str, list[Replacement]] = {}
-    for replacement in replacements:
+    for replacement in _with_own_name_for_torch(replacements):
         by_unit.setdefault(replacement.unit.key, []).append(replacement)
     edited = {}
     for key, changes in by_unit.items():

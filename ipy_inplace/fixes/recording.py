@@ -1,32 +1,38 @@
-"""Record the losses and gradients of a run, and compute the reference gradient."""
+"""Record the losses, gradients and effects of a run, in a form that two runs can be compared by."""
 
 from __future__ import annotations
 
 import contextlib
 import sys
-import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from ipy_inplace.diagnosis.names import LiveNames
-from ipy_inplace.observe.stacks import Stack, Stacks
+from ipy_inplace.diagnosis.names import LiveNames, reachable
+from ipy_inplace.observe.observer import LiveRun, Observer
+from ipy_inplace.observe.stacks import Stack
+from ipy_inplace.sandbox import ENTRY
+from ipy_inplace.source.index import is_top_level
+from ipy_inplace.source.ownership import is_library
 from ipy_inplace.torch_api import graph, internals
+from ipy_inplace.torch_api import state as torch_state
+from ipy_inplace.torch_api.backward import around_backward
 from ipy_inplace.torch_api.operations import tensors_in
-from ipy_inplace.torch_api.patching import replaced
 
 MOST_ELEMENTS = 1 << 16
 """A larger tensor is compared as this many sums, to which all its elements contribute."""
 
-_LARGEST_STATE = 1 << 25
-"""A larger tensor without a gradient is taken for a data set, and is not compared."""
-
 _ITERATIONS = 2
+_FURTHER_CALLS = 30
+"""A small model is followed this far past the failure, since more faults may lie ahead."""
 
 
 class Gradient(NamedTuple):
@@ -34,111 +40,200 @@ class Gradient(NamedTuple):
     values: torch.Tensor
 
 
+class Held(NamedTuple):
+    """A value that outlives the step."""
+
+    values: torch.Tensor
+    was_written: bool
+    """Whether the log has a write to it by a line of the user's."""
+
+
 @dataclass
 class Recording:
+    """Plain data: small tensors on the host, from two backward calls before the failing one on."""
+
     backward_calls: int = 0
     losses: list[list[torch.Tensor]] = field(default_factory=list)
     """What each backward started from."""
+    labels: list[str] = field(default_factory=list)
+    """Where each backward was called."""
     after_backward: list[list[Gradient]] = field(default_factory=list)
     at_steps: list[list[list[Gradient]]] = field(default_factory=list)
     """For each optimizer, in the order of their parameters' shapes, what each step read."""
+    losses_per_step: list[int] = field(default_factory=list)
+    """For each optimizer, the most backward calls that went into one of its steps."""
     at_end: list[Gradient] = field(default_factory=list)
     stepped: set[int] = field(default_factory=set)
-    state: dict[str, torch.Tensor] = field(default_factory=dict)
-    """The weights, buffers and other tensors outside graphs, by name, at the end."""
+    state: dict[str, Held] = field(default_factory=dict)
+    """By each path that leads to it, at the end."""
     names: dict[int, str] = field(default_factory=dict)
     was_stopped: bool = False
 
 
-class Recorder:
-    """Records from just before the failing backward call, and stops a long run soon after it."""
+class Gradients(Observer[Recording]):
+    """Records around backward call number `failing_call`, and ends a long run soon after it.
+
+    It ends at `last_call` if that is given, and with `until_step` before an optimizer's next step.
+    """
 
     def __init__(
-        self, failing_call: int, last_call: int | None, patience: float, stop: Callable[[], Any]
+        self, failing_call: int, last_call: int | None, is_large: bool, until_step: bool = False
     ) -> None:
-        self.recording = Recording()
         self._failing_call, self._last_call = failing_call, last_call
-        self._deadline, self._stop = time.monotonic() + patience, stop
+        self._further = 0 if is_large else _FURTHER_CALLS
+        self._until_step = until_step
+
+    @contextlib.contextmanager
+    def watch(self, live: LiveRun) -> Iterator[None]:
+        self._live, self._recording = live, Recording()
         self._leaves: dict[int, torch.Tensor] = {}
         self._steps: dict[torch.optim.Optimizer, list[list[Gradient]]] = {}
-        self._stacks = Stacks()
+        self._summed: Counter[int] = Counter()
+        self._most_summed: Counter[torch.optim.Optimizer] = Counter()
+        self._first_seen: dict[Stack, int] = {}
         self._repeats: Counter[Stack] = Counter()
+        self._places: list[Stack] = []
+        self._frames: dict[str, FrameType] = {}
+        try:
+            with (
+                around_backward(self._backward),
+                register_optimizer_step_pre_hook(self._before_step),
+                _ZeroedEmpty(),
+            ):
+                yield
+        except BaseException:
+            self._forget()
+            raise
+
+    def _forget(self) -> None:
+        """Let go of the copies."""
+        del self._live
+        for held in (self._leaves, self._steps, self._most_summed, self._frames):
+            held.clear()
 
     @property
     def _is_recording(self) -> bool:
-        return self.recording.backward_calls >= self._failing_call - _ITERATIONS
+        return self._recording.backward_calls >= self._failing_call - _ITERATIONS
 
     @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
-        owner, name = internals.private_function("backward")
-        original = getattr(owner, name)
-
-        def backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
-            if internals.is_tracing_backward():
-                return original(outputs, *args, **kwargs)
-            leaves = self._before_backward(internals.backward_call(outputs, args))
-            result = original(outputs, *args, **kwargs)
-            if self._is_recording:
-                returned = [Gradient(0, _sketch(tensor)) for tensor in tensors_in([result])]
-                self.recording.after_backward.append(returned or _gradients(leaves))
-            return result
-
-        with (
-            replaced(owner, name, backward),
-            register_optimizer_step_pre_hook(self._before_step),
-            _ZeroedEmpty(),
-        ):
-            yield
-
-    def _before_backward(self, call: internals.BackwardCall) -> list[torch.Tensor]:
-        recording = self.recording
-        if recording.backward_calls + 1 >= self._failing_call:
-            self._repeats[stack := self._stacks.take(sys._getframe())] += 1
-            has_enough = self._repeats[stack] > _ITERATIONS and time.monotonic() > self._deadline
-            is_free = self._last_call is None
-            if has_enough if is_free else recording.backward_calls == self._last_call:
-                recording.was_stopped = True
-        if recording.was_stopped:
+    def _backward(self, call: internals.BackwardCall) -> Iterator[None]:
+        recording, stack = self._recording, self._live.tracker.stacks.take(sys._getframe(2))
+        self._frames.update(_own_frames())
+        if recording.was_stopped or self._has_enough(stack):
             self._stop()
         recording.backward_calls += 1
-        if not self._is_recording:
-            return []
         with internals.unobserved():
-            leaves = graph.leaves(graph.nodes_run_by(call))
-        self._leaves.update((id(leaf), leaf) for leaf in leaves)
-        recording.losses.append([_sketch(root) for root in tensors_in(call.roots)])
-        return leaves
+            is_near = recording.backward_calls >= self._failing_call - 2 * _ITERATIONS
+            leaves = graph.leaves(graph.nodes_run_by(call)) if is_near else []
+            for leaf in leaves:
+                is_fresh = leaf.grad is None or not sketch(leaf.grad).any()
+                self._summed[id(leaf)] = 1 if is_fresh else self._summed[id(leaf)] + 1
+        if self._is_recording:
+            self._leaves.update((id(leaf), leaf) for leaf in leaves)
+            self._places.append(stack)
+            recording.losses.append([sketch(root) for root in tensors_in(call.roots)])
+        yield
+        if self._is_recording:
+            returned = [Gradient(0, sketch(tensor)) for tensor in tensors_in(call.results)]
+            recording.after_backward.append(returned or _gradients(leaves))
+
+    def _has_enough(self, stack: Stack) -> bool:
+        """True only at the first backward of an iteration, where a reordered run is as far on."""
+        calls = self._recording.backward_calls
+        self._first_seen.setdefault(stack, calls)
+        if self._last_call is not None or calls + 1 < self._failing_call:
+            return calls == self._last_call
+        self._repeats[stack] += 1
+        repeated = [each for each, count in self._repeats.items() if count > 1]
+        is_far = self._repeats[stack] > _ITERATIONS and calls >= self._failing_call + self._further
+        if not is_far:
+            return False
+        # The first call may belong to a loop that is over.
+        is_overdue = self._repeats[stack] > 2 * (_ITERATIONS + self._further)
+        return is_overdue or stack is min(repeated, key=self._first_seen.__getitem__)
+
+    def _stop(self) -> None:
+        self._recording.was_stopped = True
+        self._live.stop()
 
     def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         if any(map(callable, [*args[1:], *kwargs.values()])):
             return  # it reads gradients after each call of its closure, as if it had no step
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        self.recording.stepped.update(map(id, parameters))
+        self._recording.stepped.update(map(id, parameters))
         if self._is_recording:
             self._steps.setdefault(optimizer, []).append(_gradients(parameters, in_order=True))
+            summed = (self._summed[id(p)] for p in parameters)
+            self._most_summed[optimizer] = max([self._most_summed[optimizer], *summed])
+        if self._until_step and self._recording.backward_calls >= self._failing_call:
+            self._stop()
 
-    def finish(self, namespace: Mapping[str, object]) -> Recording:
-        recording = self.recording
+    def result(self, live: LiveRun, error: BaseException | None) -> Recording:
+        recording = self._recording
+        scopes = [live.namespace, *map(_variables, self._frames.items())]
         with internals.unobserved():
-            named = LiveNames([namespace]).tensors
-            recording.names = {id(tensor): path for path, tensor in named}
-            recording.state = {
-                path: _sketch(tensor)
-                for path, tensor in named
-                if internals.base_of(tensor) is tensor and tensor.is_leaf
-                if tensor.requires_grad or tensor.numel() <= _LARGEST_STATE
+            live_names = LiveNames(scopes)
+            recording.names = {
+                key: name for key, leaf in self._leaves.items() if (name := live_names.name(leaf))
             }
+            recording.state = dict(_state(scopes, live))
             # A fix may change which optimizer steps first.
             firsts = {o: o.param_groups[0]["params"][:1] for o in self._steps}
             order = sorted(self._steps, key=lambda o: [*map(_identity, firsts[o])])
+        sites = (live.sources.site(stack.instructions, live.cell) for stack in self._places)
+        moved = (live.sources.as_written(site) or site for site in sites)
+        recording.labels = [site.label if site else "backward" for site in moved]
         recording.at_steps = [self._steps[optimizer] for optimizer in order]
-        recording.at_end = _gradients(self._leaves.values())
+        recording.losses_per_step = [self._most_summed[optimizer] for optimizer in order]
+        recording.at_end = [] if recording.was_stopped else _gradients(self._leaves.values())
+        self._forget()
         return recording
+
+
+def _own_frames() -> Iterator[tuple[str, FrameType]]:
+    """A frame that is held keeps its locals after it has returned."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not ENTRY:
+        if not is_library(frame.f_code.co_filename):
+            yield frame.f_code.co_qualname, frame
+        frame = frame.f_back
+
+
+def _variables(item: tuple[str, FrameType]) -> Mapping[str, object]:
+    function, frame = item
+    if is_top_level(frame.f_code):
+        return frame.f_globals
+    name = function.rpartition(".")[2].removesuffix(" (resumed)")
+    return {f"{name}:{variable}": value for variable, value in frame.f_locals.items()}
+
+
+def _state(scopes: list[Mapping[str, object]], live: LiveRun) -> Iterator[tuple[str, Held]]:
+    """What the log shows to be written, and whatever small values may have been made from it."""
+    sketches: dict[int, torch.Tensor] = {}
+    for path, value in reachable(scopes, with_private=True):
+        if issubclass(type(value), torch.Tensor):
+            history = live.tracker.log.known(value)
+            is_written = bool(history and history.writes)
+            is_variable = "." not in path and "[" not in path
+            # A plain variable for a view or an intermediate result is no state.
+            is_whole = internals.base_of(value) is value and torch_state.is_leaf(value)
+            is_state = is_whole or (is_written and not is_variable)
+            if is_state and not is_lazy(value) and (is_written or value.numel() <= MOST_ELEMENTS):
+                if id(value) not in sketches:
+                    sketches[id(value)] = sketch(value)
+                by_hand = history and any(not w.operation.endswith(".step") for w in history.writes)
+                yield path, Held(sketches[id(value)], bool(by_hand))
+        elif type(value) in (int, float) and abs(value) < 1e18:
+            yield path, Held(torch.tensor([value], dtype=torch.float64, device="cpu"), False)
+        elif (
+            type(value) is np.ndarray and value.dtype.kind in "biuf" and value.size <= MOST_ELEMENTS
+        ):
+            yield path, Held(torch.from_numpy(value.astype(float).ravel()), False)
 
 
 def _gradients(leaves: Iterable[torch.Tensor], in_order: bool = False) -> list[Gradient]:
     with internals.unobserved():
-        pairs = [(leaf, _sketch(leaf.grad)) for leaf in leaves if leaf.grad is not None]
+        pairs = [(leaf, sketch(leaf.grad)) for leaf in leaves if leaf.grad is not None]
         if not in_order:  # an edit may change the order in which the graph is walked
             pairs.sort(key=lambda pair: (_identity(pair[0]), float(pair[1].abs().sum())))
     return [Gradient(id(leaf), values) for leaf, values in pairs]
@@ -150,7 +245,8 @@ def _identity(leaf: torch.Tensor) -> tuple[tuple[int, ...], float]:
     return tuple(leaf.shape), float(flat[:64].abs().sum())
 
 
-def _sketch(tensor: torch.Tensor) -> torch.Tensor:
+def sketch(tensor: torch.Tensor) -> torch.Tensor:
+    """A flat copy on the host, of at most `MOST_ELEMENTS` numbers."""
     with internals.unobserved(), torch.no_grad():
         tensor = internals.unwrapped(tensor).detach()
         if tensor.is_meta or tensor.is_nested or tensor.is_quantized:
@@ -167,37 +263,11 @@ def _sketch(tensor: torch.Tensor) -> torch.Tensor:
 class _ZeroedEmpty(TorchFunctionMode):
     """Uninitialised memory would make two runs differ."""
 
-    _EMPTY = (torch.empty, torch.empty_like, torch.Tensor.new_empty)
+    _EMPTY = frozenset({torch.empty, torch.empty_like, torch.Tensor.new_empty})
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func in self._EMPTY and not torch.compiler.is_compiling():
+        if func in self._EMPTY:
             with internals.unobserved():
                 result.data.zero_()
         return result
-
-
-def reading_saves_as_they_were(always: bool) -> contextlib.AbstractContextManager[Any]:
-    """Backward reads each saved tensor as it was when saved: the reference gradient.
-
-    Unless `always`, which is for writes that leave the version alone, the copy is used only if
-    the version has moved. RReLU never gets it, since it fills its noise after saving it.
-    """
-
-    def pack(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, int | None]:
-        with internals.unobserved():
-            use_copy = always and "rrelu" not in _calling_function()
-            version = -1 if use_copy else internals.version(tensor)
-            return tensor.detach(), tensor.detach().clone(), version
-
-    def unpack(packed: tuple[torch.Tensor, torch.Tensor, int | None]) -> torch.Tensor:
-        tensor, copy, version = packed
-        with internals.unobserved():
-            # A backward may write to what it reads, and be run again.
-            return tensor if internals.version(tensor) == version else copy.clone()
-
-    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
-
-
-def _calling_function() -> str:
-    return sys._getframe(2).f_code.co_name

@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import ast
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from ipy_inplace.diagnosis.context import Fault
 from ipy_inplace.diagnosis.diagnose import folded
+from ipy_inplace.diagnosis.reproduce import Reproducer
+from ipy_inplace.display import verdicts
+from ipy_inplace.fixes import compare
 from ipy_inplace.fixes.candidates import candidates
-from ipy_inplace.fixes.compare import forward_agrees
 from ipy_inplace.fixes.editing import Candidate, FixContext, SourceNode
 from ipy_inplace.fixes.verify import Trial, Verifier
-from ipy_inplace.records import Comparison, Edit, Finding, Fix
-from ipy_inplace.sandbox import Declined, OutOfTime
+from ipy_inplace.records import Declined, Edit, Finding, Fix, OutOfTime
 from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.source.text import Source
 
 _MOST_FIXES = 3
-_MOST_EDITS = 12
-_MOST_TRIALS = 60
-_SECONDS_FOR_OTHERS = 0.6
-"""How long to look for other fixes once none could be better."""
+_MOST_EDITS = 40
+_MOST_TRIALS = 80
+_TRIALS_FOR_OTHERS = 3
+"""How many more to make, on a small model, once no other fix could be better."""
 
 
 @dataclass(frozen=True)
@@ -32,28 +34,35 @@ class _Chain:
     steps: tuple[Candidate, ...] = ()
     edited: dict[str, Source] = field(default_factory=dict)
     uncovered: tuple[Fault, ...] = ()
+    drifts: bool = False
+    """The loss is not that of the code as written, although no edit meant to change it."""
 
     @property
     def changes(self) -> str | None:
         return " ".join(dict.fromkeys(s.changes for s in self.steps if s.changes)) or None
 
 
-@dataclass
 class Search:
-    verifier: Verifier
-    from_the_start: Callable[[], Verifier | None]
-    fixes: list[Fix] = field(default_factory=list)
-    uncovered: list[Finding] = field(default_factory=list)
-    """Faults that showed only once an earlier one was mended."""
-    ran_out_of_time: bool = False
-    _tried: set[frozenset[str]] = field(default_factory=set)
-    _deadline: float = float("inf")
+    """Tries the rules' candidates in their order. It counts trials, so its result is repeatable."""
+
+    def __init__(self, verifier: Verifier, reproducer: Reproducer) -> None:
+        self.fixes: list[Fix] = []
+        self.uncovered: list[Finding] = []
+        """Faults that showed only once an earlier one was mended."""
+        self.trials = 0
+        self.stopped_by: Declined | OutOfTime | None = None
+        """What kept it from checking any fix."""
+        self._verifier, self._reproducer = verifier, reproducer
+        self._sources = verifier.runner.sources
+        self._tried: set[frozenset[str]] = set()
+        self._most_trials = _MOST_TRIALS
+        self._has_run_one = False
 
     def run(self) -> None:
-        faults = self.verifier.reproduction.diagnosis.faults
+        faults = self._verifier.reproduction.diagnosis.faults
         found: list[tuple[tuple[object, ...], Fix]] = []
         try:
-            for chain, verifier in self._extensions(_Chain(), faults[0], self.verifier):
+            for chain, verifier in self._extensions(_Chain(), faults, self._verifier):
                 if found and chain.steps[0].is_last_resort:
                     continue
                 for done, fix in self._completions(chain, verifier, faults, verifier.reference):
@@ -61,29 +70,38 @@ class Search:
                         self.uncovered = self._as_written(done.uncovered)
                     leads = fix.changes and any(step.is_root_cause for step in done.steps)
                     # The rules come cheapest first; only a much longer fix loses its place.
-                    rank = not leads, fix.verdict != "verified", len(done.steps) // 3
+                    rank = not leads, fix.verdict != "verified", done.drifts, len(done.steps) // 3
                     found.append((rank, fix))
-                    is_best = leads or fix.verdict == "verified" or not verifier.reference
-                    if is_best and self._deadline == float("inf"):
-                        self._deadline = verifier.bench.elapsed + _SECONDS_FOR_OTHERS
+                    is_best = leads or fix.verdict == "verified"
+                    if is_best or not (verifier.can_verify or done.drifts):
+                        further = 0 if self._reproducer.is_large else _TRIALS_FOR_OTHERS
+                        self._most_trials = min(self._most_trials, self.trials + further)
                     break
-                if len(found) == _MOST_FIXES:
+                if len(found) >= _MOST_FIXES and self._most_trials < _MOST_TRIALS:
                     break
-        except OutOfTime:
-            self.ran_out_of_time = not found
         finally:
-            self.fixes = [fix for _, fix in sorted(found, key=lambda pair: pair[0])]
+            ranked = sorted(found, key=lambda pair: pair[0])
+            self.fixes = [fix for _, fix in ranked[:_MOST_FIXES]]
+        stop = self._verifier.stopped_by
+        if not found and (isinstance(stop, OutOfTime) or not self._has_run_one):
+            self.stopped_by = stop
+
+    @cached_property
+    def _from_the_start(self) -> Verifier | None:
+        found = self._reproducer.from_the_start()
+        if found is None or found is self._verifier.reproduction:
+            return self._verifier if found else None
+        return Verifier(self._verifier.runner, found, self._reproducer.is_large)
 
     def _extensions(
-        self, chain: _Chain, fault: Fault, verifier: Verifier
+        self, chain: _Chain, faults: Sequence[Fault], verifier: Verifier
     ) -> Iterator[tuple[_Chain, Verifier]]:
-        sources = verifier.bench.sources
-        for candidate, edited in candidates(context_of(fault, sources, chain.edited)):
+        for candidate, edited in candidates(context_of(faults, self._sources, chain.edited)):
             longer = replace(chain, steps=(*chain.steps, candidate), edited=chain.edited | edited)
             texts = frozenset(unit.text for unit in longer.edited.values())
-            if len(self._tried) >= _MOST_TRIALS or verifier.bench.elapsed > self._deadline:
+            if self.trials >= self._most_trials or isinstance(verifier.stopped_by, OutOfTime):
                 return
-            able = self.from_the_start() if candidate.rebuilds else verifier
+            able = self._from_the_start if candidate.rebuilds else verifier
             if texts not in self._tried and able:
                 self._tried.add(texts)
                 yield longer, able
@@ -92,85 +110,97 @@ class Search:
         self, chain: _Chain, verifier: Verifier, before: Sequence[Fault], baseline: Trial | None
     ) -> Iterator[tuple[_Chain, Fix]]:
         """Unless the last edit says what it changes, the losses must equal those of `baseline`."""
-        try:
-            trial = verifier.run(chain.edited)
-        except Declined:
-            return
-        agrees = not baseline or forward_agrees(baseline.recording, trial.recording)
-        if not verifier.runs_on(trial) or not (agrees or chain.steps[-1].changes):
-            return
-        if not trial.faults:
-            if fix := _fix(chain, verifier, trial):
-                yield chain, fix
+        self.trials += 1
+        trial = verifier.run(chain.edited)
+        self._has_run_one |= trial is not None
+        if trial is None or not verifier.runs_on(trial):
             return
         keys = [Counter(map(self._key, faults)) for faults in (before, trial.faults)]
         is_mended = keys[1][self._key(before[0])] < keys[0][self._key(before[0])]
-        if is_mended and len(chain.steps) < _MOST_EDITS:
+        if not trial.edits_ran and not (is_mended and trial.faults):
+            wider = self._from_the_start  # the edit may lie outside the program
+            if wider and wider is not verifier:
+                faults = wider.reproduction.diagnosis.faults if len(chain.steps) == 1 else before
+                yield from self._completions(chain, wider, faults, wider.reference)
+            return
+        if not chain.steps[-1].changes and not verifier.keeps_forward(trial, baseline):
+            if baseline:
+                return
+            chain = replace(chain, drifts=True)
+        if not trial.faults:
+            if fix := self._fix(chain, verifier, trial):
+                yield chain, fix
+        elif is_mended and len(chain.steps) < _MOST_EDITS:
             chain = replace(chain, uncovered=(*chain.uncovered, *trial.faults))
-            for longer, able in self._extensions(chain, trial.faults[0], verifier):
+            for longer, able in self._extensions(chain, trial.faults, verifier):
                 so_far = trial if chain.changes and able is verifier else able.reference
                 yield from self._completions(longer, able, trial.faults, so_far)
 
+    def _fix(self, chain: _Chain, verifier: Verifier, trial: Trial) -> Fix | None:
+        proof, reference = verifier.proof(trial), verifier.reference
+        check = verdicts.verified(proof) if proof else _unproven(chain, verifier, trial)
+        if check is None:
+            return None
+        if reference and compare.takes_foreign_loss(reference.recording, trial.recording):
+            return None
+        differences = None if proof or not chain.changes else verifier.differences(trial)
+        drift = verdicts.OTHER_FORWARD if chain.drifts else None
+        changes = [chain.changes, drift, verdicts.measured(differences) if differences else None]
+        rerun = [run.unit.cell for run in self._reproducer.cells_of_graph]
+        return replace(
+            unchecked_fix(chain.steps, chain.edited, self._sources, rerun),
+            verdict="verified" if proof else "runs",
+            check=check,
+            changes=None if proof else " ".join(filter(None, changes)) or None,
+            comparison=proof,
+        )
+
     def _key(self, fault: Fault) -> object:
-        finding, sources = fault.finding, self.verifier.bench.sources
+        finding, sources = fault.finding, self._sources
         sites = (sources.as_written(site) for site in (finding.saved, finding.written))
         # One line can hold several refused writes, and no node tells those apart.
         culprit = finding.node or finding.tensor.name
         return finding.kind, culprit, fault.slot, *(site and site.place for site in sites)
 
     def _as_written(self, faults: Sequence[Fault]) -> list[Finding]:
-        sources = self.verifier.bench.sources
+        sources = self._sources
         findings = []
-        for finding in folded(faults, sources):
+        for finding in folded(faults):
             sites = {
-                n: sources.as_written(getattr(finding, n)) for n in ("written", "saved", "needed")
+                n: sources.as_written(getattr(finding, n))
+                for n in ("culprit", "written", "saved", "needed")
             }
-            if sites["written"]:
+            if sites["culprit"]:
                 apart = {"links": (), "also_saved": (), "backward": None, "storage": None}
                 findings.append(replace(finding, latent=True, **sites, **apart))  # type: ignore[arg-type]
         return findings
 
 
-def context_of(fault: Fault, sources: SourceIndex, edited: dict[str, Source]) -> FixContext:
+def context_of(
+    faults: Sequence[Fault], sources: SourceIndex, edited: dict[str, Source]
+) -> FixContext:
     newest = {unit.key: unit for unit in (*sources.users_files(), *sources.cells)}
-    return FixContext(fault, sources, list((newest | edited).values())[::-1])
+    return FixContext(faults[0], faults[1:], sources, list((newest | edited).values())[::-1])
 
 
-def _fix(chain: _Chain, verifier: Verifier, trial: Trial) -> Fix | None:
-    proof, reference = verifier.proof(trial), verifier.reference
-    if proof:
-        check = _verified_check(proof, trial)
-    elif reference is None:
-        check = "The fixed code runs on. There is no reference gradient to compare this kind with."
-    elif verifier.agreement(trial):
-        check = "The fixed code runs on, but all gradients are zero or NaN, which proves nothing."
-    elif chain.changes:
-        check = "The fixed code runs on. Its gradients differ from those of the code as written."
-    elif reference.error and trial.recording.backward_calls > reference.recording.backward_calls:
-        check = "The fixed code runs on, further than any reference gradient could be computed."
-    else:
+def _unproven(chain: _Chain, verifier: Verifier, trial: Trial) -> str | None:
+    """What can be said of a fix that runs and is not verified; None if it is not to be offered."""
+    reference = verifier.reference
+    if reference is None or not verifier.can_verify:
+        if any(step.needs_reference for step in chain.steps):
+            return None
+        is_same = not chain.drifts and trial.recording.losses and verifier.loss_as_written
+        return verdicts.SAME_FORWARD if is_same and not chain.changes else verdicts.NO_REFERENCE
+    if verifier.agreement(trial):
+        return verdicts.ALL_ZERO
+    if chain.changes:
+        return verdicts.DIFFERS
+    if any(step.needs_reference for step in chain.steps):
         return None
-    rerun = verifier.reproduction.cells_to_rerun
-    fix = unchecked_fix(chain.steps, chain.edited, verifier.bench.sources, rerun)
-    return replace(
-        fix,
-        verdict="verified" if proof else "runs",
-        check=check,
-        changes=None if proof else chain.changes,
-        comparison=proof,
-    )
-
-
-def _verified_check(proof: Comparison, trial: Trial) -> str:
-    gradients = {1: "the gradient equals", 2: "both gradients equal"}.get(
-        proof.gradients, f"all {proof.gradients} gradients equal"
-    )
-    steps = "in one step" if proof.steps == 1 else f"over {proof.steps} steps"
-    later = f" Further on, both end in a {trial.error}." if trial.error else ""
-    return (
-        f"Same forward values, and {gradients} the reference {steps} "
-        f"(largest difference: {proof.largest_difference:.2g}).{later}"
-    )
+    if verifier.noise.is_too_large:
+        return verdicts.TOO_NOISY
+    is_further = trial.recording.backward_calls > reference.recording.backward_calls
+    return verdicts.FURTHER if reference.error and is_further else None
 
 
 def unchecked_fix(
@@ -201,7 +231,7 @@ def unchecked_fix(
             for u in units
             if u.original
         ),
-        check="It was not run.",
+        check=verdicts.NOT_RUN,
         changes=steps[0].changes,
         rebuilds=bool(classes) or any(step.rebuilds for step in steps),
         rerun=tuple(sorted(filter(None, cells))),
@@ -218,7 +248,7 @@ def _edited_classes(step: Candidate) -> Iterator[str]:
 
 def first_guess(fault: Fault, sources: SourceIndex, cell: int | None) -> list[Fix]:
     """For when nothing can be re-run: the likeliest edit, marked as untested."""
-    for candidate, edited in candidates(context_of(fault, sources, {})):
-        if not candidate.needs_reference:
+    for candidate, edited in candidates(context_of([fault], sources, {})):
+        if not candidate.needs_reference and not candidate.is_search:
             return [unchecked_fix([candidate], edited, sources, [cell])]
     return []

@@ -18,6 +18,8 @@ _HINT = " Hint: "
 
 
 class HiddenAnomalyMode:
+    """Anomaly mode notes where each node is made. This hides its warnings and its NaN check."""
+
     def __init__(self) -> None:
         self.raising_node: int | None = None
         """The origin step of the node in which the latest backward failed."""
@@ -42,6 +44,11 @@ class HiddenAnomalyMode:
     def _want(self, enabled: bool, check_nan: bool = True) -> None:
         self._wanted = enabled, check_nan
         self._set(True, enabled and check_nan)
+
+    @property
+    def is_wanted(self) -> bool:
+        """Whether the user has anomaly mode on."""
+        return self._wanted[0]
 
     def listen(self) -> object:
         """Catch the warning of a failing backward, until `stop_listening`."""

@@ -6,22 +6,23 @@ import contextlib
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.compiler import is_compiling
 from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 
-from ipy_inplace.torch_api import internals
-from ipy_inplace.torch_api.operations import BUFFER_BROADCAST
+from ipy_inplace.observe.log import origin_of
+from ipy_inplace.observe.stacks import Stack
+from ipy_inplace.observe.tracker import Target, Tracker
+from ipy_inplace.torch_api import graph, internals
+from ipy_inplace.torch_api.backward import around_backward
+from ipy_inplace.torch_api.operations import BUFFER_BROADCAST, tensors_in
 from ipy_inplace.torch_api.patching import replaced
-
-if TYPE_CHECKING:
-    from ipy_inplace.observe.tracker import Tracker
 
 Hook = AbstractContextManager[Any]
 
@@ -41,22 +42,18 @@ def new_nodes(tracker: Tracker) -> Hook:
 
 
 def backward_calls(tracker: Tracker) -> Hook:
-    owner, name = internals.private_function("backward")
-    original = getattr(owner, name)
-
-    def tracked_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+    @contextlib.contextmanager
+    def tracked(call: internals.BackwardCall) -> Iterator[None]:
         __tracebackhide__ = True
-        if is_compiling() or internals.is_tracing_backward():
-            return original(outputs, *args, **kwargs)
-        call = internals.backward_call(outputs, args)
-        entry = tracker.log.backward(tracker.stacks.take(sys._getframe(1)), call.keeps_graph)
+        stack = tracker.stacks.take(sys._getframe(2))
+        entry = tracker.log.backward(stack, call.keeps_graph)
         saves = tracker.saves
         nodes = saves and tracker.guarded(saves.before_backward, call, entry)
         listener = tracker.anomaly.listen()
         try:
             # The mode steps aside while it calls backward, but hooks and checkpoints write too.
-            with tracker.mode:
-                result = original(outputs, *args, **kwargs)
+            with tracker.stacks.lent_to_engine(stack), tracker.mode:
+                yield
         except RuntimeError as error:
             tracker.guarded(tracker.anomaly.restore_hint, error)
             if saves:
@@ -64,17 +61,31 @@ def backward_calls(tracker: Tracker) -> Hook:
             raise
         finally:
             tracker.anomaly.stop_listening(listener)
+        if call.keeps_graph and not tracker.anomaly.is_wanted:
+            tracker.guarded(_forget_parents, call, entry.step)
         if saves and nodes and not call.keeps_graph:
             saves.after_backward(nodes, entry)
-        return result
 
-    return replaced(owner, name, tracked_backward)
+    return around_backward(tracked)
+
+
+def _forget_parents(call: internals.BackwardCall, since: int) -> None:
+    """Of the nodes that a backward with `create_graph` has made."""
+    gradients = tensors_in(call.results)
+    if not call.results:
+        leaves = graph.leaves(graph.nodes_run_by(call))
+        gradients = tensors_in(leaf.grad for leaf in leaves)
+    for node in graph.walk(graph.root_nodes(gradients)):
+        if getattr(origin_of(node), "step", 0) > since:
+            internals.forget_parent(node)
 
 
 @contextlib.contextmanager
 def optimizer_steps(tracker: Tracker) -> Iterator[None]:
     """Log a step of torch's own optimizers as one write per parameter, not as its many parts."""
-    stepping: dict[int, Any] = {}
+    stepping: dict[int, tuple[str, Stack, list[Target]]] = {}
+    profiled = torch.autograd.profiler.record_function
+    leave_profiled = profiled.__exit__
 
     def before(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         if is_compiling():
@@ -82,22 +93,25 @@ def optimizer_steps(tracker: Tracker) -> Iterator[None]:
         runs_users_code = len(args) > 1 or kwargs or internals.has_step_hooks(optimizer)
         if runs_users_code or not type(optimizer).__module__.startswith("torch.optim"):
             return
-        if internals.remove_mode(tracker.mode) or threading.get_ident() in stepping:
+        if internals.remove_mode(tracker.mode):
             groups = optimizer.param_groups
             stepped = [p for group in groups for p in group["params"] if p.grad is not None]
-            stepping[threading.get_ident()] = tracker.guarded(tracker.before_writes, stepped)
-
-    def after(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        __tracebackhide__ = True
-        if not is_compiling() and threading.get_ident() in stepping:
-            targets = stepping.pop(threading.get_ident()) or []
             name, stack = f"{type(optimizer).__name__}.step", tracker.stacks.take(sys._getframe(1))
-            tracker.guarded(tracker.after_writes, targets, name, stack, True)
+            targets = tracker.guarded(tracker.before_writes, stepped) or []
+            stepping[threading.get_ident()] = name, stack, targets
+
+    def after(region: Any, kind: Any, *error: Any) -> None:
+        """A step that raises calls no hook, but it does leave the profiler's region."""
+        __tracebackhide__ = True
+        leave_profiled(region, kind, *error)
+        if not is_compiling() and (step := stepping.pop(threading.get_ident(), None)):
+            name, stack, targets = step
+            tracker.guarded(tracker.after_writes, targets, name, stack, kind is None)
             internals.push_mode(tracker.mode)
             if tracker.refusal is not None:
                 raise tracker.take_refusal()
 
-    with register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after):
+    with register_optimizer_step_pre_hook(before), replaced(profiled, "__exit__", after):
         yield
 
 
@@ -138,16 +152,35 @@ def new_leaves(tracker: Tracker) -> Iterator[None]:
         yield
 
 
-def new_threads(tracker: Tracker) -> Hook:
-    """Modes are per thread."""
-    original = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
+@contextlib.contextmanager
+def other_threads(tracker: Tracker) -> Iterator[None]:
+    """Modes are per thread, and a thread's stack need not have a line of the user's."""
+    start, submit = threading.Thread.start, ThreadPoolExecutor.submit
+    bootstrap = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
+    starters: dict[threading.Thread, Stack] = {}
+    mode = tracker.mode
 
-    def bootstrap(thread: threading.Thread) -> None:
+    def on_behalf(caller: Stack | None, work: Any, /, *args: Any, **kwargs: Any) -> Any:
         tracker.poller.other_threads = True
-        with tracker.mode:
-            original(thread)
+        with tracker.stacks.called_from(caller), internals.without_mode(mode), mode:
+            return work(*args, **kwargs)
 
-    return replaced(threading.Thread, "_bootstrap_inner", bootstrap)
+    def start_thread(thread: threading.Thread) -> None:
+        starters[thread] = tracker.stacks.take(sys._getframe(1))
+        start(thread)
+
+    def run_thread(thread: threading.Thread) -> None:
+        on_behalf(starters.pop(thread, None), bootstrap, thread)
+
+    def submit_work(pool: ThreadPoolExecutor, work: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return submit(pool, on_behalf, tracker.stacks.take(sys._getframe(1)), work, *args, **kwargs)
+
+    with (
+        replaced(threading.Thread, "start", start_thread),
+        replaced(threading.Thread, "_bootstrap_inner", run_thread),
+        replaced(ThreadPoolExecutor, "submit", submit_work),
+    ):
+        yield
 
 
 @contextlib.contextmanager
@@ -225,7 +258,7 @@ HOOKS: dict[Callable[[Tracker], Hook], str] = {
     optimizer_steps: "optimizer steps",
     buffer_broadcasts: "DistributedDataParallel's writes to buffers",
     new_leaves: "new parameters",
-    new_threads: "other threads",
+    other_threads: "other threads",
     fast_paths: "attention layers",
 }
 """Each hook, and what goes untracked without it."""

@@ -75,10 +75,12 @@ class StorageHistory(weakref.ref[torch.UntypedStorage]):
     __slots__ = (
         "address",
         "aliases",
+        "detached",
         "exported",
         "limit",
         "number",
         "origin",
+        "restricted_views",
         "restriction",
         "saves",
         "views",
@@ -96,6 +98,10 @@ class StorageHistory(weakref.ref[torch.UntypedStorage]):
     """What made it a leaf that requires grad, or an inference tensor."""
     restriction: LogEntry | None
     """The latest view that autograd forbids writing to."""
+    restricted_views: dict[int, LogEntry]
+    """By the id of each such view, and of each view of one, what made it so."""
+    detached: LogEntry | None
+    """The latest `detach_`."""
     saves: list[Any]
     """Weak references to the saves that a write would spoil."""
     exported: bool
@@ -125,7 +131,8 @@ class Log:
             history = self.histories[id(storage)] = StorageHistory(storage, self._forget)
             history.address, history.number, history.limit = id(storage), tick(), _FEWEST_WRITES
             history.writes, history.views, history.aliases, history.saves = [], {}, [], []
-            history.origin = history.restriction = None
+            history.origin = history.restriction = history.detached = None
+            history.restricted_views = {}
             history.exported = False
         return history
 

@@ -5,26 +5,21 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
-from ipy_inplace.observe.log import LogEntry, StorageHistory, origin_of
+from ipy_inplace.observe.log import LogEntry, origin_of
+from ipy_inplace.observe.tracker import Target, Tracker
 from ipy_inplace.torch_api import graph, internals, operations
 from ipy_inplace.torch_api.operations import tensors_in
-
-if TYPE_CHECKING:
-    from ipy_inplace.observe.tracker import Tracker
 
 _MANY_VIEWS = frozenset(
     {"chunk", "dsplit", "hsplit", "split", "split_with_sizes", "unbind", "vsplit"}
 )
 _NO_KEYWORDS: dict[str, Any] = {}
-
-Target = tuple[torch.Tensor, StorageHistory, int | None]
-"""A tensor that may be written, with its history and its version beforehand."""
 
 
 class _Traits(NamedTuple):
@@ -34,6 +29,7 @@ class _Traits(NamedTuple):
     is_export: bool
     is_unversioned: bool
     makes_leaf: bool
+    detaches: bool
 
 
 def _traits_of(func: Any) -> tuple[_Traits, bool]:
@@ -46,11 +42,14 @@ def _traits_of(func: Any) -> tuple[_Traits, bool]:
         name in operations.EXPORTS,
         bool(operations.UNVERSIONED.fullmatch(name)),
         name in ("requires_grad_", "requires_grad ="),
+        name == "detach_",
     )
     return traits, not any(traits[1:])
 
 
 class TrackingMode(TorchFunctionMode):
+    """Compares versions around each call that may write, and tells the tracker."""
+
     def __init__(self, tracker: Tracker) -> None:
         super().__init__()
         self.tracker = tracker
@@ -61,7 +60,8 @@ class TrackingMode(TorchFunctionMode):
     ) -> Any:
         __tracebackhide__ = True
         kwargs = kwargs or _NO_KEYWORDS
-        if is_compiling() or not self.tracker.running:
+        # `torch.jit.trace` would record our own look at a tensor, and crashes on some.
+        if is_compiling() or not self.tracker.running or internals.is_jit_tracing():
             return func(*args, **kwargs)
         tracker = self.tracker
         try:
@@ -117,6 +117,9 @@ class TrackingMode(TorchFunctionMode):
                 self._note_view(traits.name, source, view, caller)
         elif traits.is_view and args:
             self._note_view(traits.name, args[0], result, caller)
+        elif traits.detaches and (history := tracker.log.history(args[0])):
+            entry = LogEntry("written", traits.name, tracker.stacks.take(caller), history.number)
+            history.detached = tracker.log.add(entry)
         elif traits.makes_leaf or kwargs.get("requires_grad"):
             tensor = args[0] if traits.makes_leaf else result
             if isinstance(tensor, torch.Tensor) and tensor.requires_grad and tensor.is_leaf:
@@ -151,6 +154,15 @@ class TrackingMode(TorchFunctionMode):
             history.aliases = [*(a for a in history.aliases if a() is not None), weakref.ref(view)]
         elif name in _MANY_VIEWS or (name != "detach" and not torch.is_grad_enabled()):
             history.restriction = entry
+        if history.restriction:
+            known = history.restricted_views
+            inherited = known.get(id(source)) if name not in ("data", "detach") else None
+            origin = entry if history.restriction is entry else inherited
+            for each in tensors_in([result]):
+                if origin:
+                    known[id(each)] = origin
+                else:  # the id may have been another view's
+                    known.pop(id(each), None)
 
     def _note_saves(self, args: Sequence[Any], kwargs: Any, result: Any, caller: Any) -> None:
         tracker, saves = self.tracker, self.tracker.saves

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import threading
 import weakref
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+from ipy_inplace.observe import lines
 from ipy_inplace.observe.log import Log
 from ipy_inplace.observe.saves import Pending, Save
 from ipy_inplace.observe.stacks import Stack, Stacks
@@ -19,6 +21,8 @@ _MOST_SUSPECTS = 64
 
 
 class LinePoller:
+    """Blames the line after which a watched tensor has other values."""
+
     def __init__(self, log: Log, stacks: Stacks, on_change: Callable[[Save], None]) -> None:
         self.other_threads = False
         """Whether another thread could be the writer, in which case no line is blamed."""
@@ -27,29 +31,24 @@ class LinePoller:
         self._on_change = on_change
         self._suspects: list[weakref.ref[Pending]] = []
         self._last: Stack | None = None
-        self._tracing = False
+        self._tracing: contextlib.ExitStack | None = None
 
     def watch(self, pending: Pending) -> None:
         if len(self._suspects) < _MOST_SUSPECTS:
             self._suspects.append(weakref.ref(pending))
         # A debugger or a coverage tool keeps its place.
-        if not self._tracing and sys.gettrace() is None:
-            self._tracing, self._last = True, self._stacks.take(sys._getframe())
-            for frame in _own_frames(sys._getframe()):
-                frame.f_trace = self._on_line
-            sys.settrace(self._on_call)
+        if self._tracing is None and lines.is_free():
+            self._last = self._stacks.take(sys._getframe())
+            self._tracing = contextlib.ExitStack()
+            self._tracing.enter_context(lines.listening(self._on_line))
+            lines.arm()
 
     def stop(self) -> None:
-        if self._tracing:
-            self._tracing = False
-            sys.settrace(None)
-            for frame in _own_frames(sys._getframe()):
-                frame.f_trace = None
+        tracing, self._tracing = self._tracing, None
+        if tracing:
+            tracing.close()
 
-    def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
-        return None if is_library(frame.f_code.co_filename) else self._on_line
-
-    def _on_line(self, frame: FrameType, event: str, argument: Any) -> Any:
+    def _on_line(self, frame: FrameType, event: str, argument: Any) -> None:
         alive = [p for ref in self._suspects if (p := ref()) and not p.save.changed]
         self._suspects = [weakref.ref(pending) for pending in alive]
         for save in (pending.save for pending in alive):
@@ -63,7 +62,6 @@ class LinePoller:
         self._last = self._stacks.take(frame.f_back if event == "return" else frame)
         if not alive:
             self.stop()
-        return self._on_line if alive else None
 
 
 def _own_frames(frame: FrameType | None) -> Iterator[FrameType]:

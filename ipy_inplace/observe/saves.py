@@ -36,8 +36,12 @@ _SERVES_ONLY = {
 }
 """Slots that are read for the gradient of one input only, with the number of that input."""
 
+_READS_SIGNS = frozenset({"ReluBackward0", "LeakyReluBackward0", "LeakyReluBackward1"})
+
 
 class Save(LogEntry):
+    """A node's save of a tensor, with what it takes to tell later whether the values changed."""
+
     __slots__ = (
         "__weakref__",
         "changed",
@@ -70,7 +74,12 @@ class Save(LogEntry):
 
     def checksum_now(self) -> int | None:
         tensor = self.tensor()
-        return None if tensor is None else graph.checksum(tensor)
+        return None if tensor is None else self.checksum_of(tensor)
+
+    def checksum_of(self, tensor: torch.Tensor) -> int | None:
+        """Of as much as backward reads."""
+        with internals.unobserved():
+            return graph.checksum(tensor > 0 if self.operation in _READS_SIGNS else tensor)
 
 
 class Pending:
@@ -100,6 +109,8 @@ class _Region(threading.local):
 
 
 class SaveWatcher:
+    """Notes every save, and compares its checksum around writes and before backward."""
+
     def __init__(self, log: Log, on_exposed: Callable[[Pending], None]) -> None:
         self.changes: dict[tuple[Stack, Stack | None], SilentChange] = {}
         self.region = _Region()
@@ -158,8 +169,7 @@ class SaveWatcher:
         saves.append(weakref.ref(pending))
         if len(saves) % 256 == 0 and saves[0]() is None:
             saves[:] = [reference for reference in saves if reference()]
-        # Memory that torch shares with NumPy cannot be resized.
-        if history.exported or not history().resizable():  # type: ignore[union-attr]
+        if history.exported or internals.may_be_numpys(history()):
             history.exported = True
             save.checksum = save.checksum_now()
             self._on_exposed(pending)
@@ -229,7 +239,7 @@ class SaveWatcher:
         known: dict[Any, int | None] = {}
         for pending in saves:
             save = pending.save
-            key = save.storage, save.layout
+            key = save.storage, save.layout, save.operation in _READS_SIGNS
             now = known[key] = known[key] if key in known else save.checksum_now()
             if save.checksum is None:
                 save.checksum = now
@@ -304,4 +314,4 @@ def _is_silently_wrong(save: Save, node: Node, running: set[Node]) -> bool:
     tensor = next((tensor for _, slot, tensor in _kept_by(node) if slot == save.slot), None)
     if tensor is None or (save.keeper == "autograd" and internals.version(tensor) != save.after):
         return False
-    return graph.checksum(tensor) not in (None, save.checksum)
+    return save.checksum_of(tensor) not in (None, save.checksum)

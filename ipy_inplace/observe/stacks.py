@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import traceback
+from collections.abc import Iterator
 from functools import cached_property
+from threading import get_ident
 from types import CodeType, FrameType
 
 from ipy_inplace.source.index import Instruction
@@ -15,10 +18,13 @@ _MOST_STACKS = 50_000
 class Stack:
     """Where something happened. It holds code objects, and no frame."""
 
-    def __init__(self, frames: list[FrameType], cell: int | None) -> None:
+    def __init__(self, frames: list[FrameType], cell: int | None, caller: Stack | None) -> None:
         self.instructions: list[Instruction] = [(frame.f_code, frame.f_lasti) for frame in frames]
         self.cell = cell
-        self._lines = [frame.f_lineno for frame in frames]
+        self._lines: list[int] = [frame.f_lineno for frame in frames]
+        self._caller = caller  # its id is part of this stack's key
+        if caller:
+            self.instructions[:0], self._lines[:0] = caller.instructions, caller._lines
 
     @cached_property
     def text(self) -> str:
@@ -32,15 +38,38 @@ class Stack:
 
 
 class Stacks:
+    """Takes stacks. One from another thread goes on from the call that gave that thread work."""
+
     def __init__(self, outermost: CodeType | None = None) -> None:
         self.outermost = outermost
         """Stacks end below the function with this code, which runs the cell."""
         self._cell: int | None = None
         self._known: dict[tuple[int, ...], Stack] = {}
+        self._callers: dict[int, Stack | None] = {get_ident(): None}
+        self._backward: Stack | None = None
 
     def enter_cell(self, cell: int | None) -> None:
         self._cell = cell
         self._known = {}
+        self._callers[get_ident()] = None
+
+    @contextlib.contextmanager
+    def called_from(self, caller: Stack | None) -> Iterator[None]:
+        before = self._callers.get(get_ident())
+        self._callers[get_ident()] = caller
+        try:
+            yield
+        finally:
+            self._callers[get_ident()] = before
+
+    @contextlib.contextmanager
+    def lent_to_engine(self, backward: Stack) -> Iterator[None]:
+        """Autograd works on threads of its own for each device, which Python did not start."""
+        before, self._backward = self._backward, backward
+        try:
+            yield
+        finally:
+            self._backward = before
 
     def take(self, innermost: FrameType | None) -> Stack:
         # Code objects hash their whole content, so ids stand in; the Stack keeps them alive.
@@ -49,6 +78,9 @@ class Stacks:
         while frame is not None and (code := frame.f_code) is not outermost:
             key += (id(code), frame.f_lasti)
             frame = frame.f_back
+        caller = None
+        if frame is None and (caller := self._callers.get(get_ident(), self._backward)):
+            key.append(id(caller))
         stack = self._known.get(frozen := tuple(key))
         if stack is None:
             frames = []
@@ -57,5 +89,5 @@ class Stacks:
                 innermost = innermost.f_back
             if len(self._known) > _MOST_STACKS:  # recursion over trees makes endless new ones
                 self._known = {}
-            stack = self._known[frozen] = Stack(frames[::-1], self._cell)
+            stack = self._known[frozen] = Stack(frames[::-1], self._cell, caller)
         return stack

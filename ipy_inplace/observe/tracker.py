@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 import torch
+from torch.overrides import TorchFunctionMode
 
-from ipy_inplace.observe import hooks
 from ipy_inplace.observe.anomaly import HiddenAnomalyMode
 from ipy_inplace.observe.log import Log, LogEntry, StorageHistory
-from ipy_inplace.observe.mode import Target, TrackingMode
 from ipy_inplace.observe.polling import LinePoller
 from ipy_inplace.observe.saves import Pending, Save, SaveWatcher
 from ipy_inplace.observe.stacks import Stack, Stacks
 from ipy_inplace.torch_api import internals
 
 T = TypeVar("T")
+
+Target = tuple[torch.Tensor, StorageHistory, int | None]
+"""A tensor that may be written, with its history and its version beforehand."""
 
 
 class OverwriteError(RuntimeError):
@@ -29,9 +30,9 @@ class OverwriteError(RuntimeError):
 
 
 class Tracker:
-    """Its log carries over from one `track` to the next.
+    """What the mode and the hooks report to. Its log carries over from one `track` to the next.
 
-    It does not see threads older than itself, TorchScript, compiled code or C++ extensions.
+    It does not see threads older than itself, except a pool's, TorchScript, compiled code or C++ extensions.
     """
 
     def __init__(self, outermost: CodeType | None = None) -> None:
@@ -39,12 +40,18 @@ class Tracker:
         self.log = Log()
         self.stacks = Stacks(outermost)
         self.anomaly = HiddenAnomalyMode()
-        self.mode = TrackingMode(self)
+        self.mode = TorchFunctionMode()
+        """The mode that feeds this tracker, while `track` lasts."""
         self.poller = LinePoller(self.log, self.stacks, self._spoiled)
         self.saves: SaveWatcher | None = None
         self.is_suspect: Callable[[Stack], bool] = lambda _: False
         """Whether saves from this place are worth polling for writes outside torch."""
-        self.notes: list[str] = []
+        self.write_listeners: list[Callable[[StorageHistory], None]] = []
+        """Each is called just before a storage is written."""
+        self.being_written: set[int] = set()
+        """The storages that the running operation may write to."""
+        self.missing: dict[str, str] = {}
+        """What goes untracked on this release of torch, with the reason."""
         self.own_error: Exception | None = None
         self.running = self.has_new_nodes = False
         self.refusal: Save | None = None
@@ -56,35 +63,23 @@ class Tracker:
         """The events of the latest `track`."""
         return self.log.counts - self._counts_before
 
-    @contextlib.contextmanager
-    def track(
-        self, cell: int | None = None, *, values: bool = False, strict: bool = False
-    ) -> Iterator[None]:
-        """With `values`, also notice changes that torch misses; with `strict`, raise at them."""
+    @property
+    def has_faults(self) -> bool:
+        """Whether the latest `track` saw a fault that raises no error."""
+        return bool(self.saves and self.saves.changes)
+
+    def begin(self, cell: int | None, values: bool, strict: bool) -> None:
         self.stacks.enter_cell(cell)
         self._counts_before = self.log.counts.copy()
         self.saves = SaveWatcher(self.log, self._exposed) if values else None
-        self.notes, self.own_error, self._strict = [], None, strict
+        self.missing, self.own_error, self._strict = {}, None, strict
         self.poller.other_threads = False
-        with contextlib.ExitStack() as undo:
-            undo.enter_context(self.anomaly.on())
-            for hook, feature in (hooks.HOOKS | (hooks.VALUE_HOOKS if values else {})).items():
-                try:
-                    undo.enter_context(hook(self))
-                except internals.MissingInternal as missing:
-                    self.notes.append(f"Not tracked: {feature}, since {missing}.")
-            undo.callback(self.poller.stop)
-            undo.callback(internals.remove_mode, self.mode)
-            undo.callback(setattr, self, "running", False)
-            internals.push_mode(self.mode)
-            self.running = True
-            yield
 
     def guarded(self, work: Callable[..., T], *args: Any) -> T | None:
         """Do our own part of an operation so that neither it nor its failure reaches the user."""
         try:
             with internals.unobserved():
-                return work(*args)
+                return None if internals.is_jit_tracing() else work(*args)
         except Exception as error:
             self.own_error = self.own_error or error.with_traceback(None)
             return None
@@ -100,12 +95,16 @@ class Tracker:
             if (history := self.log.history(tensor)) is not None:
                 if self.saves:
                     self.saves.before_write(history)
+                for listener in self.write_listeners:
+                    listener(history)
+                    self.being_written.add(history.number)
                 targets.append((tensor, history, internals.version(tensor)))
         return targets
 
     def after_writes(
         self, targets: list[Target], operation: str, stack: Stack, may_be_unversioned: bool
     ) -> None:
+        self.being_written.clear()
         for tensor, history, before in targets:
             after = internals.version(tensor)
             if after == before and not may_be_unversioned:

@@ -13,16 +13,19 @@ from collections.abc import Callable, Generator, Iterator
 from threading import get_ident
 from typing import Any, NoReturn
 
+from ipy_inplace.journal import Journal
+from ipy_inplace.observe import lines
 from ipy_inplace.sandbox import unwinding
-from ipy_inplace.sandbox.journal import Journal
-from ipy_inplace.sandbox.membership import current, install_audit_hook
-from ipy_inplace.sandbox.outcomes import Declined, OutOfTime
+from ipy_inplace.sandbox.membership import current
+from ipy_inplace.sandbox.outcomes import OutOfTimeError, RefusedError
+from ipy_inplace.sandbox.packages import Packages, callers, package_of
 from ipy_inplace.sandbox.unwinding import Abort
 from ipy_inplace.source.ownership import is_library, is_ours
 
 # A signal also wakes `sleep` and locks. This one is ignored by default, so a late one is harmless.
 _WAKE_SIGNAL = getattr(signal, "SIGURG", None)
 _REPEAT_SECONDS = 0.25
+WATCHDOG = "ipy_inplace watchdog"
 _GRACE_SECONDS = 20.0
 _DELICATE = {
     function.__code__
@@ -37,7 +40,8 @@ _DELICATE = {
 class Control:
     """One pass through a job. Made on the thread that runs it."""
 
-    def __init__(self, started: float, seconds: float) -> None:
+    def __init__(self, started: float, seconds: float, packages: Packages) -> None:
+        self.packages = packages
         self.started = started
         self.deadline = started + seconds
         self.journal = Journal()
@@ -45,8 +49,8 @@ class Control:
         self.ending: BaseException | None = None
         self.replacements: dict[int, Any] = {}
         """By the id of each diverted function, so that `from os import remove` is diverted too."""
-        self.listeners: dict[str, Callable[..., object]] = {}
-        """What to call at each of Python's audit events, on the threads of the re-run."""
+        self.on_audit_event: Callable[[str, tuple[Any, ...]], object] | None = None
+        self.on_first_call: lines.CallListener | None = None
         self.interruptible = False
         """Outside an attempt an interrupt is only noted, unless this holds and it is repeated."""
         self.is_over = False
@@ -55,8 +59,17 @@ class Control:
         self._lock = threading.Lock()
         self._alarm = threading.Lock()
 
-    def divert(self, target: Any, attribute: str, replacement: Callable[..., Any]) -> None:
-        """Turn the re-run's calls into `replacement(original, ...)`, if the attribute exists."""
+    def divert(
+        self,
+        target: Any,
+        attribute: str,
+        replacement: Callable[..., Any],
+        journal: Journal | None = None,
+    ) -> None:
+        """Turn the re-run's calls into `replacement(original, ...)`, if the attribute exists.
+
+        One that refers to copies goes into their `journal`, so that it does not keep them alive.
+        """
         original = getattr(target, attribute, None)
         if original is None:
             return
@@ -70,29 +83,39 @@ class Control:
             function = control.replacements.get(id(original), original) if control else original
             return function(*args, **kwargs)
 
-        self.journal.set(target, attribute, diverted)
-        self.replacements[id(original)] = diverted
+        (journal or self.journal).set(target, attribute, diverted)
+        if journal is None:
+            self.replacements[id(original)] = diverted
 
     def mute(self, target: Any, *attributes: str) -> None:
         for attribute in attributes:
             self.divert(target, attribute, lambda *args, **kwargs: None)
 
-    def refuse(self, target: Any, *attributes: str, reason: str) -> None:
-        for attribute in attributes:
-            self.divert(target, attribute, lambda *args, **kwargs: self.decline(reason))
+    def forbid(self, target: Any, *attributes: str, reason: str) -> None:
+        def call(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+            self.refuse(reason)
+            return original(*args, **kwargs)
 
-    def listen(self, event: str, listener: Callable[..., object]) -> None:
-        install_audit_hook()
-        self.listeners[event] = listener
+        for attribute in attributes:
+            self.divert(target, attribute, call)
 
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
 
-    def decline(self, reason: str, variable: str | None = None) -> NoReturn:
-        frames = reversed(unwinding.user_frames()) if self._attempting else ()
-        stack = tuple((f.f_code, f.f_lasti) for f in frames if not is_ours(f.f_code.co_filename))
-        self.end(Declined(reason, stack, variable))
+    def refuse(self, reason: str, package: str | None = None) -> None:
+        """End the re-run, unless the user has allowed `package`, or one that is calling."""
+        frames = unwinding.user_frames()
+        involved = [*map(package_of, callers(frames)[::-1]), *filter(None, [package])]
+        if self.packages.allowed.isdisjoint(involved):
+            own = [frame for frame in frames[::-1] if not is_ours(frame.f_code.co_filename)]
+            stack = tuple((frame.f_code, frame.f_lasti) for frame in own if self._attempting)
+            outermost = next((name for name in involved if name != "torch"), None)
+            self.end(RefusedError(reason, stack, package or outermost))
+
+    def give_up(self, reason: str) -> NoReturn:
+        """End the re-run for a reason that neither a line nor a package is to blame for."""
+        self.end(RefusedError(reason))
 
     def end(self, ending: BaseException) -> NoReturn:
         """Leave the job, from any of its threads. The first reason given stands."""
@@ -106,7 +129,7 @@ class Control:
     def check(self) -> None:
         """Leave the job if there is a reason to."""
         if time.monotonic() >= self.deadline:
-            self.ending = self.ending or OutOfTime()
+            self.ending = self.ending or OutOfTimeError()
         if self.ending:
             raise Abort
 
@@ -132,7 +155,7 @@ class Control:
         try:
             try:
                 self._attempting = True
-                unwinding.enter(code)
+                unwinding.enter(code, self.on_first_call)
             finally:
                 self._attempting = False
                 with self._lock:  # an abort that is on its way arrives here at the latest
@@ -140,8 +163,8 @@ class Control:
         except BaseException as error:
             raised, self._attempting = error, False
         unwinding.doomed.pop(self._thread, None)
-        if sys.gettrace() is not tracer:
-            sys.settrace(tracer)
+        lines.stop_listening()
+        sys.settrace(tracer)
         try:
             yield raised
         finally:
@@ -169,7 +192,7 @@ class Control:
             watchdog = threading.Thread(
                 target=contextvars.copy_context().run,
                 args=(self._watch, on_progress),
-                name="ipy_inplace watchdog",
+                name=WATCHDOG,
                 daemon=True,
             )
             watchdog.start()
@@ -212,7 +235,7 @@ class Control:
             now = time.monotonic()
             with self._lock:
                 if self._attempting and now >= self.deadline and not self._stopping:
-                    self.ending = self.ending or OutOfTime()
+                    self.ending = self.ending or OutOfTimeError()
                 if not self._attempting or not (self.ending or self._stopping):
                     next_abort = 0.0
                 elif self._thread in unwinding.doomed and not next_abort:

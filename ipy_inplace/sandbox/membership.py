@@ -7,22 +7,20 @@ import functools
 import sys
 from collections.abc import Iterator
 from threading import get_ident
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from ipy_inplace.sandbox.control import Control
-
-_members: dict[int, Control] = {}
+_members: dict[int, Any] = {}
+"""For each thread of a re-run, that re-run's `Control`."""
 _excused: set[int] = set()
 
 
-def current() -> Control | None:
+def current() -> Any:
     ident = get_ident()
     return None if ident in _excused else _members.get(ident)
 
 
 @contextlib.contextmanager
-def member_of(control: Control) -> Iterator[None]:
+def member_of(control: object) -> Iterator[None]:
     try:
         _members[get_ident()] = control
         yield
@@ -50,7 +48,7 @@ def install_audit_hook() -> None:
     """An audit hook cannot be removed, so it waits until the first re-run."""
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if _members and (control := current()) and event in control.listeners:
-            control.listeners[event](*arguments)
+        if _members and (control := current()) and control.on_audit_event:
+            control.on_audit_event(event, arguments)
 
     sys.addaudithook(audit)

@@ -8,26 +8,28 @@ from types import CodeType, FrameType
 
 Stack = tuple[tuple[CodeType, int], ...]
 
+OUT_OF_MEMORY = "there is not enough free memory for it"
 
-class Declined(Exception):
-    """The re-run met something that it can neither copy nor contain."""
 
-    def __init__(self, reason: str, stack: Stack = (), variable: str | None = None) -> None:
+class RefusedError(Exception):
+    """The re-run was stopped before something that can be neither copied nor undone."""
+
+    def __init__(self, reason: str, stack: Stack = (), package: str | None = None) -> None:
         super().__init__(reason)
         self.reason = reason
         """A clause to follow "The re-run stopped: "."""
         self.stack = stack
-        """`(f_code, f_lasti)`, outermost first; empty if no user code had started."""
-        self.variable = variable
-        """The top-level name through which an uncopyable object was reached."""
+        """`(f_code, f_lasti)`, outermost first; empty if no line is to blame."""
+        self.package = package
+        """Allowing this package would let the re-run go on."""
 
 
-class OutOfTime(Exception):
+class OutOfTimeError(Exception):
     """The budget is spent."""
 
 
 class Restart(Exception):
-    """More has to be copied. `widen` notes what, once the state is restored."""
+    """More has to be copied or imported. `widen` sees to it, once the state is restored."""
 
     def __init__(self, widen: Callable[[], object]) -> None:
         super().__init__()

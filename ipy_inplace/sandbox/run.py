@@ -1,39 +1,39 @@
-"""Copy, swap, run, restore."""
+"""Close the doors, swap in copies, run, and put everything back."""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
 import gc
-import sys
 import time
 import traceback
-import warnings
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
-from types import CodeType, FunctionType, MappingProxyType
+from types import FunctionType, MappingProxyType
 from typing import Any, Generic, NoReturn, TypeVar
 
 import torch
 
-from ipy_inplace.sandbox import finalizers, loaders, torch_state, trackers
-from ipy_inplace.sandbox.capacity import in_units
+from ipy_inplace.journal import Journal
+from ipy_inplace.sandbox.adapters import distributed, loaders
+from ipy_inplace.sandbox.aftercheck import Aftercheck
 from ipy_inplace.sandbox.control import Control
-from ipy_inplace.sandbox.files import Files, Strays
-from ipy_inplace.sandbox.journal import Journal
-from ipy_inplace.sandbox.libraries import Libraries
+from ipy_inplace.sandbox.copy import finalizers
+from ipy_inplace.sandbox.copy.memory import Lessons
+from ipy_inplace.sandbox.copy.parking import Parking
+from ipy_inplace.sandbox.copy.placeholders import Placeholder
+from ipy_inplace.sandbox.copy.read_only import ReadOnly
+from ipy_inplace.sandbox.copy.swap import Swap
+from ipy_inplace.sandbox.effects.imports import guard_imports
+from ipy_inplace.sandbox.effects.muting import mute_output
+from ipy_inplace.sandbox.effects.other_threads import Gate
+from ipy_inplace.sandbox.effects.refusals import refuse_outside_effects
+from ipy_inplace.sandbox.effects.settings import keep_settings
+from ipy_inplace.sandbox.effects.threads import Threads
 from ipy_inplace.sandbox.membership import current, member_of
-from ipy_inplace.sandbox.memory import Memory, Written
-from ipy_inplace.sandbox.monkeypatches import Monkeypatches
-from ipy_inplace.sandbox.muting import mute_output
-from ipy_inplace.sandbox.outcomes import Declined, Restart
-from ipy_inplace.sandbox.refusals import refuse_outside_effects
-from ipy_inplace.sandbox.scopes import Missed, Swap
-from ipy_inplace.sandbox.settings import keep_settings
-from ipy_inplace.sandbox.shared_data import SharedData
-from ipy_inplace.sandbox.threads import Threads
+from ipy_inplace.sandbox.outcomes import OUT_OF_MEMORY, RefusedError, Restart
+from ipy_inplace.sandbox.packages import Packages
 from ipy_inplace.sandbox.unwinding import Abort
-from ipy_inplace.source.ownership import is_users_module, module_globals
+from ipy_inplace.torch_api import state as torch_state
 
 T = TypeVar("T")
 
@@ -41,110 +41,135 @@ _CLOSING_SECONDS = 1.0
 _NOTHING: Mapping[str, object] = MappingProxyType({})
 
 
-class Stage:
+class OnCopy:
     """What a job can do while the namespace holds copies."""
 
-    def __init__(self, control: Control, swaps: Journal, files: Files) -> None:
-        self.extras: dict[str, object] = {}
-        """The copies of the `extras`."""
-        self.functions: list[FunctionType] = []
-        """Every function of the user's own code that the copy reached."""
+    def __init__(self, control: Control, journal: Journal, swap: Swap, guard: ReadOnly) -> None:
         self.notes: list[str] = control.notes
-        """Sentences for the report, on what was diverted."""
-        self._control = control
-        self._swaps = swaps
-        self._files = files
-        self._shared: SharedData | None = None
-        self._files_note: str | None = None
+        """Sentences for the report."""
+        self._control, self._journal, self._swap, self._guard = control, journal, swap, guard
 
     def attempt(self, code: Callable[[], object]) -> BaseException | None:
-        """Run user code under the deadline, and return what it raised.
+        """Run user code under the guards and the deadline, and return what it raised.
 
-        A refusal, the deadline and an interrupt are not returned: they end `run_on_copy`.
+        A refusal, the deadline and an interrupt are not returned: they end `Sandbox.run`.
         """
         error = self._control.attempt(code)
-        if self._shared:
-            self._shared.check_error(error)
-        if self._files_note in self.notes:
-            self.notes.remove(self._files_note)
-        self._files_note = self._files.summary()
-        if self._files_note:
-            self.notes.append(self._files_note)
+        self._guard.check_error(error)
+        if isinstance(error, (MemoryError, torch.OutOfMemoryError)):
+            traceback.clear_frames(error.__traceback__)
+            self._control.give_up(OUT_OF_MEMORY)
+        self._swap.show_copies()
         return error
 
     def stop(self) -> NoReturn:
         """End the current `attempt`, from inside it. That then returns None."""
         self._control.stop()
 
+    def copy(self, value: T, name: str | None = None) -> T:
+        """The re-run's own version of something that no global leads to."""
+        return self._swap.take(value, name)
+
     def set(self, target: object, attribute: str, value: object) -> None:
         """`setattr`, undone with everything else."""
-        self._swaps.set(target, attribute, value)
+        self._journal.set(target, attribute, value)
+
+    def unavailable(self, reason: str) -> Any:
+        """A value that stops the re-run if it is used."""
+        control = self._control
+
+        def use() -> None:
+            if current() is control:
+                control.refuse(reason)
+
+        return Placeholder(use)
 
 
-def run_on_copy(
-    job: Callable[[Stage], T],
-    *,
-    namespace: dict[str, Any],
-    names: Collection[str],
-    bindings: Mapping[str, object] = _NOTHING,
-    extras: Mapping[str, object] = _NOTHING,
-    seconds: float,
-    on_progress: Callable[[float], None] | None = None,
-) -> T:
-    """Call `job` while `namespace` holds copies and outside effects are contained.
+class Sandbox:
+    """Runs jobs on copies of one namespace, and remembers what each has shown of its needs.
 
-    `names` are the globals that the code to be run mentions, `bindings` override their values,
-    and `extras` are copied along with them. `job` is called again from the start if more has to
-    be copied. `on_progress` is called on another thread. Raises `Declined` or `OutOfTime`.
+    It holds every tensor that exists, so it must not outlive the investigation.
     """
-    if current() is not None:
-        raise Declined("another re-run is in progress")
-    request = _Request(job, namespace, names, bindings, extras)
-    started = time.monotonic()
-    while True:
-        try:
-            return _Pass(request, Control(started, seconds)).run(on_progress)
-        except Restart as restart:
-            restart.widen()
+
+    def __init__(self, namespace: dict[str, Any], allowed: Collection[str] = ()) -> None:
+        self.namespace = namespace
+        self.packages = Packages(allowed)
+        self.lessons = Lessons()
+        self.broken_imports: set[str] = set()
+        self.to_park: list[torch.UntypedStorage] = []
+        """Device memory that is moved to the host during each run."""
+        tensors, optimizers = _instances_of(torch.Tensor, torch.optim.Optimizer)
+        self.real_tensors = {id(tensor): tensor for tensor in tensors}
+        self.aftercheck = Aftercheck(tensors, optimizers)
+
+    def run(
+        self,
+        job: Callable[[OnCopy], T],
+        *,
+        seconds: float,
+        bindings: Mapping[str, object] = _NOTHING,
+        on_function: Callable[[FunctionType], object] = lambda function: None,
+        on_progress: Callable[[float], None] | None = None,
+    ) -> T:
+        """Call `job` while the namespace holds copies and the outside is closed.
+
+        `bindings` override the values of globals. `on_function` may change the code of each of the
+        user's functions that the job can reach. `job` starts again if more has to be copied, and
+        `on_progress` is called on another thread. Raises `RefusedError` or `OutOfTimeError`.
+        """
+        if current() is not None:
+            raise RefusedError("another re-run is in progress")
+        started = time.monotonic()
+        while True:
+            attempt = _Pass(self, Control(started, seconds, self.packages), job)
+            try:
+                return attempt.run(bindings, on_function, on_progress)
+            except Restart as restart:
+                restart.widen()
 
 
-@dataclass
-class _Request(Generic[T]):
-    job: Callable[[Stage], T]
-    namespace: dict[str, Any]
-    names: Collection[str]
-    bindings: Mapping[str, object]
-    extras: Mapping[str, object]
-    missed: Missed = field(default_factory=Missed)
-    written: Written = field(default_factory=Written)
-    strays: Strays = field(default_factory=Strays)
+def _instances_of(*classes: type) -> list[list[Any]]:
+    everything = gc.get_objects()
+    present = set(map(type, everything))
+    kinds = [{kind for kind in present if type.__subclasscheck__(cls, kind)} for cls in classes]
+    wanted = set().union(*kinds)
+    found = [each for each in everything if type(each) in wanted]
+    return [[each for each in found if type(each) in kind] for kind in kinds]
 
 
 class _Pass(Generic[T]):
+    """One go at a job. Whatever happens, all that it changes is undone."""
+
     _result: T
 
-    def __init__(self, request: _Request[T], control: Control) -> None:
-        self._request = request
-        self._control = control
+    def __init__(self, sandbox: Sandbox, control: Control, job: Callable[[OnCopy], T]) -> None:
+        self._sandbox, self._control, self._job = sandbox, control, job
         self._errors: list[BaseException] = []
         self._swaps = Journal()
-        self._files = Files(control, request.strays)
-        self._libraries = Libraries(control, self._files)
         self._threads = Threads(control)
-        self._stage = Stage(control, self._swaps, self._files)
+        self._gate = Gate()
+        self._parking = Parking()
 
-    def run(self, on_progress: Callable[[float], None] | None) -> T:
+    def run(
+        self,
+        bindings: Mapping[str, object],
+        on_function: Callable[[FunctionType], object],
+        on_progress: Callable[[float], None] | None,
+    ) -> T:
         control = self._control
-        with control.watching(on_progress):
+        with control.watching(on_progress), self._gate.closed():
             try:
+                control.journal.on_undo(self._parking.bring_all_back)
+                self._parking.park(self._sandbox.to_park)
                 self._install_guards()
                 with member_of(control):  # until the last copy is gone, for its finalizers
-                    self._run_job()
+                    self._run_job(bindings, on_function)
                     self._errors[:0] = filter(None, [control.ending])
                     self._put_back()
             finally:
                 self._errors += control.journal.undo()
                 control.replacements.clear()
+                control.on_audit_event = None
         if isinstance(control.ending, KeyboardInterrupt):  # it may have come while restoring
             self._errors.insert(0, control.ending)
         control.ending = None
@@ -157,99 +182,53 @@ class _Pass(Generic[T]):
 
     def _install_guards(self) -> None:
         control = self._control
-        keep_settings(control.journal)
+        keep_settings(control)
         mute_output(control)
         refuse_outside_effects(control)
-        self._files.install()
+        distributed.refuse_collectives(control)
+        loaders.load_in_this_process(control)
         self._threads.install()
-        self._libraries.install()
-        finalizers.track_new_objects(control.journal)
+        self._new_objects = finalizers.NewObjects(control.journal)
 
-    def _run_job(self) -> None:
-        control = self._control
+    def _run_job(
+        self, bindings: Mapping[str, object], on_function: Callable[[FunctionType], object]
+    ) -> None:
+        control, sandbox, swaps = self._control, self._sandbox, self._swaps
         try:
-            try:
-                guard = self._swap_in_copies()
-                self._swaps.on_undo(torch_state.restore_modes, torch_state.modes())
-                guard.__enter__()
+            packages = self._gate.swapped_packages
+            swap = Swap(control, swaps, sandbox.lessons, self._parking, loaders.RULES, packages)
+            swap.on_function, control.on_first_call = on_function, swap.on_first_call
+            guard_imports(control, swaps, swap.take, sandbox.broken_imports)
+            guard = ReadOnly(control, swap, sandbox.lessons, sandbox.real_tensors)
+            self._threads.guard = guard.mode
+            swap.begin(sandbox.namespace, bindings)
+            swaps.on_undo(torch_state.restore_modes, torch_state.modes())
+            with (
+                guard.installed(swaps),
+                guard.mode(),
+                torch_state.without_compiling(),
                 # On this thread, backward's hooks stay under the guards on any device.
-                with torch.autograd.set_multithreading_enabled(False):
+                torch.autograd.set_multithreading_enabled(False),
+            ):
+                try:
                     control.interruptible = True
                     if not control.ending:
-                        context = contextvars.copy_context()
-                        self._result = context.run(self._request.job, self._stage)
-            finally:
-                control.interruptible = False
+                        on_copy = OnCopy(control, swaps, swap, guard)
+                        self._result = contextvars.copy_context().run(self._job, on_copy)
+                finally:
+                    control.interruptible = False
         except Abort:
             pass
         except BaseException as error:
             self._errors.append(error)
 
-    def _swap_in_copies(self) -> contextlib.AbstractContextManager[Any]:
-        control, request, stage = self._control, self._request, self._stage
-        with warnings.catch_warnings(action="ignore"), torch_state.plain_torch():
-            swap = self._copy(Memory())
-            if layout := swap.copier.memory.revised_layout(request.written):
-                del swap
-                stage.extras = {}
-                gc.collect()
-                swap = self._copy(Memory(layout))
-        stage.functions = swap.functions
-        monkeypatches = Monkeypatches(self._swaps, swap.libraries)
-        swap.apply(self._swaps)
-
-        def expect(*codes: CodeType) -> None:
-            monkeypatches.expect(*codes)
-            swap.expect(*codes)
-
-        expect(*(function.__code__ for function in swap.functions))
-        control.listen("exec", expect)
-        self._swaps.on_undo(swap.copier.memo.clear)  # until then, weak references stay alive
-        self._watch_imports(swap.whole_modules)
-        memory = swap.copier.memory
-        if memory.shared:
-            size = in_units(sum(block.size for block in memory.shared))
-            control.note(f"{size} of data was shared with the re-run, protected against writes.")
-            stage._shared = SharedData(control, memory, request.written)
-            stage._shared.install()
-            self._libraries.when_imported(torch_state.COMPILER, stage._shared.copy_all_to_compile)
-            self._threads.guard = stage._shared.guard
-        return self._threads.guard()
-
-    def _copy(self, memory: Memory) -> Swap:
-        request = self._request
-        swap = Swap(self._control, memory, request.missed, loaders.RULES | trackers.RULES)
-        self._stage.extras = swap.prepare(
-            request.namespace, request.names, request.bindings, request.extras
-        )
-        return swap
-
-    def _watch_imports(self, swapped: set[int]) -> None:
-        """An import can reach one of the user's modules that no variable leads to."""
-        control, request, known = self._control, self._request, set(sys.modules)
-
-        def on_import(name: str) -> None:
-            module = sys.modules.get(name)
-            if name not in known or name == "__main__" or id(module) in swapped:
-                return
-            if module and is_users_module(module):
-                if module_globals(module) is not request.namespace:
-                    control.end(Restart(lambda: request.missed.modules.append(module)))
-            else:
-                known.discard(name)
-
-        self._libraries.on_import = on_import
-
     def _put_back(self) -> None:
-        stage = self._stage
-        stage.extras, stage.functions, stage._shared = {}, [], None
         # The journal takes these in reverse, each whatever became of the one before.
         self._swaps.on_undo(self._finalize)
         self._swaps.on_undo(self._threads.end)
         self._errors += self._swaps.undo()
         self._threads.guard = contextlib.nullcontext
-        self._libraries.on_import = lambda name: None
-        self._control.listeners.pop("exec", None)
+        self._control.on_first_call = None
         gc.collect()
 
     def _finalize(self) -> None:
@@ -257,7 +236,7 @@ class _Pass(Generic[T]):
         control = self._control
         for error in self._errors:
             traceback.clear_frames(error.__traceback__)
-        if paused := finalizers.disarm_new_objects():
+        if paused := finalizers.disarm_all(self._new_objects.all()):
             if not isinstance(control.ending, KeyboardInterrupt):
                 control.ending = None
             control.deadline = time.monotonic() + _CLOSING_SECONDS

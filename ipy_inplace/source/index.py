@@ -9,13 +9,13 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from types import CodeType, TracebackType
 from typing import Any
 
 from ipy_inplace.records import Frame, Site
-from ipy_inplace.source.ownership import is_library, is_ours, users_file
+from ipy_inplace.source.ownership import is_library, is_ours, module_globals, users_file
 from ipy_inplace.source.text import FUNCTIONS, Source, character_column
 
 Instruction = tuple[CodeType, int]
@@ -53,14 +53,20 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
 class SourceIndex:
     """The cells run so far and the files they use. It gives no answer rather than a guess."""
 
-    def __init__(self, cells: Sequence[Source] = ()) -> None:
+    def __init__(
+        self, cells: Sequence[Source] = (), namespace: Mapping[str, object] | None = None
+    ) -> None:
         self.cells = cells
+        self._namespace = namespace or {}
+        self._bound: set[Source] = set()
         self.changed_files: set[str] = set()
         """Files that no longer hold the code that was imported from them."""
         self._files: dict[str, Source | None] = {}
+        self._library_files: dict[str, Source | None] = {}
         self._compiled: dict[str, Source] = {}
         self._placed: dict[tuple[str, int | None], tuple[Source, Placement] | None] = {}
-        self._current: dict[CodeType, bool] = {}
+        self._twins: dict[CodeType, CodeType | None] = {}
+        self._whole: dict[Source, CodeType] = {}
         self._frames: dict[tuple[int, int, Source | None], tuple[CodeType, Frame | None]] = {}
         self._shown: dict[int, tuple[Frame, Source]] = {}
 
@@ -69,6 +75,12 @@ class SourceIndex:
         if path not in self._files:
             self._files[path] = Source.read(path)
         return self._files[path]
+
+    def library_file(self, path: str) -> Source | None:
+        """Kept apart, since no fix may edit it."""
+        if path not in self._library_files:
+            self._library_files[path] = Source.read(path)
+        return self._library_files[path]
 
     def users_files(self) -> list[Source]:
         """The user's modules that are imported, and any other file met so far."""
@@ -79,6 +91,10 @@ class SourceIndex:
 
     def compile(self, unit: Source, tree: ast.Module | None = None) -> CodeType:
         """The unit, or a tree made of its nodes, under a file name that leads back to it."""
+        if tree is None:
+            if unit not in self._whole:
+                self._whole[unit] = self.compile(unit, unit.plain.tree or ast.Module([], []))
+            return self._whole[unit]
         name = next((name for name, known in self._compiled.items() if known is unit), None)
         if name is None:
             name = f"<re-run {next(_serial)} of {unit.label}>"
@@ -87,8 +103,24 @@ class SourceIndex:
             linecache.cache[name] = (0, None, [line + "\n" for line in unit.plain.lines], name)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            module = tree or unit.plain.tree or ast.Module([], [])
-            return compile(module, name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+            return compile(tree, name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+
+    def counterpart(self, code: CodeType, edited: CodeType) -> CodeType | None:
+        """The code that takes the place of a function's `code`, in its source as `edited` has it.
+
+        The whole source is compiled, since a method compiled alone would lose `super()`.
+        """
+        source, placement = self.locate(code) or (None, None)
+        twin = self.twin(code, source) if source and not placement else code
+        if source is None or twin is None:
+            return None
+        line = placement.get(code.co_firstlineno, (0,))[0] if placement else twin.co_firstlineno
+        old, new = (
+            [part for part in nested_code(whole) if part.co_qualname == twin.co_qualname]
+            for whole in (self.compile(source), edited)
+        )
+        pairs = zip(old, new, strict=False)
+        return next((after for before, after in pairs if before.co_firstlineno == line), None)
 
     def close(self) -> None:
         for name in self._compiled:
@@ -140,7 +172,16 @@ class SourceIndex:
         if frame.library or not frame.code:
             return None
         span = (frame.line, frame.column), (frame.end_line, frame.end_column)
-        return self.unit(frame).node_at(*span)
+        return self.bound(self.unit(frame)).node_at(*span)
+
+    def bound(self, unit: Source) -> Source:
+        """The same source, once it knows which of its names are modules."""
+        if unit not in self._bound:
+            self._bound.add(unit)
+            modules = list(sys.modules.values()) if unit.file else []
+            own = (module_globals(m) for m in modules if users_file(m) == unit.file)
+            unit.bind(next(own, self._namespace))
+        return unit
 
     def as_written(self, site: Site | None) -> Site | None:
         """A site in edited code, moved to the user's own text; None if an edit added its line."""
@@ -168,6 +209,8 @@ class SourceIndex:
         name = code.co_filename
         if name in self._compiled:
             return self._compiled[name], None
+        if is_library(name):
+            return None
         if name in _TIMED_FILES:
             return self._locate_timed(code, during, outer)
         if not _CELL_FILE.search(name) and (unit := self.file(name)):
@@ -213,11 +256,12 @@ class SourceIndex:
     def _frame(
         self, unit: Source, placement: Placement | None, code: CodeType, lasti: int
     ) -> Frame | None:
-        line, end_line, column, end_column = _positions(code, lasti)
-        function = None if is_top_level(code) else code.co_qualname
+        twin = self.twin(code, unit) if placement is None else code
+        line, end_line, column, end_column = _positions(twin or code, lasti)
+        function = None if is_top_level(code) else (twin or code).co_qualname
         if line is None:
             return None
-        if placement is None and not self._is_current(code, unit):
+        if twin is None:
             self.changed_files.add(unit.label)
             return Frame(file=unit.file, line=line, end_line=line, code="", function=function)
 
@@ -246,18 +290,30 @@ class SourceIndex:
                 start, end = unit.span(statement)
         return unit.frame(start, end, function)
 
-    def _is_current(self, code: CodeType, unit: Source) -> bool:
+    def twin(self, code: CodeType, unit: Source) -> CodeType | None:
+        """The same code with the lines that it has in the file now; None if it is there no more.
+
+        Its own lines are off once lines were added above it, or `%autoreload` has patched it.
+        """
         if code.co_filename in self._compiled:
-            return True
-        if code not in self._current:
+            return code
+        if code not in self._twins:
+            namesakes = [c for c in nested_code(self.compile(unit)) if c.co_name == code.co_name]
             spans = _spans(code)
             # pytest rewrites assertions, which adds instructions but moves none.
-            self._current[code] = any(
-                twin.co_qualname == code.co_qualname
-                and (spans == _spans(twin) or "@pytest_ar" in code.co_names)
-                for twin in nested_code(self.compile(unit))
-            )
-        return self._current[code]
+            if any(spans == _spans(c) or "@pytest_ar" in code.co_names for c in namesakes):
+                self._twins[code] = code
+            else:
+                moved = [c for c in namesakes if _content(c) == _content(code)]
+                named = [c for c in moved if c.co_qualname == code.co_qualname] or moved
+                self._twins[code] = named[0] if len(named) == 1 else None
+        return self._twins[code]
+
+
+def _content(code: CodeType) -> tuple[object, ...]:
+    """What code does, wherever it stands."""
+    constants = [c for c in code.co_consts if not isinstance(c, (CodeType, str))]
+    return code.co_code, code.co_names, code.co_varnames, constants
 
 
 def _spans(code: CodeType) -> set[tuple[int | None, ...]]:
@@ -266,6 +322,10 @@ def _spans(code: CodeType) -> set[tuple[int | None, ...]]:
 
 def _positions(code: CodeType, lasti: int) -> tuple[int | None, ...]:
     return next(itertools.islice(code.co_positions(), max(lasti, 0) // 2, None), (None,) * 4)
+
+
+def line_of(code: CodeType, lasti: int) -> int:
+    return _positions(code, lasti)[0] or code.co_firstlineno
 
 
 def _defines(node: Any, name: str, first_line: int) -> bool:
@@ -322,6 +382,6 @@ def _is_plumbing(code: CodeType) -> bool:
 
 
 def _library_frame(code: CodeType, lasti: int) -> Frame:
-    line = _positions(code, lasti)[0] or code.co_firstlineno
+    line = line_of(code, lasti)
     text = Source(linecache.getline(code.co_filename, line) or "\n", file=code.co_filename)
     return replace(text.whole_line(1, code.co_qualname), line=line, end_line=line, library=True)

@@ -6,6 +6,7 @@ import functools
 import os
 import sys
 import sysconfig
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -30,6 +31,11 @@ def is_library(filename: str) -> bool:
         or not _INSTALL_FOLDERS.isdisjoint(path.parts)
         or path.is_relative_to(os.path.realpath(sysconfig.get_path("stdlib")))
     )
+
+
+def is_extension(filename: object) -> bool:
+    """Whether a module's file holds native code."""
+    return isinstance(filename, str) and filename.endswith(tuple(EXTENSION_SUFFIXES))
 
 
 def module_globals(module: ModuleType) -> dict[str, Any]:

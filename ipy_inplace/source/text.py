@@ -6,13 +6,16 @@ import ast
 import difflib
 import itertools
 import re
+import sys
 import tokenize
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from types import ModuleType
 from typing import Any
 
 from ipy_inplace.records import Frame, source_label
+from ipy_inplace.source.ownership import module_globals
 from ipy_inplace.source.syntax import PlainPython, plain_python, split_lines
 
 Position = tuple[int, int]
@@ -27,14 +30,24 @@ def character_column(line: str, byte_column: int) -> int:
     return len(line.encode(errors="replace")[:byte_column].decode(errors="ignore"))
 
 
+def names_a_module(node: ast.AST) -> bool:
+    """Whether it is a name that `Source.bind` found bound to a module, however it is spelt."""
+    return getattr(node, "is_module", False)
+
+
 @dataclass(frozen=True, eq=False)
 class Source:
+    """One version of the text of a cell or a file."""
+
     text: str
     cell: int | None = None
     file: str | None = None
     cell_id: str | None = None
     original: Source | None = None
     """What the user wrote, if this is an edited version."""
+
+    modules: dict[str, str] = field(default_factory=dict)
+    """The globals that are bound to modules, with each module's own name; see `bind`."""
 
     @classmethod
     def read(cls, path: str) -> Source | None:
@@ -47,7 +60,7 @@ class Source:
             return None
 
     def edited(self, text: str) -> Source:
-        return replace(self, text=text, original=self.original or self)
+        return replace(self, text=text, original=self.original or self, modules=dict(self.modules))
 
     @property
     def key(self) -> str:
@@ -85,6 +98,33 @@ class Source:
             elif isinstance(node, (ast.Import, ast.ImportFrom)):
                 names.update((alias.asname or alias.name).split(".")[0] for alias in node.names)
         return frozenset(names)
+
+    def bind(self, scope: Mapping[str, object]) -> None:
+        """Learn from the live globals which names are modules: `th` may be, and `F` need not."""
+        self.modules.clear()
+        for node in self.nodes:
+            if isinstance(node, ast.Import):  # a function's own imports are in no globals
+                tops = ((alias, alias.name.partition(".")[0]) for alias in node.names)
+                self.modules.update(
+                    (a.asname or top, a.name if a.asname else top) for a, top in tops
+                )
+        torch = sys.modules.get("torch")
+        self.modules.update(
+            (name, "torch") for name, value in list(scope.items()) if torch and value is torch
+        )
+        for name in self.names:
+            if issubclass(type(value := scope.get(name)), ModuleType):
+                self.modules[name] = module_globals(value).get("__name__", name)  # type: ignore[arg-type]
+            elif name in scope:
+                self.modules.pop(name, None)
+        uses = [n for n in self.nodes if isinstance(n, ast.Name) and n.id in self.modules]
+        shadowed = {(self.scope(n), n.id) for n in uses if isinstance(n.ctx, ast.Store)}
+        for node in self.nodes:
+            if isinstance(node, FUNCTIONS):
+                shadowed.update((node, argument.arg) for argument in node.args.args)
+            elif isinstance(node, ast.Name):
+                is_local = node.id in self.modules and (self.scope(node), node.id) in shadowed
+                node.is_module = node.id in self.modules and not is_local  # type: ignore[attr-defined]
 
     @cached_property
     def _parents(self) -> dict[ast.AST, ast.AST]:
@@ -141,17 +181,21 @@ class Source:
     def indentation(self, line: int) -> str:
         return re.split(r"[^ \t]", self.lines[line - 1], maxsplit=1)[0]
 
+    @cached_property
+    def nodes_on_line(self) -> dict[int, list[Any]]:
+        found: dict[int, list[Any]] = {}
+        for node in self.nodes:
+            for line in range(node.lineno, node.end_lineno + 1):
+                found.setdefault(line, []).append(node)
+        return found
+
     def node_at(self, start: Position, end: Position) -> Any:
         """The smallest statement or expression that covers the span, if any."""
-        found = None
-        for node in self.nodes:
-            if node.lineno > start[0]:
-                break
-            if node.end_lineno >= end[0]:
-                first, last = self.span(node)
-                if first <= start and end <= last:
-                    found = node
-        return found
+        for node in reversed(self.nodes_on_line.get(start[0], ())):
+            first, last = self.span(node)
+            if first <= start and end <= last:
+                return node
+        return None
 
     def frame(self, start: Position, end: Position, function: str | None = None) -> Frame:
         lines = self.lines[start[0] - 1 : end[0]]

@@ -17,6 +17,7 @@ from ipy_inplace.torch_api.internals import BackwardCall, Node
 STALE_PHRASE = "modified by an inplace operation"
 FREED_PHRASE = "backward through the graph a second time"
 
+_ROW = 4099
 _DTYPES = {
     "Float": "float32",
     "Double": "float64",
@@ -171,9 +172,20 @@ def checksum(tensor: torch.Tensor) -> int | None:
         if tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested:
             return None
         try:
-            dense = tensor.detach().contiguous().cpu()
+            dense = _summarised(tensor.detach().contiguous()).cpu()
             address, size = dense.data_ptr(), dense.numel() * dense.element_size()
         except RuntimeError:
             return None
         # Not through NumPy, which would leave the user's storage marked as not resizable.
         return zlib.crc32((ctypes.c_char * size).from_address(address)) if address else None
+
+
+def _summarised(dense: torch.Tensor) -> torch.Tensor:
+    """For a large tensor on a device: the sums of its bits by row and by column, taken there."""
+    if dense.is_cpu or dense.numel() <= _ROW:
+        return dense
+    words = {1: torch.int8, 2: torch.int16}.get(dense.element_size(), torch.int32)
+    flat = dense.flatten().view(words)
+    whole = len(flat) - len(flat) % _ROW
+    rows = flat[:whole].view(-1, _ROW)
+    return torch.cat([rows.sum(0, dtype=words), rows.sum(1, dtype=words), flat[whole:]])

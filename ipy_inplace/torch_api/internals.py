@@ -15,7 +15,12 @@ import torch
 Node = Any
 """A node of the autograd graph."""
 
+READ_ONLY = "_ipy_inplace_read_only"
+"""Marks a storage that a re-run shares with the user's, and so cannot write to."""
+
 _RAW = "_raw_saved_"
+
+_COMPILER_MODULES = ("torch._dynamo.convert_frame", "torch._functorch._aot_autograd.graph")
 
 _CHECKPOINT = "_checkpoint_without_reentrant_generator"
 
@@ -91,6 +96,13 @@ def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
         return storage_of(tensor._values()) if tensor.is_sparse else None
 
 
+def may_be_numpys(storage: Any) -> bool:
+    """Memory that torch shares with NumPy cannot be resized."""
+    if storage.resizable():
+        return False
+    return storage.device.type == "cpu" and not getattr(storage, READ_ONLY, False)
+
+
 def grad_fn_of(tensor: torch.Tensor) -> Node | None:
     try:
         return tensor.grad_fn
@@ -127,6 +139,26 @@ def is_tracing_graph() -> bool:
 def is_tracing_backward() -> bool:
     """Whether the compiler, rather than the user, is calling backward."""
     return torch._guards.TracingContext.try_get() is not None
+
+
+is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
+
+
+def is_compiler(frame: FrameType) -> bool:
+    """Whether `torch.compile` is translating code in this frame."""
+    return frame.f_globals.get("__name__", "").startswith(_COMPILER_MODULES)
+
+
+def is_compiled(node: Node) -> bool:
+    return node.name() == "CompiledFunctionBackward"
+
+
+def forget_parent(node: Node) -> None:
+    """Anomaly mode ties a node that was made in backward to the node that was running.
+
+    Where that one leads back to it, the circle is in C++, and the graph would never be freed.
+    """
+    node.metadata.pop("parent_", None)
 
 
 def anomaly_record(node: Node) -> Any:
@@ -190,11 +222,16 @@ class BackwardCall(NamedTuple):
     roots: tuple[Any, ...]
     keeps_graph: bool
     inputs: tuple[Any, ...]
+    seeds: tuple[Any, ...]
+    """The gradients that it starts from."""
+    results: list[Any]
+    """What `autograd.grad` returns, once it has."""
 
 
 def backward_call(outputs: Any, arguments: tuple[Any, ...]) -> BackwardCall:
     """Read the arguments of the `backward` private_function."""
-    return BackwardCall(tuple(outputs), bool(arguments[1]), tuple(arguments[3] or ()))
+    seeds, keeps_graph, _, inputs = arguments[:4]
+    return BackwardCall(tuple(outputs), bool(keeps_graph), tuple(inputs or ()), tuple(seeds), [])
 
 
 def backward_call_in(frame: FrameType) -> BackwardCall | None:

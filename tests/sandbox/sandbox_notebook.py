@@ -2,8 +2,7 @@
 
 from textwrap import dedent
 
-from ipy_inplace.sandbox import run_on_copy
-from ipy_inplace.sandbox.owners import mentioned_globals
+from ipy_inplace.sandbox import Sandbox
 
 PRELUDE = "import os, sys, time, threading, numpy as np, torch; from torch import nn"
 
@@ -22,7 +21,7 @@ class Notebook:
     def run(self, cell):
         exec(dedent(cell), self.namespace)
 
-    def rerun(self, cell, then="None", seconds=60, **options):
+    def rerun(self, cell, then="None", seconds=60, allowed=(), **options):
         """Run `cell` on a copy, and return the value that `then` has there."""
         code = compile(f"{dedent(cell)}\nresult = {then}", "<cell>", "exec")
         self.passes = 0
@@ -35,5 +34,4 @@ class Notebook:
             self.notes = stage.notes
             return self.namespace.get("result", "stopped")
 
-        names = mentioned_globals(code)
-        return run_on_copy(job, namespace=self.namespace, names=names, seconds=seconds, **options)
+        return Sandbox(self.namespace, allowed).run(job, seconds=seconds, **options)

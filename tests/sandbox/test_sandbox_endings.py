@@ -12,7 +12,8 @@ import pytest
 import torch
 from sandbox_notebook import Notebook
 
-from ipy_inplace.sandbox import Declined, OutOfTime, journal, run_on_copy
+from ipy_inplace import journal
+from ipy_inplace.sandbox import OutOfTimeError, RefusedError, Sandbox
 
 RETRY = "while True:\n try:\n  a.append(1); {}\n except:\n  continue"
 ENDLESS = {
@@ -38,20 +39,20 @@ def interruptible():
 @pytest.mark.parametrize("cell", ENDLESS.values(), ids=ENDLESS)
 def test_the_deadline_ends_any_loop(cell):
     notebook, tracer = Notebook("a = []"), sys.gettrace()
-    with pytest.raises(OutOfTime):
+    with pytest.raises(OutOfTimeError):
         notebook.rerun(cell, seconds=0.2)
     assert (notebook["a"], sys.gettrace()) == ([], tracer)
 
 
 @pytest.mark.skipif(os.name == "nt", reason="needs signals")
 def test_the_deadline_ends_a_wait():
-    with pytest.raises(OutOfTime):
+    with pytest.raises(OutOfTimeError):
         Notebook().rerun("threading.Event().wait()", seconds=0.2)
 
 
 def test_the_deadline_holds_off_the_main_thread():
     notebook = Notebook("a = []")
-    with ThreadPoolExecutor() as pool, pytest.raises(OutOfTime):
+    with ThreadPoolExecutor() as pool, pytest.raises(OutOfTimeError):
         pool.submit(notebook.rerun, ENDLESS["bare except"], seconds=0.2).result()
     assert notebook["a"] == []
 
@@ -64,8 +65,8 @@ def test_the_deadline_does_not_fire_between_attempts():
         reached.append("between")
         stage.attempt(lambda: reached.append("inside"))
 
-    with pytest.raises(OutOfTime):
-        run_on_copy(job, namespace={}, names=[], seconds=0.5)
+    with pytest.raises(OutOfTimeError):
+        Sandbox({}).run(job, seconds=0.5)
     assert reached == ["between"]
 
 
@@ -79,7 +80,7 @@ def test_stop_ends_one_attempt_and_lets_it_clean_up():
         first = stage.attempt(lambda: notebook.run(cell))
         return first, torch.is_grad_enabled(), type(stage.attempt(sys.exit))
 
-    outcome = run_on_copy(job, namespace=notebook.namespace, names=["w"], seconds=60)
+    outcome = Sandbox(notebook.namespace).run(job, seconds=60)
     assert outcome == (None, True, SystemExit)
 
 
@@ -117,7 +118,7 @@ def test_progress_is_reported_and_not_muted(capsys):
     def job(stage):
         return stage.attempt(reported.wait)
 
-    run_on_copy(job, namespace={}, names=[], seconds=60, on_progress=on_progress)
+    Sandbox({}).run(job, seconds=60, on_progress=on_progress)
     assert capsys.readouterr().out.startswith("True\n")
 
 
@@ -133,7 +134,7 @@ def test_progress_is_reported_and_not_muted(capsys):
     ],
 )
 def test_outside_effects_decline(cell, words):
-    with pytest.raises(Declined, match=words) as declined:
+    with pytest.raises(RefusedError, match=words) as declined:
         Notebook("a = []").rerun(RETRY.format(cell))
     assert declined.value.variable is None
     assert declined.value.stack[0][0].co_name != "attempt"
@@ -145,7 +146,7 @@ def test_nothing_is_sent_on_a_socket(monkeypatch):
     with ours, theirs, socket.create_server(("127.0.0.1", 0)) as server:
         notebook = Notebook(f"import socket; address = {server.getsockname()}")
         for cell in ("socket.held_by_a_library.sendall(b'x')", "socket.socket().connect(address)"):
-            with pytest.raises(Declined, match="network"):
+            with pytest.raises(RefusedError, match="network"):
                 notebook.rerun(cell)
         for end, receive in ((theirs, lambda: theirs.recv(1)), (server, server.accept)):
             end.setblocking(False)
@@ -157,7 +158,7 @@ def test_a_new_event_loop_runs_and_an_older_one_takes_no_work(monkeypatch):
     monkeypatch.setattr(asyncio, "older", asyncio.new_event_loop(), raising=False)
     notebook = Notebook("import asyncio")
     assert notebook.rerun("", "asyncio.run(asyncio.to_thread(lambda: 1))") == 1
-    with pytest.raises(Declined, match="event loop"):
+    with pytest.raises(RefusedError, match="event loop"):
         notebook.rerun("asyncio.older.call_soon(print)")
     asyncio.older.close()
 
@@ -207,7 +208,7 @@ def test_a_refusal_on_a_worker_ends_the_run_and_spares_the_pool():
         "from concurrent.futures import ThreadPoolExecutor as P; pool = P(1); pool.submit(int)"
     )
     assert notebook.rerun("with pool: n = pool.submit(int, '1').result()", "n") == 1
-    with pytest.raises(Declined, match="input"):
+    with pytest.raises(RefusedError, match="input"):
         notebook.rerun("pool.submit(lambda: input()); time.sleep(600)")
     assert notebook["pool.submit(int, '2').result(), pool.shutdown()"] == (2, None)
 
@@ -216,7 +217,7 @@ def test_a_pool_that_a_library_keeps_is_guarded_and_still_works(monkeypatch):
     with ThreadPoolExecutor(1) as pool:
         monkeypatch.setattr(threading, "pool", pool, raising=False)
         for _ in range(2):
-            with pytest.raises(Declined, match="input"):
+            with pytest.raises(RefusedError, match="input"):
                 Notebook().rerun("threading.pool.submit(lambda: input()).result()")
             assert pool.submit(int, "1").result() == 1
 
@@ -236,9 +237,9 @@ def test_other_threads_carry_on_for_real(tmp_path, monkeypatch, capsys):
         while not threading.turns.n_waiting: time.sleep(0.01)
         """
     )
-    with pytest.raises(Declined, match="still running uses `seen`"):
+    with pytest.raises(RefusedError, match="still running uses `seen`"):
         notebook.rerun("seen.append(2)")
-    with pytest.raises(Declined, match="still running uses `count`"):
+    with pytest.raises(RefusedError, match="still running uses `count`"):
         notebook.rerun("count = 5")
     notebook.rerun("count; threading.turns.wait(); threading.turns.wait()")
     notebook.run("thread.join()")
@@ -290,6 +291,6 @@ def test_an_interrupt_at_a_random_moment_restores_everything(tmp_path, monkeypat
 
 
 def test_no_exception_stays_marked_as_being_handled():
-    with pytest.raises(OutOfTime):
+    with pytest.raises(OutOfTimeError):
         Notebook("a = []").rerun(ENDLESS["bare except"], seconds=0.2)
     assert sys.exception() is None

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from sandbox_notebook import Notebook
 
-from ipy_inplace.sandbox import Declined, overlay
+from ipy_inplace.sandbox import RefusedError
 
 SETUP = """
 import csv, glob, gzip, shutil, sqlite3, tarfile, tempfile, zipfile
@@ -148,7 +148,7 @@ def test_a_write_that_cannot_be_diverted_declines(notebook, cell, monkeypatch):
     monkeypatch.setattr(overlay, "LARGEST_COPY", 1)
     notebook.run("descriptor = os.open('log.txt', os.O_WRONLY)")
     before = on_disk()
-    with pytest.raises(Declined):
+    with pytest.raises(RefusedError):
         notebook.rerun(cell)
     notebook.run("os.close(descriptor)")
     assert on_disk() == before

@@ -10,7 +10,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.capture import capture_output
 from sandbox_notebook import Notebook
 
-from ipy_inplace.sandbox import run_on_copy
+from ipy_inplace.sandbox import Sandbox
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -208,7 +208,7 @@ exit()
 
         with capture_output() as output:
             names = compile(cell, "", "exec").co_names
-            outcome = run_on_copy(job, namespace=shell.user_ns, names=names, seconds=60)
+            outcome = Sandbox(shell.user_ns).run(job, seconds=60)
         assert outcome == (SystemExit, 5)
         assert (output.outputs, output.stdout, on_disk()) == ([], "", {})
         assert (shell.ev("slider.value"), widgets) == (0, before)
@@ -220,7 +220,7 @@ exit()
 RANK = """
 import sys, torch
 from sandbox_notebook import Notebook
-from ipy_inplace.sandbox import Declined
+from ipy_inplace.sandbox import RefusedError
 store, rank, world = sys.argv[1:]
 notebook = Notebook(f'''
 import torch.distributed as dist, torch.distributed._functional_collectives as functional
@@ -235,7 +235,7 @@ for cell in [
     try:
         notebook.rerun(cell)
         print('ran')
-    except Declined as declined:
+    except RefusedError as declined:
         print('declined' if 'torch.distributed' in declined.reason else declined)
 print(notebook['model.module.weight.grad'])
 notebook.run('model(x).sum().backward(); dist.all_reduce(x); dist.destroy_process_group()')

@@ -5,7 +5,8 @@ import weakref
 import pytest
 from sandbox_notebook import Notebook
 
-from ipy_inplace.sandbox import ABSENT, Declined, run_on_copy
+from ipy_inplace.journal import ABSENT
+from ipy_inplace.sandbox import RefusedError, Sandbox
 
 # A setup, a change, and an expression that shows the change.
 STATES = {
@@ -185,7 +186,7 @@ def test_what_is_not_mentioned_is_not_copied():
 def test_an_uncopyable_object_declines_only_when_used(setup, use, words):
     notebook = Notebook(setup)
     assert notebook.rerun("other = thing; thing = 1", "thing") == 1
-    with pytest.raises(Declined) as declined:
+    with pytest.raises(RefusedError) as declined:
         notebook.rerun(f"while True:\n try: {use}\n except: pass")
     assert words in declined.value.reason
     assert declined.value.variable == "thing"
@@ -253,7 +254,7 @@ def test_no_finalizer_reaches_the_real_state(tmp_path):
         """,
         "run, made, stream, plain",
     )
-    with pytest.raises(Declined):
+    with pytest.raises(RefusedError):
         notebook.rerun("def train(local): input()\ntrain(Run())")
     del escaped
     gc.collect()
@@ -286,10 +287,8 @@ def test_neither_copies_nor_originals_are_held_afterwards(ending):
     gc.disable()
     try:
         try:
-            run_on_copy(
-                job_with_stop, namespace=notebook.namespace, names=["model", "opt"], seconds=60
-            )
-        except (ZeroDivisionError, Declined):
+            Sandbox(notebook.namespace).run(job_with_stop, seconds=60)
+        except (ZeroDivisionError, RefusedError):
             assert copies[0]() is None
         original = weakref.ref(notebook["model"].weight)
         notebook.run("del model, opt")

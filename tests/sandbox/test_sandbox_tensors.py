@@ -2,7 +2,8 @@ import pytest
 import torch
 from sandbox_notebook import Notebook
 
-from ipy_inplace.sandbox import STUB_NODE, Declined, capacity, memory
+from ipy_inplace.sandbox import STUB_NODE, RefusedError
+from ipy_inplace.sandbox.copy import capacity, memory
 
 DEVICES = [
     "cpu",
@@ -218,7 +219,7 @@ def test_compiled_code_gets_no_shared_data(large):
 def test_a_copy_that_does_not_fit_is_declined_before_it_is_made(large, monkeypatch):
     monkeypatch.setattr(capacity, "free_bytes", lambda device: 6000)
     assert large.rerun("", "float((data + weight).sum() + other.sum())") == 0
-    with pytest.raises(Declined, match="the copy needs") as declined:
+    with pytest.raises(RefusedError, match="the copy needs") as declined:
         large.rerun("weight; other += 1")
     assert (declined.value.variable, large["other.any().item()"]) == (None, False)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -15,15 +15,16 @@ from ipy_inplace.diagnosis.errors import Recognised, recognise
 from ipy_inplace.entry import latest
 from ipy_inplace.entry.ipython import gradcheck
 from ipy_inplace.entry.ipython.history import CellHistory
+from ipy_inplace.entry.ipython.settings import Settings
 from ipy_inplace.own_errors import is_debugging, own_errors_as_one_line
 from ipy_inplace.report import Report
 from ipy_inplace.run.cell_snapshot import CellRun
 from ipy_inplace.source.index import SourceIndex, instructions_of, is_top_level
+from ipy_inplace.source.text import Source
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-    from ipy_inplace.entry.ipython.magics import InplaceMagics
     from ipy_inplace.entry.ipython.output import ReportOutput
     from ipy_inplace.observe.tracker import Tracker
 
@@ -31,7 +32,9 @@ Mode = Literal["on", "off", "watch"]
 
 
 class Handler:
-    def __init__(self, shell: InteractiveShell, settings: InplaceMagics) -> None:
+    """Receives IPython's events around each cell."""
+
+    def __init__(self, shell: InteractiveShell, settings: Settings) -> None:
         self.mode: Mode = "on"
         self.history = CellHistory(shell)
         self._shell, self._settings = shell, settings
@@ -48,6 +51,8 @@ class Handler:
         """The last real error, while a mistyped magic has taken its place in `sys.last_value`."""
         self._inner_error: BaseException | None = None
         self._failed_run: tuple[int, CellRun] | None = None
+        self._to_track: list[Source] = []
+        """Cells whose next run is tracked, since their failure could not be re-run."""
 
     def before_cell(self, info: Any) -> None:
         self._cells.append(info)
@@ -57,18 +62,35 @@ class Handler:
         with own_errors_as_one_line("note how the cell starts"):
             self._run = self.history.begin(info)
         self._error_before = getattr(sys, "last_value", None)
-        if self._check or self.mode == "watch":
+        is_awaited = self._run is not None and self._is_awaited(self._run.unit)
+        if self._check or self.mode == "watch" or is_awaited:
             with own_errors_as_one_line("track the cell"):
                 self._start_tracking()
         self._started = time.monotonic()
 
+    def _is_awaited(self, cell: Source) -> bool:
+        def is_same(other: Source) -> bool:
+            return other.text == cell.text or bool(cell.cell_id and other.cell_id == cell.cell_id)
+
+        count = len(self._to_track)
+        self._to_track = [other for other in self._to_track if not is_same(other)]
+        return len(self._to_track) < count
+
+    def _track_next(self, runs: Sequence[CellRun]) -> None:
+        self._to_track = [run.unit for run in runs]
+
     def _start_tracking(self) -> None:
         from ipy_inplace.observe.tracker import Tracker
+        from ipy_inplace.observe.tracking import track
 
         self._tracker = self._tracker or Tracker(type(self._shell).run_code.__code__)
         cell = self._run.unit.cell if self._run else None
-        tracking = self._tracker.track(
-            cell, values=bool(self._check), strict=self._check == "strict"
+        tracking = track(
+            self._tracker,
+            cell,
+            values=bool(self._check),
+            strict=self._check == "strict",
+            gradients=bool(self._check),
         )
         self._tracking.enter_context(tracking)
         self._is_tracked = True
@@ -115,12 +137,10 @@ class Handler:
             raise tracker.own_error
         checked = bool(self._check and tracker)
         # After another error, there is no all-clear to give.
-        has_news = checked and (
-            error is None or bool(tracker and tracker.saves and tracker.saves.changes)
-        )
+        has_news = checked and (error is None or bool(tracker and tracker.has_faults))
         if has_news or (recognised and (self.mode != "off" or checked)):
             budget = self._settings.budget if self._settings.replay else 0
-            self._report(run, recognised, tracker, budget, checked)
+            self._report(run, recognised, tracker, budget, checked, self._settings.allow)
 
     def last_failure(self) -> tuple[CellRun, Recognised] | None:
         """The error that `%debug` would open, if it is ours. Only IPython keeps it alive."""
@@ -139,11 +159,11 @@ class Handler:
         magics = [run for run in runs if "%run" in run.unit.text or "%time" in run.unit.text]
         return (magics[-1], recognised) if magics else None
 
-    def replay(self, run: CellRun, error: Recognised, budget: float) -> None:
+    def replay(self, run: CellRun, error: Recognised, budget: float, allow: Sequence[str]) -> None:
         self._tracking.close()  # the re-run is no part of the cell that asks for it
         self._is_tracked = False
         with own_errors_as_one_line("finish its report"):
-            self._report(run, error, None, budget, checked=False)
+            self._report(run, error, None, budget, False, allow)
 
     def _report(
         self,
@@ -152,13 +172,20 @@ class Handler:
         tracker: Tracker | None,
         budget: float,
         checked: bool,
+        allow: Sequence[str],
     ) -> None:
         from ipy_inplace.investigate import Session, investigate
 
         output = self.new_output()
-        history, fixes = self.history.up_to(run), self._settings.fixes
         session = Session(
-            self._shell.user_ns, history, budget, fixes, output.progress, self._in_notebook
+            self._shell.user_ns,
+            self.history.up_to(run),
+            budget,
+            fixes=self._settings.fixes,
+            allowed=allow,
+            on_progress=output.progress,
+            track_next=self._track_next,
+            can_revise=self._in_notebook,
         )
         _show(investigate(session, error, tracker, checked=checked), output)
 
@@ -174,7 +201,7 @@ class Handler:
     def stop(self) -> None:
         """End tracking, and let go of its log."""
         self._tracking.close()
-        self._tracker, self._is_tracked = None, False
+        self._tracker, self._is_tracked, self._to_track = None, False, []
 
 
 def _show(reports: Iterator[Report], output: ReportOutput) -> None:

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
-from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
-from traitlets import Bool, Enum, Float, TraitError, validate
+from IPython.core.magic import cell_magic, line_magic, magics_class
 
 from ipy_inplace.entry import latest
 from ipy_inplace.entry.ipython.handler import Handler
+from ipy_inplace.entry.ipython.settings import Settings
 from ipy_inplace.records import Edit, Fix, source_label
 
-_USAGE = "use %inplace [on | off | watch | replay [--budget SECONDS] | fix [N]]"
+_USAGE = "use %inplace [on | off | watch | replay [--budget SECONDS] [--allow PACKAGE…] | fix [N]]"
 _STATUS = {
     "on": "ipy_inplace is on: a cell that fails with an in-place error gets a report.",
     "off": "ipy_inplace is off: only cells with %%gradcheck get a report.",
@@ -25,29 +27,14 @@ _STATUS = {
 
 
 @magics_class
-class InplaceMagics(Magics):
-    replay = Bool(True, help="Re-run a failing cell on a copy, without being asked.").tag(
-        config=True
-    )
-    budget = Float(30.0, help="Seconds for the re-run and the fixes together.").tag(config=True)
-    fixes = Bool(True, help="Look for fixes, and check them.").tag(config=True)
-    widget = Enum(
-        ["rich", "basic", "off"],
-        "rich",
-        help="The trace table: rich (anywidget), basic (core ipywidgets only) or off.",
-    ).tag(config=True)
+class InplaceMagics(Settings):
+    """The magics, and the handler that they steer."""
 
     shell: InteractiveShell
 
     def __init__(self, shell: InteractiveShell) -> None:
         super().__init__(shell=shell)
         self.handler = Handler(shell, self)
-
-    @validate("budget")
-    def _valid_budget(self, proposal: Any) -> float:
-        if not 0 < proposal["value"] < math.inf:
-            raise TraitError("the budget must be a positive number of seconds")
-        return proposal["value"]
 
     @cell_magic
     def gradcheck(self, line: str, cell: str) -> None:
@@ -74,6 +61,7 @@ class InplaceMagics(Magics):
         %inplace off                        do nothing
         %inplace watch                      track every cell, so that the lines need no re-run
         %inplace replay [--budget SECONDS]  re-run the last failure now
+        %inplace replay --allow PACKAGE…    and let it call these packages for real
         %inplace fix [N]                    hand over the patched code of fix N
 
         Settings: %config InplaceMagics
@@ -86,10 +74,8 @@ class InplaceMagics(Magics):
                     self.handler.stop()
                 self.handler.mode = mode
                 print(_STATUS[mode])
-            case ["replay"]:
-                self._replay(self.budget)
-            case ["replay", "--budget", seconds]:
-                self._replay(_positive(seconds, float, "--budget"))
+            case ["replay", *options]:
+                self._replay(options)
             case ["fix"]:
                 self._hand_over(1)
             case ["fix", number]:
@@ -103,12 +89,23 @@ class InplaceMagics(Magics):
         else:
             print(_STATUS[self.handler.mode], "There is no report yet.")
 
-    def _replay(self, budget: float) -> None:
+    def _replay(self, options: list[str]) -> None:
+        budget, allow = self.budget, list(self.allow)
+        while options:
+            match options:
+                case ["--budget", seconds, *options]:
+                    budget = _positive(seconds, float, "--budget")
+                case ["--allow", *rest] if rest and not rest[0].startswith("-"):
+                    names = list(itertools.takewhile(lambda word: not word.startswith("-"), rest))
+                    allow += map(_package, names)
+                    options = rest[len(names) :]
+                case _:
+                    raise UsageError(f"{' '.join(options)!r} is not understood; {_USAGE}")
         failure = self.handler.last_failure()
         if failure is None:
             print("The last error was no in-place error. Run the failing cell again.")
         else:
-            self.handler.replay(*failure, budget)
+            self.handler.replay(*failure, budget, allow)
 
     def _hand_over(self, number: int) -> None:
         report = latest.last_report()
@@ -140,6 +137,12 @@ def _positive(text: str, kind: Any, option: str) -> Any:
     except ValueError:
         pass
     raise UsageError(f"{option} takes a positive number, not {text!r}")
+
+
+def _package(name: str) -> str:
+    if name not in sys.modules or "." in name:
+        raise UsageError(f"--allow takes the import name of a package that is in use, not {name!r}")
+    return name
 
 
 def _print_diff(edit: Edit) -> None:

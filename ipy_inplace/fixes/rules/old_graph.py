@@ -6,6 +6,7 @@ import ast
 import re
 from collections.abc import Iterator
 
+from ipy_inplace.diagnosis import names
 from ipy_inplace.fixes.editing import (
     Candidate,
     FixContext,
@@ -16,7 +17,7 @@ from ipy_inplace.fixes.editing import (
     method_name,
     reads,
 )
-from ipy_inplace.fixes.rules.order import dependents, statements_from
+from ipy_inplace.fixes.rules.order import dependents, side_by_side, statements_from
 from ipy_inplace.records import quoted
 from ipy_inplace.source.text import FUNCTIONS
 
@@ -36,10 +37,23 @@ def _candidates(
 ) -> Iterator[Candidate]:
     """With `retain_graph=True` dropped if it can be, since it only postponed the error."""
     call = context.backwards[-1]
-    if retained := keyword(call.node, "retain_graph"):
+    if (retained := keyword(call.node, "retain_graph")) and not _is_followed_by_backward(context):
         both = [*replacements, call.remove_argument(retained)]
         yield Candidate(f"{title}, and drop `retain_graph`", both, changes, True, **more)
     yield Candidate(title, replacements, changes, True, **more)
+
+
+def _is_followed_by_backward(context: FixContext) -> bool:
+    """Whether the same step goes on to another backward, which may need the graph."""
+    step = _step(context)
+    spots = [spot for spot in context.backwards if not step or not spot.contains(step[0])]
+    later = (
+        n
+        for spot in spots
+        for s in statements_from(context, spot.statement)[1:]
+        for n in ast.walk(s.node)
+    )
+    return any(isinstance(node, ast.Call) and method_name(node) == "backward" for node in later)
 
 
 def _is_in_step(context: FixContext, loop: SourceNode) -> bool:
@@ -189,6 +203,53 @@ def recompute_stored_loss(context: FixContext) -> Iterator[Candidate]:
         insertion = loop.at(loop.node.body[0]).insert_before(f"{name} = {code}")
         title = f"Compute {quoted(name)} again just before its backward"
         yield from _candidates(context, title, [insertion], _FRESH.format(quoted(name)))
+
+
+def compute_where_used(context: FixContext) -> Iterator[Candidate]:
+    """A method stored a result as an attribute once, and the loop is somewhere else."""
+    for save in context.saves[::-1]:
+        stored = save.statement
+        attribute = names.assigned_text(stored.node) or ""
+        owner = next(
+            (n for n in save.unit.ancestors(save.node) if isinstance(n, ast.ClassDef)), None
+        )
+        if not attribute.startswith("self.") or owner is None or attribute in reads(stored.node):
+            continue
+        uses = [
+            save.at(node)
+            for node in ast.walk(owner)
+            if isinstance(node, ast.Attribute) and ast.unparse(node) == attribute
+            if save.unit.scope(node) is not stored.scope
+        ]
+        if not uses or any(isinstance(use.node.ctx, ast.Store) for use in uses):
+            continue
+        arguments = {argument.arg for argument in stored.scope.args.args}
+        variables = reads(stored.node.value) & (binds(stored.scope) | arguments)
+        kept = sorted(name for name in variables - {"self"} if name.isidentifier())
+        code = stored.at(stored.node.value).operand
+        for name in kept:
+            code = re.sub(rf"(?<![\w.]){name}\b(?!=)", f"self.{name}", code)
+        lines = "\n".join(f"self.{name} = {name}" for name in kept)
+        edits = [stored.rewrite(lines) if kept else stored.remove()]
+        edits += [use.replace(code) for use in uses]
+        title = f"Compute {quoted(attribute)} where it is used"
+        changes = _FRESH.format(quoted(attribute))
+        yield from _candidates(context, title, edits, changes, rebuilds=True)
+
+
+def recompute_after_step(context: FixContext) -> Iterator[Candidate]:
+    """A value that the next pass uses was computed before this pass's step."""
+    pair = side_by_side(context.saves, context.writes)
+    if (
+        pair
+        and isinstance(pair[0].node, ast.Assign)
+        and not reads(pair[0].node) & binds(pair[0].node)
+    ):
+        save, step = pair
+        name = quoted(", ".join(sorted(binds(save.node))))
+        changes = f"The next pass gets {name} from the updated weights."
+        title = f"Compute {name} again after the step"
+        yield from _candidates(context, title, [step.insert_after(save.lines)], changes)
 
 
 def stop_caching(context: FixContext) -> Iterator[Candidate]:

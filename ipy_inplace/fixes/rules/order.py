@@ -6,9 +6,12 @@ import ast
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ipy_inplace.diagnosis import names
+from ipy_inplace.display.notes import listing
 from ipy_inplace.fixes.editing import (
     Candidate,
     FixContext,
+    Replacement,
     SourceNode,
     binds,
     keyword,
@@ -73,45 +76,111 @@ def dependents(statements: Sequence[SourceNode]) -> list[SourceNode]:
     return chosen
 
 
-def _is_before(first: SourceNode, second: SourceNode) -> bool:
-    def position(spot: SourceNode) -> tuple[int, int]:
-        return spot.unit.cell or 0, spot.offsets[0]
+def _position(spot: SourceNode) -> tuple[int, int]:
+    return spot.unit.cell or 0, spot.offsets[0]
 
-    return position(first) < position(second)
+
+def _is_before(first: SourceNode, second: SourceNode) -> bool:
+    return _position(first) < _position(second)
+
+
+def _writes_before_backward(context: FixContext) -> tuple[list[SourceNode], SourceNode] | None:
+    """The statements of one block that lead to the writes, in order, and the one to backward."""
+    pair = side_by_side(context.writes, context.backwards)
+    if not pair or not _is_before(*pair):
+        return None
+    write, backward = pair
+    found = {write.node: write}
+    for fault in context.others if context.fault.is_optimizer_step else ():
+        other = side_by_side(context.about(fault).writes, context.backwards)
+        if fault.is_optimizer_step and other and other[1] == backward and _is_before(*other):
+            found[other[0].node] = other[0]
+    return sorted(found.values(), key=_position), backward
+
+
+def _owner(context: FixContext) -> str | None:
+    """The optimizer that the failing backward is for: the one that steps next in its block."""
+    call = context.backwards[-1] if context.backwards else None
+    if call is None or method_name(call.node) != "backward":
+        return None
+    after = statements_from(context, call.statement)
+    steps = [_receiver(spot) for spot in after if method_name(spot.node) == "step"]
+    block = call.unit.block(call.statement.node)
+    before = [call.at(node) for node in block[: block.index(call.statement.node)]]
+    cleared = [_receiver(spot) for spot in before if method_name(spot.node) == "zero_grad"]
+    return next((name for name in cleared[::-1] if name in steps), next(iter(steps), None))
+
+
+def _restricted(context: FixContext) -> Replacement | None:
+    """`inputs=` for the failing backward, so that it leaves other optimizers' gradients alone."""
+    owner = _owner(context)
+    if owner is None or keyword(context.backwards[-1].node, "inputs"):
+        return None
+    return context.backwards[-1].add_argument(f"inputs={_parameters_of(context, owner)}")
+
+
+def only_own_parameters(context: FixContext) -> Iterator[Candidate]:
+    """The loss goes through weights that have been stepped, only to reach those same weights."""
+    if not context.fault.serves_only_stepped:
+        return
+    is_shared_call = context.writes[-1:] and context.writes[-1].scope is context.backwards[-1].scope
+    if (inputs := _restricted(context)) and not (is_shared_call and len(context.backwards) > 2):
+        title = "Let this backward compute only the gradients that its own optimizer uses"
+        yield Candidate(title, [inputs], needs_reference=True)
+    for save in context.saves[::-1]:
+        if isinstance(save.statement.node, ast.Assign):
+            value = save.at(save.statement.node.value)
+            name = quoted(names.assigned_text(save.statement.node) or value.text)
+            title = f"Detach {name}, which this loss treats as a constant"
+            yield Candidate(title, [value.call("detach")], needs_reference=True)
 
 
 def write_after_backward(context: FixContext) -> Iterator[Candidate]:
-    pair = side_by_side(context.writes, context.backwards)
-    if not pair or not _is_before(*pair):
+    found = _writes_before_backward(context)
+    if not found:
         return
-    write, backward = pair
-    if any(write.contains(save) for save in context.saves):
+    writes, backward = found
+    if any(write.contains(save) for write in writes for save in context.saves):
         return
-    what = quoted(write.text.splitlines()[-1].strip())
+    what = listing([quoted(write.text.splitlines()[-1].strip()) for write in writes])
     title = f"Move {what} after the backward that needs the old values"
-    moved = [write.remove(), backward.insert_after(write.lines)]
-    if not context.fault.is_optimizer_step:
+    removals = [write.remove() for write in writes]
+    moved = [*removals, backward.insert_after("\n".join(write.lines for write in writes))]
+    owner = _owner(context) if context.fault.is_optimizer_step else None
+    if owner is None:
         yield Candidate(title, moved)
-        return
-    cleared = {
-        _receiver(s)
-        for s in statements_from(context, write, backward)
-        if method_name(s.node) == "zero_grad"
-    }
-    steps = [
-        _receiver(s) for s in statements_from(context, backward) if method_name(s.node) == "step"
-    ]
-    owner = next((name for name in steps if name in cleared), next(iter(steps), None))
-    call = backward.at(backward.node.value) if method_name(backward.node) == "backward" else None
-    if call is None or keyword(call.node, "inputs"):
-        yield Candidate(title, moved)
-    elif owner and owner != _receiver(write):
-        # Otherwise this backward would add to the gradients that the moved step reads.
-        inputs = call.add_argument(f"inputs={_parameters_of(context, owner)}")
-        yield Candidate(title, [*moved, inputs])
-    elif not cleared:
+    elif owner not in map(_receiver, writes):
+        yield Candidate(title, [*moved, *filter(None, [_restricted(context)])])
+    elif all(
+        method_name(s.node) != "zero_grad" for s in statements_from(context, writes[0], backward)
+    ):
         changes = "One step now uses the gradients of both backward calls, at the same weights."
-        yield Candidate(title, moved[:1] if owner else moved, changes)
+        yield Candidate(title, removals, changes)
+
+
+def update_before_steps(context: FixContext) -> Iterator[Candidate]:
+    """Take the whole update that failed before those whose steps spoil its graph."""
+    found = _writes_before_backward(context)
+    if not found:
+        return
+    (first, *_), backward = found
+    if first.unit is not backward.unit:
+        return
+    block = [backward.at(node) for node in backward.unit.block(backward.node)]
+    start = end = block.index(backward)
+    if method_name(backward.node) == "backward":
+        start -= method_name(block[start - 1].node) == "zero_grad"
+        end += end + 1 < len(block) and method_name(block[end + 1].node) == "step"
+    update = block[start : end + 1]
+    earlier = block[: block.index(first) + 1]
+    clearing = [spot for spot in earlier if method_name(spot.node) == "zero_grad"]
+    place = clearing[-1] if clearing and method_name(first.node) == "step" else first
+    what = quoted(backward.text.splitlines()[0].strip())
+    yield Candidate(
+        f"Move {what} before the steps that change the weights it goes through",
+        [place.insert_before("\n".join(s.lines for s in update)), *(s.remove() for s in update)],
+        needs_reference=True,
+    )
 
 
 def steps_after_loop(context: FixContext) -> Iterator[Candidate]:
@@ -148,12 +217,12 @@ def _receiver(statement: SourceNode) -> str | None:
 def _parameters_of(context: FixContext, optimizer: str) -> str:
     for spot in context.everywhere(ast.Assign):
         arguments = getattr(spot.node.value, "args", None)
-        if (
-            binds(spot.node) == {optimizer}
-            and arguments
-            and method_name(arguments[0]) == "parameters"
-        ):
-            return f"list({spot.at(arguments[0]).text})"
+        if binds(spot.node) == {optimizer} and arguments:
+            given = spot.at(arguments[0])
+            if method_name(given.node) == "parameters":
+                return f"list({given.text})"
+            if isinstance(given.node, ast.List) and all(map(names.is_variable, given.node.elts)):
+                return given.text
     return f'[p for group in {optimizer}.param_groups for p in group["params"]]'
 
 
@@ -163,9 +232,10 @@ def forward_again(context: FixContext) -> Iterator[Candidate]:
     if not pair or not _is_before(*pair) or not isinstance(pair[0].node, ast.Assign):
         return
     save, write = pair
-    later = side_by_side(context.writes, context.backwards)
-    if later is None:
+    found = _writes_before_backward(context)
+    if found is None:
         return
+    later = found[0][-1], found[1]
     between = statements_from(context, *later)
     wanted = set().union(*(reads(spot.node) for spot in (*between[1:], later[1])))
     again: list[SourceNode] = []
@@ -187,9 +257,20 @@ def forward_again(context: FixContext) -> Iterator[Candidate]:
     )
 
 
+def _is_run_twice(context: FixContext) -> bool:
+    """Whether the two backward calls are two runs of one cell."""
+    first, second = context.write, context.backwards[-1:]
+    is_same_cell = first and second and first.unit.text == second[0].unit.text
+    return bool(first and is_same_cell and first.unit is not second[0].unit)
+
+
 def one_backward(context: FixContext) -> Iterator[Candidate]:
     pair = side_by_side(context.writes, context.backwards)
-    if not pair or any(method_name(spot.node) != "backward" for spot in pair):
+    if (
+        not pair
+        or _is_run_twice(context)
+        or any(method_name(spot.node) != "backward" for spot in pair)
+    ):
         return
     if any(spot.node.value.args or keyword(spot.node.value, "inputs") for spot in pair):
         return
@@ -211,7 +292,7 @@ def keep_graph(context: FixContext) -> Iterator[Candidate]:
     write = context.write
     if write and method_name(write.node) in ("backward", "grad") and not context.fault.is_trained:
         title = "Keep the graph for the second backward, which shares a part of it"
-        if not keyword(write.node, "retain_graph"):
+        if not keyword(write.node, "retain_graph") and not _is_run_twice(context):
             yield Candidate(title, [write.add_argument("retain_graph=True")])
 
 

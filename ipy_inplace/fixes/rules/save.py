@@ -74,7 +74,7 @@ def _operands(context: FixContext) -> Iterator[SourceNode]:
 def _parts(node: Any, with_receiver: bool) -> list[Any]:
     if isinstance(node, ast.Call):
         parts = [*node.args, *(argument.value for argument in node.keywords)]
-        if with_receiver and names.is_method_call(node) and not names.is_torch_function(node):
+        if with_receiver and names.is_method_call(node) and not names.is_module_function(node):
             receiver = node.func.value  # type: ignore[attr-defined]
             parts += [receiver] * (getattr(receiver, "id", None) != "self")
     elif isinstance(node, ast.BinOp):

@@ -60,7 +60,7 @@ def _forms(origin: SourceNode | None) -> Iterator[_Form]:
 
 
 def _instead_of_call(call: SourceNode) -> Iterator[_Form]:
-    is_method = names.is_method_call(call.node) and not names.is_torch_function(call.node)
+    is_method = names.is_method_call(call.node) and not names.is_module_function(call.node)
     arguments = [call.node.func.value] if is_method else []
     arguments += call.node.args
     arguments += [k.value for k in sorted(call.node.keywords, key=lambda k: k.arg == "dim")]

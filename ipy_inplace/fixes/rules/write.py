@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ipy_inplace.diagnosis import names
+from ipy_inplace.diagnosis.causes import in_place_layer
 from ipy_inplace.fixes.editing import (
     Candidate,
     FixContext,
@@ -35,7 +36,7 @@ _ADDITIVE = (ast.Add, ast.Sub)
 def out_of_place(context: FixContext) -> Iterator[Candidate]:
     write = context.write
     target = write and names.written_expression(write.node)
-    replacements = write and target and _without_write(write, target)
+    replacements = write and target and without_write(write, target)
     if not (write and replacements):
         return
     variable = names.variable_text(target) or ""
@@ -53,28 +54,34 @@ def out_of_place(context: FixContext) -> Iterator[Candidate]:
             "other lines then read; they now see the unchanged values."
         )
         yield Candidate(title, replacements, changes, is_root_cause=True)
-    else:
-        yield Candidate(title, replacements, needs_reference=_is_for_caller(write, variable))
+    elif not _is_for_caller(write, variable):
+        yield Candidate(title, replacements, needs_reference=_may_be_lost(write, variable))
 
 
 def _is_for_caller(write: SourceNode, variable: str) -> bool:
     """A function writes to its argument, and does nothing more with it."""
+    return _may_be_lost(write, variable) and variable in _parameters(write)
+
+
+def _may_be_lost(write: SourceNode, variable: str) -> bool:
+    """A new tensor under a local name that nothing reads, as with a loop variable."""
     is_statement = isinstance(write.statement.node, (ast.Expr, ast.AugAssign))
     is_statement |= write.statement.node is write.node
-    return is_statement and variable in _parameters(write) and not is_read_later(write, variable)
+    is_plain = is_statement and variable.isidentifier()
+    return is_plain and not is_read_later(write, variable)
 
 
 def _parameters(spot: SourceNode) -> list[str]:
     return [argument.arg for argument in getattr(getattr(spot.scope, "args", None), "args", ())]
 
 
-def _without_write(write: SourceNode, target: Any) -> list[Replacement] | None:
+def without_write(write: SourceNode, target: Any) -> list[Replacement] | None:
     node, statement = write.node, write.statement
     if isinstance(node, ast.AugAssign):
         # `levels[i] += x` may update an item of a list; a slice is always part of a tensor.
         if any(isinstance(part, ast.Slice) for part in ast.walk(target)):
             return None
-        symbol = ast.unparse(ast.AugAssign(ast.Name("x"), node.op, ast.Name("y"))).split()[1][:-1]
+        symbol = names.operator_symbol(node)
         value, name = write.at(node.value), write.at(target).text
         binds_tighter = isinstance(node.value, ast.BinOp) and (
             isinstance(node.value.op, ast.Pow)
@@ -94,7 +101,7 @@ def _without_write(write: SourceNode, target: Any) -> list[Replacement] | None:
         replacements = [write.remove_argument(argument)]
     else:
         chain = _in_place_chain(write)
-        if not chain or not all(_has_plain_form(call.func.attr) for call in chain):
+        if not chain or not all(_has_plain_form(call) for call in chain):
             return None
         ends = [write.at(call.func).offsets[1] for call in chain]
         replacements = [Replacement(write.unit, end - 1, end, "") for end in ends]
@@ -106,8 +113,9 @@ def _without_write(write: SourceNode, target: Any) -> list[Replacement] | None:
     return replacements
 
 
-def _has_plain_form(name: str) -> bool:
-    return any(hasattr(owner, name[:-1]) for owner in (torch.Tensor, torch, torch.nn.functional))
+def _has_plain_form(call: Any) -> bool:
+    owners = (torch, torch.nn.functional) if names.is_module_function(call) else (torch.Tensor,)
+    return any(hasattr(owner, call.func.attr[:-1]) for owner in owners)
 
 
 def _in_place_chain(write: SourceNode) -> list[Any]:
@@ -160,7 +168,8 @@ def fresh_tensor(context: FixContext) -> Iterator[Candidate]:
     fresh = _FRESH[method].format(name, value.text, value.operand)
     title = f"Make a fresh tensor instead of refilling {quoted(name)}"
     edit = write.replace(f"{name} = {fresh}")
-    yield Candidate(title, [edit], needs_reference=_is_for_caller(write, name))
+    if not _is_for_caller(write, name):
+        yield Candidate(title, [edit], needs_reference=_may_be_lost(write, name))
 
 
 def clone_before_write(context: FixContext) -> Iterator[Candidate]:
@@ -172,14 +181,22 @@ def clone_before_write(context: FixContext) -> Iterator[Candidate]:
     inner = target.value if isinstance(target, ast.Subscript) else variable
     for node in dict.fromkeys([variable, inner] if names.is_variable(inner) else [variable]):
         name = write.at(node).text
-        if context.fault.finding.kind in ("saved", "silent") or is_read_later(write, name):
+        has_reference = context.fault.finding.kind in ("saved", "silent")
+        if is_read_later(write, name) or (has_reference and not _is_for_caller(write, name)):
             copy = write.statement.insert_before(f"{name} = {name}.clone()")
             title = f"Copy {quoted(name)} before writing to it"
-            yield Candidate(title, [copy], needs_reference=_is_for_caller(write, name))
+            yield Candidate(title, [copy], needs_reference=_may_be_lost(write, name))
 
 
 def clone_argument_of_write(context: FixContext) -> Iterator[Candidate]:
     """For a write inside something that is called: hand it a copy."""
+    write = context.write
+    if write and in_place_layer(context.fault.finding.written) and isinstance(write.node, ast.Call):
+        # Later lines that read the variable count on the layer having changed it.
+        for variable in (node for node in write.node.args[:1] if isinstance(node, ast.Name)):
+            if is_read_later(write, name := variable.id):
+                copy = write.statement.insert_before(f"{name} = {name}.clone()")
+                yield Candidate(f"Copy {quoted(name)} before the layer writes to it", [copy])
     for spot in context.writes[::-1]:
         is_used = not isinstance(spot.unit.parent(spot.node), ast.Expr)
         if isinstance(spot.node, ast.Call) and is_used and not names.is_in_place_call(spot.node):
@@ -190,22 +207,25 @@ def clone_argument_of_write(context: FixContext) -> Iterator[Candidate]:
 
 def switch_off_inplace(context: FixContext) -> Iterator[Candidate]:
     """Where the layer was built, or where its flag was set."""
-    layer = context.fault.in_place_module
+    layer = in_place_layer(context.fault.finding.written)
     if layer is None:
         return
     flags = [(spot, flag) for spot in context.everywhere(ast.Call) if (flag := _flag(spot.node))]
     built = [(spot, flag) for spot, flag in flags if _is_kind_of(method_name(spot.node), layer)]
-    for spot, flag in built:
+    called = {method_name(spot.node) for spot in context.writes}
+    for spot, flag in sorted(built, key=lambda pair: _holder(pair[0]) not in called):
         title = f"Build {quoted(spot.at(spot.node.func).text)} without `inplace=True`"
-        yield Candidate(title, [spot.remove_argument(flag)], rebuilds=True)
+        is_search = _holder(spot) not in called and len(built) > 1
+        yield Candidate(title, [spot.remove_argument(flag)], rebuilds=True, is_search=is_search)
     for group in (built, flags):
         if len(group) > 1 or (group and not built):
             everywhere = [spot.remove_argument(flag) for spot, flag in group]
-            yield Candidate("Build the layers without `inplace=True`", everywhere, rebuilds=True)
+            title = "Build the layers without `inplace=True`"
+            yield Candidate(title, everywhere, rebuilds=True, is_search=True)
     for spot in context.everywhere(ast.Assign):
         if getattr(spot.node.targets[0], "attr", None) == "inplace" and _is_true(spot.node.value):
             switched = spot.at(spot.node.value).replace("False")
-            yield Candidate("Leave `inplace` off", [switched], rebuilds=True)
+            yield Candidate("Leave `inplace` off", [switched], rebuilds=True, is_search=True)
     # A library built it: switch the flag where the user calls the model.
     write = context.write
     if write and isinstance(write.node, ast.Call) and names.is_variable(write.node.func):
@@ -216,6 +236,11 @@ def switch_off_inplace(context: FixContext) -> Iterator[Candidate]:
         yield Candidate(
             "Switch `inplace` off in the model's layers", [first.insert_before(setting)]
         )
+
+
+def _holder(call: SourceNode) -> str:
+    """The variable or attribute that a layer, or the container around it, is assigned to."""
+    return (names.assigned_text(call.statement.node) or "").rpartition(".")[2]
 
 
 def switch_off_broadcast(context: FixContext) -> Iterator[Candidate]:

@@ -1,0 +1,42 @@
+"""What an observer of a re-run is, and what it may look at."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, NoReturn, TypeVar
+
+from ipy_inplace.observe.tracker import Tracker
+from ipy_inplace.source.index import SourceIndex
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class LiveRun:
+    """A re-run in progress. It holds copies, so nothing of it may be kept."""
+
+    namespace: dict[str, Any]
+    sources: SourceIndex
+    cell: int | None
+    tracker: Tracker
+    stop: Callable[[], NoReturn]
+    """Ends the run, which then counts as finished."""
+
+
+class Observer(Generic[T]):
+    """Follows one re-run, and turns what it saw into plain data.
+
+    A run starts again when more has to be copied or left out, so `watch` begins afresh each time.
+    """
+
+    needs_values = False
+    """Whether the tracker has to note every save, and compare its values."""
+
+    def watch(self, live: LiveRun) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def result(self, live: LiveRun, error: BaseException | None) -> T | None:
+        """Called once the code has ended, while the copies are still in place."""
+        return None

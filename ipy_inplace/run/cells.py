@@ -1,0 +1,63 @@
+"""Whole cells as a program, and which cells belong together."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from types import BuiltinFunctionType, FunctionType, ModuleType
+
+from ipy_inplace.run.cell_snapshot import CellRun
+from ipy_inplace.source.ownership import is_users_module
+
+
+@dataclass(frozen=True, eq=False)
+class Cells:
+    """Whole cells, each from the bindings and random state noted before it."""
+
+    runs: tuple[CellRun, ...]
+
+    @property
+    def seconds(self) -> float:
+        """How long they took the first time, as far as that was noted."""
+        return sum(run.seconds or 0 for run in self.runs)
+
+    @property
+    def description(self) -> str:
+        labels = [run.unit.label for run in self.runs]
+        return " and ".join(filter(None, [", ".join(labels[:-1]), labels[-1]]))
+
+
+def related_runs(
+    history: Sequence[CellRun], namespace: Mapping[str, object], left_out: Collection[CellRun]
+) -> list[CellRun]:
+    """The last run, after the earlier ones that are tied to it through the user's variables."""
+
+    def variables(run: CellRun) -> set[str]:
+        return {name for name in run.unit.names if _can_hold_state(name, namespace)}
+
+    *earlier, last = history
+    runnable = [
+        run
+        for run in earlier
+        if run not in left_out and run.unit.plain.tree
+        if not (run.failed and run.unit.text == last.unit.text)
+    ]
+    # Without notes of the random state, seeding it again is the next best thing.
+    chosen = {last, *(run for run in runnable if run.random is None and "seed" in run.unit.text)}
+    names = variables(last)
+    while tied := [run for run in runnable if run not in chosen and variables(run) & names]:
+        chosen.update(tied)
+        names.update(*map(variables, tied))
+    return [run for run in history if run in chosen]
+
+
+def _can_hold_state(name: str, namespace: Mapping[str, object]) -> bool:
+    if name not in namespace:
+        return name not in sys.modules["builtins"].__dict__
+    value = namespace[name]
+    if type(value) in (type, FunctionType, BuiltinFunctionType):
+        value = sys.modules.get(value.__module__, value)
+    if isinstance(value, ModuleType):
+        return is_users_module(value)
+    return True

@@ -1,0 +1,183 @@
+"""Statements that a re-run goes without.
+
+A statement is left out once it has reached for something that a re-run may not have: logging,
+saving, plotting and downloading all do. What it would have assigned keeps the value that the user's
+own run gave it. Past the failing line, calls of libraries are left out unless they are tensor work.
+"""
+
+from __future__ import annotations
+
+import ast
+import copy
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ipy_inplace.records import Declined, Frame
+from ipy_inplace.source.index import SourceIndex
+from ipy_inplace.source.ownership import is_users_module
+from ipy_inplace.source.text import FUNCTIONS, Source, names_a_module
+
+UNAVAILABLE = "_ipy_inplace_unavailable"
+"""The builtin that stands for the result of a statement that was left out."""
+
+_BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")
+_PURE_MODULES = ("numpy", "math", "random", "itertools", "functools", "operator", "copy", "einops")
+_TORCH_WORK = (
+    "nn",
+    "autograd",
+    "optim",
+    "linalg",
+    "fft",
+    "special",
+    "distributions",
+    "func",
+    "amp",
+)
+_TORCH_OTHERS = ("set_", "use_", "save", "compile", "seed")
+
+Key = tuple[str, int, str]
+"""A source's key, a line of the user's own text, and the statement's first line of code."""
+
+
+class LeftOut:
+    """The statements, for all runs of one investigation, so that they stay comparable."""
+
+    def __init__(self, sources: SourceIndex, failing: Iterable[Frame]) -> None:
+        """`failing` are the user's frames in the traceback."""
+        self.reasons: dict[Key, Declined] = {}
+        self._sources = sources
+        self._failing: set[tuple[str, int]] = set()
+        self._unreached: set[Key] = set()
+        for frame in failing:
+            if node := sources.node(frame):
+                source = sources.unit(frame)
+                self._failing.add((source.key, source.statement(node).lineno))
+                self._unreached.update(_key(source, n) for n in _other_work_after(source, node))
+
+    def touches(self, source: Source) -> bool:
+        return any(key[0] == source.key for key in (*self.reasons, *self._unreached))
+
+    def add(self, declined: Declined, outermost: bool) -> bool:
+        """Leave out a statement of the stack. False if the failure needs them all."""
+        frames = declined.site.own_frames if declined.site else []
+        keys = []
+        for frame in frames[::-1]:
+            node = self._sources.node(frame)
+            source = self._sources.unit(frame)
+            key = node and _key(source, source.statement(node))
+            if not key or key[:2] in self._failing:
+                break
+            keys.append(key)
+        for key in keys[::-1] if outermost else keys:
+            if key not in self.reasons:
+                self.reasons[key] = declined
+                return True
+        return False
+
+    def assigned_names(self, source: Source) -> set[str]:
+        statements = (n for n in source.nodes if self._has(source, n))
+        return {name for node in statements for name in _assigned(node)}
+
+    def rewritten(self, source: Source, statements: list[Any]) -> list[Any]:
+        """Copies of the statements, without those that are left out."""
+        result: list[Any] = []
+        for original in statements:
+            node = copy.copy(original)
+            for name in _BLOCKS:
+                if isinstance(block := getattr(node, name, None), list):
+                    setattr(node, name, self.rewritten(source, block))
+            result += self._instead(source, node) if self._has(source, original) else [node]
+        return result
+
+    def _has(self, source: Source, node: Any) -> bool:
+        if not isinstance(node, ast.stmt):
+            return False
+        line = source.original_lines.get(node.lineno, 0) if source.original else node.lineno
+        keys = [key for key in (*self.reasons, *self._unreached) if key[:2] == (source.key, line)]
+        return bool(keys) and _key(source, node) in keys
+
+    def _instead(self, source: Source, node: Any) -> list[Any]:
+        kept = "try: {0}\nexcept NameError: {0} = " + UNAVAILABLE
+        # A block's own object is closed by now, so it is of no use.
+        form = "{0} = " + UNAVAILABLE if isinstance(node, ast.With) else kept
+        code = "\n".join(form.format(name) for name in _assigned(node))
+        result: list[Any] = ast.parse(code).body
+        if isinstance(node, ast.Return):
+            result += ast.parse(f"return {UNAVAILABLE}").body
+        once: Any = ast.parse("for _ in (0, 1): pass\nif False: pass").body
+        for part in (inner for outer in (*result, *once) for inner in ast.walk(outer)):
+            ast.copy_location(part, node)
+        loop, dead = once
+        # As dead code, it still makes the function's closure and locals what they were.
+        dead.body = [node]
+        if isinstance(node, (ast.For, ast.While)):
+            loop.body = node.body
+            return [dead, *result, loop]
+        if isinstance(node, ast.With):
+            return [dead, *result, *node.body]
+        branches = (getattr(node, name, []) for name in ("body", "orelse"))
+        needed = (
+            b for b in branches if isinstance(node, ast.If) and self._holds_failure(source, b)
+        )
+        return [dead, *result, *next(needed, [])]
+
+    def _holds_failure(self, source: Source, block: list[Any]) -> bool:
+        lines = (getattr(part, "lineno", 0) for node in block for part in ast.walk(node))
+        moved = source.original_lines if source.original else {}
+        return any((source.key, moved.get(line, line)) in self._failing for line in lines)
+
+
+def _key(source: Source, statement: Any) -> Key:
+    line = source.original_lines.get(statement.lineno, 0) if source.original else statement.lineno
+    (first, column), _ = source.span(statement)
+    return source.key, line, source.plain.lines[first - 1][column:]
+
+
+def _assigned(node: Any) -> list[str]:
+    """The names that a statement binds, or the head of a compound one."""
+    if isinstance(node, (ast.Import, ast.ImportFrom)):
+        return [(a.asname or a.name).split(".")[0] for a in node.names if a.name != "*"]
+    if isinstance(node, (*FUNCTIONS, ast.ClassDef)):
+        return [node.name]
+    heads = [value for name, value in ast.iter_fields(node) if name not in _BLOCKS]
+    pending = [n for head in heads for n in (head if isinstance(head, list) else [head])]
+    names = []
+    for part in pending:
+        if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store):
+            names.append(part.id)
+        elif isinstance(part, ast.AST) and not isinstance(part, (ast.comprehension, ast.Lambda)):
+            pending += ast.iter_child_nodes(part)
+    return names
+
+
+def _other_work_after(source: Source, failed: Any) -> Iterator[Any]:
+    """The simple statements that the failed run never got to, and that call other libraries."""
+    scope, loops = source.scope(failed), source.loops(failed)
+    end = (loops[-1] if loops else source.statement(failed)).end_lineno
+    for node in source.nodes:
+        is_simple = isinstance(node, (ast.Expr, ast.Assign))
+        if is_simple and node.lineno > end and source.scope(node) is scope:
+            paths = [call.func for call in ast.walk(node) if isinstance(call, ast.Call)]
+            called = [_dotted(source, path) for path in paths]
+            is_setting = any(_dotted(source, target) for target in getattr(node, "targets", ()))
+            if is_setting or not all(map(_is_tensor_work, filter(None, called))):
+                yield node
+
+
+def _dotted(source: Source, node: Any) -> list[str]:
+    """`torch`, `hub` and `set_dir` for `th.hub.set_dir`; empty unless it is part of a library."""
+    attributes: list[str] = []
+    while isinstance(node, ast.Attribute):
+        attributes.insert(0, node.attr)
+        node = node.value
+    if not attributes or not names_a_module(node):
+        return []
+    module = source.modules[node.id]
+    return [] if is_users_module(sys.modules.get(module)) else [*module.split("."), *attributes]
+
+
+def _is_tensor_work(path: list[str]) -> bool:
+    if path[0] != "torch":
+        return path[0] in _PURE_MODULES and not path[-1].startswith(_TORCH_OTHERS)
+    return path[1] in _TORCH_WORK if len(path) > 2 else not path[1].startswith(_TORCH_OTHERS)

@@ -1,0 +1,162 @@
+"""The one way to run the user's code again. It returns plain data."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any, TypeVar
+
+import torch
+
+from ipy_inplace.observe.observer import LiveRun, Observer
+from ipy_inplace.observe.tracker import Tracker
+from ipy_inplace.observe.tracking import track
+from ipy_inplace.records import Declined, Ending, Finished, Frame, OutOfTime, Raised, Site, quoted
+from ipy_inplace.run.budget import Budget
+from ipy_inplace.run.cell_snapshot import CellRun
+from ipy_inplace.run.execution import LEFT_OUT_RESULT, Edits, Execution, Program
+from ipy_inplace.run.leaving_out import LeftOut
+from ipy_inplace.sandbox import ENTRY, OUT_OF_MEMORY, OnCopy, OutOfTimeError, RefusedError, Sandbox
+from ipy_inplace.source.index import SourceIndex, instructions_of
+
+T = TypeVar("T")
+
+_LEAST_SECONDS = 0.05
+_MOST_LEFT_OUT = 60
+
+
+@dataclass(frozen=True)
+class Run:
+    """How a run ended, and what its observers made of it: `run[observer]`."""
+
+    ending: Ending
+    results: dict[Observer[Any], Any] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    raised_at: Site | None = None
+    last_cell: CellRun | None = None
+    passes: int = 0
+
+    def __getitem__(self, observer: Observer[T]) -> T | None:
+        """None if the run was declined or out of time."""
+        return self.results.get(observer)
+
+
+class Runner:
+    """Runs programs on copies of one session, within one budget.
+
+        run = runner.run(program, edits, [Faults(), Lines()], limit=seconds)
+
+    It holds the user's tensors, so it must not outlive the investigation.
+    """
+
+    def __init__(
+        self,
+        namespace: dict[str, Any],
+        history: Sequence[CellRun],
+        sources: SourceIndex,
+        budget: Budget,
+        *,
+        failing: Iterable[Frame] = (),
+        activations: Callable[[], list[torch.UntypedStorage]] = list,
+        allowed: Collection[str] = (),
+        on_progress: Callable[[float], None] = lambda elapsed: None,
+    ) -> None:
+        """`history` ends with the cell under study, and `failing` is its part of the traceback.
+
+        `activations` are the failed graph's, which may leave a full device during a run.
+        """
+        self.namespace, self.history, self.sources = namespace, history, sources
+        self.budget = budget
+        self.left_out = LeftOut(sources, failing)
+        self._activations, self._allowed, self._on_progress = activations, allowed, on_progress
+
+    @property
+    def cell(self) -> int | None:
+        return self.history[-1].unit.cell if self.history else None
+
+    @cached_property
+    def sandbox(self) -> Sandbox:
+        return Sandbox(self.namespace, self._allowed)
+
+    def run(
+        self,
+        program: Program,
+        edits: Edits = MappingProxyType({}),
+        observers: Sequence[Observer[Any]] = (),
+        limit: float | None = None,
+    ) -> Run:
+        """`limit` is a shorter time than the budget has left."""
+        sandbox = self.sandbox
+        deadline = self.budget.elapsed + min(self.budget.remaining, limit or self.budget.seconds)
+        reasons, outermost = dict(self.left_out.reasons), False
+        while True:
+            run = self._once(program, edits, observers, deadline - self.budget.elapsed)
+            ending = run.ending
+            if not isinstance(ending, Declined):
+                return run
+            if ending.reason == OUT_OF_MEMORY and not sandbox.to_park:
+                sandbox.to_park = self._activations()
+                if sandbox.to_park:
+                    continue
+            is_few = len(self.left_out.reasons) < _MOST_LEFT_OUT
+            if is_few and self.left_out.add(ending, outermost):
+                continue
+            # What was left out on the way is no part of any run that is kept.
+            first = next((d for k, d in self.left_out.reasons.items() if k not in reasons), ending)
+            self.left_out.reasons = dict(reasons)
+            if ending.reason != LEFT_OUT_RESULT:
+                return run
+            if outermost:
+                return replace(run, ending=first)
+            outermost = True  # a caller may have the result from the user's own run
+
+    def leave_out_error(self, run: Run) -> bool:
+        """Leave out the statement at which a run raised. False if the failure needs it."""
+        assert isinstance(run.ending, Raised)
+        declined = Declined(f"it raised {quoted(run.ending.kind)}", run.raised_at)
+        return self.left_out.add(declined, outermost=False)
+
+    def _once(
+        self, program: Program, edits: Edits, observers: Sequence[Observer[Any]], seconds: float
+    ) -> Run:
+        if seconds < _LEAST_SECONDS:
+            return Run(OutOfTime())
+        if self.budget.elapsed > 1:  # many short runs add up
+            self._on_progress(self.budget.elapsed)
+        where = self.namespace, self.history, self.sources
+        execution = Execution(program, edits, self.left_out, *where)
+        try:
+            run = self.sandbox.run(
+                lambda on_copy: self._observe(execution, observers, on_copy),
+                seconds=seconds,
+                bindings=execution.bindings(),
+                on_function=execution.edit_function,
+                on_progress=lambda _: self._on_progress(self.budget.elapsed),
+            )
+        except OutOfTimeError:
+            run = Run(OutOfTime())
+        except RefusedError as refused:
+            site = self.sources.site(refused.stack, self.cell)
+            run = Run(Declined(refused.reason, site, refused.package))
+        return replace(run, last_cell=execution.cell, passes=execution.passes)
+
+    def _observe(
+        self, execution: Execution, observers: Sequence[Observer[Any]], on_copy: OnCopy
+    ) -> Run:
+        tracker = Tracker(ENTRY)
+        live = LiveRun(self.namespace, self.sources, self.cell, tracker, on_copy.stop)
+        values = any(observer.needs_values for observer in observers)
+        with contextlib.ExitStack() as watching:
+            watching.enter_context(track(tracker, self.cell, values=values))
+            for observer in observers:
+                watching.enter_context(observer.watch(live))
+            error = execution.perform(on_copy)
+        results = {observer: observer.result(live, error) for observer in observers}
+        if error is None:
+            return Run(Finished(), results, tuple(on_copy.notes))
+        ending = Raised(type(error).__name__, str(error).partition("\n")[0])
+        site = self.sources.site(instructions_of(error.__traceback__), self.cell)
+        return Run(ending, results, tuple(on_copy.notes), site)

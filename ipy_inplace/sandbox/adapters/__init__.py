@@ -1,0 +1,1 @@
+"""The parts of torch and Jupyter that a re-run has to use, and that need a hand."""

@@ -1,0 +1,49 @@
+"""Never enter a collective: the other ranks are not re-running, and would hang or be misled."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+
+from ipy_inplace.sandbox.control import Control
+
+_COLLECTIVE = "it would enter a `torch.distributed` collective that the other ranks do not join"
+_GROUP_CHANGE = "it would create or destroy a `torch.distributed` process group"
+
+_METHOD_WORDS = ("reduce", "gather", "scatter", "alltoall", "broadcast", "barrier", "send", "recv")
+_FUNCTIONS = (
+    *("init_process_group", "destroy_process_group", "new_group", "split_group"),
+    *("_new_process_group_helper", "rendezvous"),
+)
+
+
+def refuse_collectives(control: Control) -> None:
+    dist: Any = torch.distributed
+    if not dist.is_available():
+        return
+    for module in (dist, dist.distributed_c10d):
+        functions = [name for name in _FUNCTIONS if callable(getattr(module, name, None))]
+        control.forbid(module, *functions, reason=_GROUP_CHANGE)
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return
+    methods = [name for name in vars(dist.ProcessGroup) if any(w in name for w in _METHOD_WORDS)]
+    control.forbid(dist.ProcessGroup, *methods, reason=_COLLECTIVE)
+    # These reach the group from C++.
+    wrapper = torch.nn.parallel.DistributedDataParallel
+    control.forbid(wrapper, "__init__", "__setstate__", "forward", reason=_COLLECTIVE)
+    control.forbid(
+        dist, "_broadcast_coalesced", "_verify_params_across_processes", reason=_COLLECTIVE
+    )
+    control.divert(sys.modules["torch._ops"].OpOverloadPacket, "__call__", _checker(control))
+    control.divert(sys.modules["torch._ops"].OpOverload, "__call__", _checker(control))
+
+
+def _checker(control: Control) -> Any:
+    def call(original: Any, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if "c10d" in str(operator).partition(".")[0]:
+            control.refuse(_COLLECTIVE)
+        return original(operator, *args, **kwargs)
+
+    return call

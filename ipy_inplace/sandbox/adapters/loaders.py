@@ -1,0 +1,93 @@
+"""DataLoaders: run their workers in this process, and copy their iterators."""
+
+from __future__ import annotations
+
+import copy
+import random
+from types import GeneratorType
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import BatchSampler, RandomSampler
+
+from ipy_inplace.sandbox.control import Control
+from ipy_inplace.sandbox.copy import kinds
+from ipy_inplace.sandbox.copy.copier import Copier, Rule
+
+
+def _copy_generator(copier: Copier, generator: Any) -> Any:
+    """No generator can be copied, but what is left of one of torch's samplers can be told."""
+    frame = generator.gi_frame
+    if frame is None:
+        return generator  # exhausted
+    if frame.f_globals.get("__name__") != BatchSampler.__module__:
+        return kinds.withhold(copier, generator)
+    sampler = frame.f_locals["self"]
+    if not generator.gi_suspended:
+        return _start_later(copier.copy(sampler))
+    if isinstance(sampler, BatchSampler):
+        indices = copier.copy(frame.f_locals["sampler_iter"])
+        return iter(BatchSampler(indices, sampler.batch_size, sampler.drop_last))
+    draws_again = isinstance(sampler, RandomSampler) and (
+        sampler.replacement or sampler.num_samples != len(sampler.data_source)
+    )
+    if generator.gi_yieldfrom is None or draws_again:
+        return kinds.withhold(copier, generator)
+    return copier.copy(generator.gi_yieldfrom)
+
+
+def _start_later(sampler: Any) -> Any:
+    yield from sampler
+
+
+RULES: dict[Any, Rule] = {
+    GeneratorType: _copy_generator,
+    "torch.utils.data.dataloader._MultiProcessingDataLoaderIter": kinds.withhold,
+}
+
+
+def load_in_this_process(control: Control) -> None:
+    def iterate(original: Any, loader: Any) -> Any:
+        if not loader.num_workers:
+            return original(loader)
+        control.note("A DataLoader ran without its worker processes.")
+        single = copy.copy(loader)
+        vars(single).update(num_workers=0, timeout=0, persistent_workers=False, _iterator=None)
+        iterator = original(single)
+        iterator._dataset_fetcher = _Workers(iterator, loader.num_workers)
+        return iterator
+
+    control.divert(torch.utils.data.DataLoader, "__iter__", iterate)
+
+
+class _Workers:
+    """Fetches as workers do: in turn, each with random streams that the main process never sees."""
+
+    def __init__(self, iterator: Any, count: int) -> None:
+        self._fetcher = iterator._dataset_fetcher
+        self._states = [_seeded(iterator._base_seed, worker) for worker in range(count)]
+
+    def fetch(self, index: Any) -> Any:
+        main = _swap_streams(self._states.pop(0))
+        try:
+            return self._fetcher.fetch(index)
+        finally:
+            self._states.append(_swap_streams(main))
+
+
+def _seeded(base_seed: int, worker: int) -> tuple[Any, ...]:
+    numpy_seed = torch.utils.data._utils.worker._generate_state(base_seed, worker)
+    return (
+        random.Random(base_seed + worker).getstate(),
+        np.random.RandomState(numpy_seed).get_state(),
+        torch.Generator().manual_seed(base_seed + worker).get_state(),
+    )
+
+
+def _swap_streams(states: tuple[Any, ...]) -> tuple[Any, ...]:
+    before = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    random.setstate(states[0])
+    np.random.set_state(states[1])
+    torch.set_rng_state(states[2])
+    return before

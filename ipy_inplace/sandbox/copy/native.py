@@ -1,0 +1,120 @@
+"""Keep native code out of reach, unless its package is listed.
+
+No hook sees a call of native code, so it is the references to it that are replaced.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from types import BuiltinFunctionType, ModuleType
+from typing import Any
+
+from ipy_inplace.records import quoted
+from ipy_inplace.sandbox import unwinding
+from ipy_inplace.sandbox.control import Control
+from ipy_inplace.sandbox.copy.layouts import native_base
+from ipy_inplace.sandbox.copy.placeholders import Placeholder
+from ipy_inplace.sandbox.membership import current
+from ipy_inplace.sandbox.owners import HEAP_TYPE, is_users_class
+from ipy_inplace.sandbox.packages import Packages, Trust, package_of
+from ipy_inplace.source.ownership import is_extension, module_globals
+
+_CONSTANTS = (type(None), bool, int, float, str, bytes)
+_CYTHON_FUNCTIONS = ("cython_function_or_method", "fused_cython_function")
+
+
+def is_function_type(cls: type) -> bool:
+    """Cython makes a type for its functions in each of its releases."""
+    return cls is BuiltinFunctionType or cls.__name__.endswith(_CYTHON_FUNCTIONS)
+
+
+def is_native_module(scope: dict[str, Any]) -> bool:
+    return is_extension(scope.get("__file__")) or scope.get("__name__") == "_ctypes"
+
+
+def is_native_class(cls: type) -> bool:
+    """Whether the class itself was written in native code, with or without state of its own."""
+    module = sys.modules.get(cls.__module__)
+    in_extension = issubclass(type(module), ModuleType) and is_native_module(module_globals(module))  # type: ignore[arg-type]
+    return in_extension or (native_base(cls) is cls and cls is not object)
+
+
+def is_closed(packages: Packages, value: Any) -> bool:
+    """Whether a module, a class or a function is native, and of a package that is not listed."""
+    home = _home(value)
+    return home is not None and packages.trust(home) is Trust.OTHER
+
+
+def _home(value: Any) -> str | None:
+    """The name of the native module that a value comes from."""
+    kind = type(value)
+    if issubclass(kind, ModuleType):
+        scope = module_globals(value)
+        return scope.get("__name__") if is_native_module(scope) else None
+    if issubclass(kind, type):
+        if issubclass(value, BaseException) or is_users_class(value):
+            return None
+        base = value if is_native_class(value) else native_base(value)
+        if base.__name__ == "pybind11_object":
+            base = value.__mro__[value.__mro__.index(base) - 1]
+        # PyO3 puts a class into `builtins` unless it is told otherwise.
+        is_builtin = base.__module__ == "builtins" and not base.__flags__ & HEAP_TYPE
+        return None if is_builtin else _defining_module(base)
+    owner = getattr(value, "__self__", None)
+    if issubclass(type(owner), ModuleType):
+        return module_globals(owner).get("__name__")  # type: ignore[arg-type]
+    return getattr(value, "__module__", None) or (owner and _home(type(owner))) or None
+
+
+@functools.lru_cache(maxsize=4096)
+def _defining_module(cls: type) -> str:
+    if cls.__module__ not in ("builtins", "pybind11_builtins"):
+        return cls.__module__
+    for name, module in list(sys.modules.items()):
+        scope = module_globals(module) if issubclass(type(module), ModuleType) else {}
+        if is_extension(scope.get("__file__")) and scope.get(cls.__name__) is cls:
+            return name
+    return "builtins"
+
+
+def guarded(control: Control, value: Any) -> Any:
+    """A module, class or function, or a stand-in for it if it is closed."""
+    if not is_closed(control.packages, value):
+        return value
+    return _Closed(control, value, package_of(_home(value)).lstrip("_"))
+
+
+class _Closed(Placeholder):
+    """May be looked into and asked about types. Any other use stops the re-run."""
+
+    __slots__ = ("_control", "_package", "_target")
+
+    def __init__(self, control: Control, target: Any, package: str) -> None:
+        def use() -> Any:
+            if current() is control and not _is_vouched_for(control, package):
+                control.refuse(f"it would call native code of {quoted(package)}", package)
+            return target
+
+        super().__init__(use)
+        for name, value in (("_control", control), ("_package", package), ("_target", target)):
+            object.__setattr__(self, name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._target, name)
+        is_error = isinstance(value, type) and issubclass(value, BaseException)
+        if is_error or isinstance(value, _CONSTANTS) or current() is not self._control:
+            return value
+        if _is_vouched_for(self._control, self._package):
+            return value
+        return _Closed(self._control, value, self._package)
+
+    def __instancecheck__(self, instance: object) -> bool:
+        return isinstance(instance, self._target)
+
+    def __subclasscheck__(self, cls: type) -> bool:
+        return issubclass(cls, self._target)
+
+
+def _is_vouched_for(control: Control, package: str) -> bool:
+    return control.packages.vouches_for(package, unwinding.user_frames())

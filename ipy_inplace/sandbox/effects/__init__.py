@@ -1,0 +1,1 @@
+"""Stop, mute or undo what a re-run does outside memory."""

@@ -1,0 +1,173 @@
+"""Stop a re-run before it reaches outside this process.
+
+Python announces each such step with an audit event. Only those named as harmless are let through.
+"""
+
+from __future__ import annotations
+
+import _thread
+import asyncio
+import atexit
+import builtins
+import contextlib
+import functools
+import getpass
+import multiprocessing.process
+import os
+import signal
+import socket
+import sys
+from typing import Any
+
+from ipy_inplace.records import quoted
+from ipy_inplace.sandbox.control import Control
+from ipy_inplace.sandbox.membership import excused, install_audit_hook
+
+_PROCESS = "it would start another process"
+_NETWORK = "it would use the network"
+_INPUT = "it would ask for input"
+_FILE = "it would write a file"
+_DESCRIPTOR = "it would use a file descriptor that was opened before"
+
+_WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+# They read, or change what is put back, or lead to a further event that is judged by itself.
+_HARMLESS = (
+    *("builtins.id", "object.", "sys.", "gc.", "code.", "function.", "cpython.", "_thread."),
+    *("compile", "exec", "import", "marshal.", "pickle.", "array.", "mmap.", "ctypes.", "time."),
+    *("os.listdir", "os.scandir", "os.walk", "os.fwalk", "os.getxattr", "os.listxattr", "glob."),
+    *("os.putenv", "os.unsetenv", "os.chdir", "pathlib.", "shutil.", "tempfile.", "numpy."),
+    *("socket.__new__", "socket.gethostname", "sqlite3.connect/handle", "_asyncio.", "setopen"),
+)
+_REASONS = {
+    ("subprocess.", "os.system", "os.exec", "os.fork", "os.posix_spawn", "os.spawn"): _PROCESS,
+    ("socket.", "http.", "urllib.", "ftplib.", "smtplib."): _NETWORK,
+    ("builtins.input", "builtins.breakpoint", "pdb."): _INPUT,
+}
+# Where the native code of a listed package takes a path to write to.
+_NATIVE_WRITERS = {
+    "torch._C": (
+        *("ScriptModule.save", "ScriptModule._save_for_mobile", "ScriptFunction.save"),
+        "_autograd._ProfilerResult.save",
+    ),
+    "safetensors": ("serialize_file",),
+    "safetensors.torch": ("serialize_file",),
+    "safetensors.numpy": ("serialize_file",),
+    "tokenizers": ("Tokenizer.save", "models.Model.save"),
+    "torchvision.io": ("write_file", "write_png", "write_jpeg"),
+}
+
+
+def refuse_outside_effects(control: Control) -> None:
+    install_audit_hook()
+    control.on_audit_event = functools.partial(_judge, control)
+    control.journal.set(sys, "dont_write_bytecode", True)
+    # These raise no audit event.
+    control.forbid(builtins, "input", reason=_INPUT)
+    control.forbid(getpass, "getpass", reason=_INPUT)
+    with contextlib.suppress(AttributeError):
+        control.forbid(sys.stdin, "read", "readline", "readlines", reason=_INPUT)
+    control.forbid(multiprocessing.process.BaseProcess, "start", reason=_PROCESS)
+    control.forbid(os, "_exit", "abort", reason="it would end this process")
+    control.forbid(os, "mkfifo", "mknod", reason=_FILE)
+    control.forbid(_thread, "start_new_thread", reason="it would start a thread with `_thread`")
+    control.divert(signal, "signal", lambda original, number, handler: signal.getsignal(number))
+    control.divert(signal, "alarm", lambda original, seconds: 0)
+    control.divert(signal, "setitimer", lambda original, *args: (0.0, 0.0))
+    control.divert(atexit, "register", lambda original, function, *args, **kwargs: function)
+    control.mute(atexit, "unregister")
+    _refuse_native_writers(control)
+    _refuse_old_descriptors(control)
+    _refuse_running_loops(control)
+
+
+def _judge(control: Control, event: str, details: tuple[Any, ...]) -> None:
+    if event.startswith(_HARMLESS):
+        return
+    if event == "open":
+        path, _, flags = details
+        if flags & _WRITE_FLAGS and path != os.devnull:
+            control.refuse(_DESCRIPTOR if isinstance(path, int) else _changing(path))
+    elif event == "os.mkdir":
+        if not os.path.lexists(details[0]):
+            control.refuse(_changing(details[0]))
+    elif event == "sqlite3.connect":
+        if details[0] not in ("", ":memory:"):
+            control.refuse(f"it would open the database {quoted(os.fsdecode(details[0]))}")
+    elif reason := next((text for names, text in _REASONS.items() if event.startswith(names)), ""):
+        control.refuse(reason)
+    else:
+        control.refuse(f"it would call {quoted(event)}")
+
+
+def _changing(path: Any) -> str:
+    return f"it would write to {quoted(os.fsdecode(path))}"
+
+
+def _refuse_native_writers(control: Control) -> None:
+    for module, paths in _NATIVE_WRITERS.items():
+        for path in paths if module in sys.modules else ():
+            *owners, name = path.split(".")
+            owner: Any = sys.modules[module]
+            for part in owners:
+                owner = getattr(owner, part, None)
+            control.forbid(owner, name, reason=_FILE)
+
+    def open_archive(original: Any, writer: Any, target: Any, *args: Any) -> None:
+        if isinstance(target, str):  # `torch.save` may also write to a buffer
+            control.refuse(_changing(target))
+        original(writer, target, *args)
+
+    def map_file(original: Any, filename: Any, shared: Any = False, *args: Any, **kw: Any) -> Any:
+        if shared:
+            control.refuse(_changing(filename))
+        return original(filename, shared, *args, **kw)
+
+    torch = sys.modules["torch"]
+    control.divert(torch.PyTorchFileWriter, "__init__", open_archive)
+    control.divert(torch, "from_file", map_file)
+    control.divert(torch.UntypedStorage, "from_file", map_file)
+
+
+def _refuse_old_descriptors(control: Control) -> None:
+    """A descriptor is a plain number, so no copy can keep it from the re-run."""
+    own: set[int] = set()
+
+    def opened(original: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        own.update(result if isinstance(result, tuple) else [result])
+        return result
+
+    def use(original: Any, descriptor: int, *args: Any) -> Any:
+        if descriptor in (1, 2) and original.__name__ == "write":
+            return len(args[0])
+        if descriptor not in own:
+            control.refuse(_DESCRIPTOR)
+        return original(descriptor, *args)
+
+    def make_pair(original: Any, *args: Any, **kwargs: Any) -> Any:
+        with excused():  # asyncio needs one, and on Windows it goes through the loopback interface
+            return original(*args, **kwargs)
+
+    for name in ("open", "pipe"):
+        control.divert(os, name, opened)
+    for name in ("write", "writev", "pwrite", "read", "lseek", "close", "dup2"):
+        control.divert(os, name, use)
+    control.divert(socket, "socketpair", make_pair)
+
+
+def _refuse_running_loops(control: Control) -> None:
+    """What is scheduled on the kernel's loop would run after the re-run, on the real state."""
+    loops: list[asyncio.AbstractEventLoop] = []
+
+    def make(original: Any, loop: Any, *args: Any, **kwargs: Any) -> None:
+        loops.append(loop)
+        original(loop, *args, **kwargs)
+
+    def schedule(original: Any, loop: Any, *args: Any, **kwargs: Any) -> Any:
+        if loop not in loops:
+            control.refuse("it would schedule work on an event loop that outlives it")
+        return original(loop, *args, **kwargs)
+
+    control.divert(asyncio.BaseEventLoop, "__init__", make)
+    for method in ("call_soon", "call_soon_threadsafe", "call_at"):
+        control.divert(asyncio.BaseEventLoop, method, schedule)

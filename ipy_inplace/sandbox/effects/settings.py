@@ -1,0 +1,159 @@
+"""Put the settings of the process back as they were."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import logging
+import os
+import random
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from ipy_inplace.journal import Journal
+from ipy_inplace.sandbox.control import Control
+from ipy_inplace.source.ownership import is_users_module
+from ipy_inplace.torch_api import state as torch_state
+
+_Setting = tuple[Callable[[], Any], Callable[[Any], object]]
+
+_KEPT_ELSEWHERE = ("set_anomaly", "set_autocast", "set_default", "set_printoptions", "set_rng")
+
+
+def keep_settings(control: Control) -> None:
+    journal = control.journal
+    for read, write in _settings():
+        try:
+            journal.on_undo(_reset, read, write, read())
+        except (RuntimeError, OSError):  # a deleted folder, or torch's old and new flags mixed
+            continue
+    for name in ("path", "argv"):
+        journal.keep_contents(getattr(sys, name))
+    for name in ("path", "argv", "stdin", "stdout", "stderr", "excepthook", "displayhook"):
+        journal.keep(sys, name)
+    journal.on_undo(_reset_environment, dict(os.environ))
+    journal.on_undo(_forget_users_imports, set(sys.modules))
+    filters = warnings.catch_warnings()
+    filters.__enter__()
+    journal.on_undo(filters.__exit__, None, None, None)
+    torch_state.keep_thread_state(journal)
+    _keep_random_streams(journal)
+    _keep_logging(journal)
+    _guard_other_switches(control)
+
+
+def _guard_other_switches(control: Control) -> None:
+    """Of torch's other switches, put back those that can be read, and refuse the rest."""
+
+    def switch(read: Callable[..., Any], write: Callable[..., Any], *args: Any) -> Any:
+        with contextlib.suppress(TypeError, RuntimeError):
+            control.journal.on_undo(write, *args[:-1], read(*args[:-1]))
+        return write(*args)
+
+    for owner, name, read in torch_state.readable_switches():
+        control.divert(owner, name, functools.partial(switch, read))
+    known = {getattr(getattr(write, "func", write), "__name__", "") for _, write in _settings()}
+    unknown = {name for name in vars(torch) if name.startswith("set_")} - known
+    unknown = {name for name in unknown if not name.startswith(_KEPT_ELSEWHERE)}
+    control.forbid(torch, *unknown, reason="it would change a setting of torch for good")
+
+
+def _settings() -> Iterator[_Setting]:
+    yield os.getcwd, os.chdir
+    yield sys.getswitchinterval, sys.setswitchinterval
+    yield gc.get_threshold, lambda state: gc.set_threshold(*state)
+    yield sys.getrecursionlimit, sys.setrecursionlimit
+    yield np.geterr, lambda state: np.seterr(**state)
+    yield np.get_printoptions, lambda state: np.set_printoptions(**state)
+    yield torch.get_default_dtype, torch.set_default_dtype
+    yield torch.is_grad_enabled, torch.set_grad_enabled
+    yield torch.get_num_threads, torch.set_num_threads
+    yield torch.get_float32_matmul_precision, torch.set_float32_matmul_precision
+    yield torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode
+    yield torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled
+    yield (
+        lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
+        lambda state: torch.set_anomaly_enabled(*state),
+    )
+    partial = functools.partial
+    for kind in ("cpu", "cuda", "mps", "xpu"):
+        yield partial(torch.is_autocast_enabled, kind), partial(torch.set_autocast_enabled, kind)
+        yield partial(torch.get_autocast_dtype, kind), partial(torch.set_autocast_dtype, kind)
+    if torch.cuda.is_initialized():
+        yield torch.cuda.current_device, torch.cuda.set_device
+        yield torch.cuda.current_stream, torch.cuda.set_stream
+
+
+def _reset(read: Callable[[], Any], write: Callable[[Any], object], value: object) -> None:
+    try:
+        is_changed = read() != value
+    except (RuntimeError, OSError):
+        is_changed = True
+    if is_changed:
+        write(value)
+
+
+def _reset_environment(before: dict[str, str]) -> None:
+    now = dict(os.environ)
+    for name in now.keys() - before.keys():
+        del os.environ[name]
+    os.environ.update(before.items() - now.items())
+
+
+def _forget_users_imports(before: set[str]) -> None:
+    """The user's modules that the re-run was the first to import hold its state."""
+    for name in sys.modules.keys() - before:
+        if is_users_module(sys.modules[name]):
+            del sys.modules[name]
+
+
+def _keep_random_streams(journal: Journal) -> None:
+    journal.on_undo(random.setstate, random.getstate())
+    journal.on_undo(np.random.set_state, np.random.get_state(legacy=False))
+    journal.on_undo(torch.set_rng_state, torch.get_rng_state())
+    for backend in (torch.cuda, torch.xpu):
+        if backend.is_initialized():
+            journal.on_undo(backend.set_rng_state_all, backend.get_rng_state_all())
+        else:
+            torch_state.keep_queued_seeds(journal, backend)
+    if torch.backends.mps.is_available():
+        journal.on_undo(torch.mps.set_rng_state, torch.mps.get_rng_state())
+
+
+def _keep_logging(journal: Journal) -> None:
+    internals: Any = logging
+    before = {logger: _configuration(logger) for logger in _loggers()}
+    handlers = {handler for logger in before for handler in logger.handlers}
+    for handler in handlers:
+        for attribute in ("level", "formatter"):
+            journal.keep(handler, attribute)
+        journal.keep_contents(handler.filters)
+    journal.keep_contents(internals._handlerList)
+    journal.on_undo(_reset_loggers, before, logging.root.manager.disable, set(sys.modules))
+
+
+def _loggers() -> list[logging.Logger]:
+    known = list(logging.root.manager.loggerDict.values())
+    return [logging.root, *(logger for logger in known if isinstance(logger, logging.Logger))]
+
+
+def _configuration(logger: logging.Logger) -> tuple[Any, ...]:
+    return logger.level, logger.propagate, logger.disabled, logger.handlers[:], logger.filters[:]
+
+
+def _reset_loggers(before: dict[logging.Logger, Any], disable: int, modules: set[str]) -> None:
+    imported = sys.modules.keys() - modules
+    for logger in _loggers():
+        # A library that the re-run imported stays imported, and needs what it set up.
+        if logger in before or logger.name not in imported:
+            wanted = before.get(logger, (logging.NOTSET, True, False, [], []))
+            if _configuration(logger) != wanted:
+                logger.level, logger.propagate, logger.disabled = wanted[:3]
+                logger.handlers, logger.filters = wanted[3:]
+    logging.disable(disable)  # this also clears each logger's cache of levels
