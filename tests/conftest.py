@@ -34,7 +34,7 @@ def shell(bare):
 @pytest.fixture
 def kernel(tmp_path):
     """A real ipykernel in an empty folder, with the extension loaded and torch imported."""
-    from kernels import started_kernel
+    from real_kernel import started_kernel
 
     with started_kernel(tmp_path) as started:
         yield started

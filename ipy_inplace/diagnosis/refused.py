@@ -41,6 +41,8 @@ def fault_of_refusal(context: DiagnosisContext, failure: Failure) -> Fault:
     finding = replace(context.blank_finding(failure), written=written, saved=context.site(origin))
     others = [t for t in operands if t is not tensor]
     has_graph = any(internals.grad_fn_of(other) is not None for other in others)
+    if not isinstance(None if tensor is None else internals.base_of(tensor), torch.nn.Parameter):
+        has_graph |= any(other.requires_grad for other in others)
     fault = Fault(finding, cause, carries_gradient=has_graph)
     return context.described(fault, tensor, history)
 

@@ -11,7 +11,7 @@ from ipy_inplace.diagnosis.context import DiagnosisContext, Fault
 from ipy_inplace.diagnosis.failure import Failure
 from ipy_inplace.observe.log import LogEntry, StorageHistory, origin_of
 from ipy_inplace.observe.saves import saves_of
-from ipy_inplace.records import Finding, TensorInfo
+from ipy_inplace.records import Finding, Site, TensorInfo
 from ipy_inplace.torch_api import graph, internals
 from ipy_inplace.torch_api.graph import Stale
 
@@ -25,7 +25,11 @@ def faults_of_failure(context: DiagnosisContext, failure: Failure) -> list[Fault
         fitting = (s for s in failure.stale if s.node is node and s.fields == failure.fields)
         first = next(fitting, Stale(node, None, failure.fields))
     others = [stale for stale in failure.stale if stale is not first]
+    if slot := internals.checkpoint_input_in(failure.frames[-1]):
+        first = Stale(None, slot, failure.fields)
     faults = _faults(context, [first, *others], context.blank_finding(failure))
+    if slot and node is not None:
+        faults[0].finding = replace(faults[0].finding, saved=_checkpoint_call(context, node))
     if faults[0].outlived_backward:
         context.note_old_graph(faults[0], failure, first.node)
     if faults[0].is_optimizer_step and (made := first.node and origin_of(first.node)):
@@ -34,6 +38,14 @@ def faults_of_failure(context: DiagnosisContext, failure: Failure) -> list[Fault
         is_stepped = (bool(h and h.writes and h.writes[-1].step > made.step) for h in histories)
         faults[0].serves_only_stepped = all(is_stepped)
     return faults
+
+
+def _checkpoint_call(context: DiagnosisContext, inner: internals.Node) -> Site | None:
+    """The call of `checkpoint` under which a node was made."""
+    origin = origin_of(inner)
+    stack = origin.stack.instructions if origin else []
+    calls = [depth for depth, (code, _) in enumerate(stack) if code.co_name == "checkpoint"]
+    return context.sources.site(stack[: calls[-1] + 1], context.cell) if calls else None
 
 
 def hazards(context: DiagnosisContext) -> list[Fault]:

@@ -73,7 +73,8 @@ class SavesAsTheyWere(Observer[bool]):
 
         tracker.write_listeners.append(before_write)
         graphs = keeping_graphs() if self._keeps_graphs else contextlib.nullcontext()
-        with torch.autograd.graph.saved_tensors_hooks(pack, unpack), graphs:
+        tracker.on_each_thread = lambda: torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+        with tracker.on_each_thread(), graphs:
             yield
 
     def result(self, live: LiveRun, error: BaseException | None) -> bool:

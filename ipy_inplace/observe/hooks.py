@@ -162,7 +162,12 @@ def other_threads(tracker: Tracker) -> Iterator[None]:
 
     def on_behalf(caller: Stack | None, work: Any, /, *args: Any, **kwargs: Any) -> Any:
         tracker.poller.other_threads = True
-        with tracker.stacks.called_from(caller), internals.without_mode(mode), mode:
+        with (
+            tracker.stacks.called_from(caller),
+            internals.without_mode(mode),
+            mode,
+            tracker.on_each_thread(),
+        ):
             return work(*args, **kwargs)
 
     def start_thread(thread: threading.Thread) -> None:

@@ -78,8 +78,7 @@ class Stacks:
         while frame is not None and (code := frame.f_code) is not outermost:
             key += (id(code), frame.f_lasti)
             frame = frame.f_back
-        caller = None
-        if frame is None and (caller := self._callers.get(get_ident(), self._backward)):
+        if caller := self._callers.get(get_ident(), self._backward):
             key.append(id(caller))
         stack = self._known.get(frozen := tuple(key))
         if stack is None:

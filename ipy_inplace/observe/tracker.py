@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
@@ -48,6 +50,8 @@ class Tracker:
         """Whether saves from this place are worth polling for writes outside torch."""
         self.write_listeners: list[Callable[[StorageHistory], None]] = []
         """Each is called just before a storage is written."""
+        self.on_each_thread: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
+        """Entered for the work that tracked code gives to another thread."""
         self.being_written: set[int] = set()
         """The storages that the running operation may write to."""
         self.missing: dict[str, str] = {}

@@ -22,6 +22,8 @@ _SMALL_LENGTH = 64
 
 @dataclass(frozen=True)
 class RandomStates:
+    """Of Python, NumPy, torch and CUDA. Asking MPS would start its allocator, and fix its settings."""
+
     python: Any
     numpy: Any = None
     torch: Any = None
@@ -33,8 +35,6 @@ class RandomStates:
         devices = {}
         if torch and torch.cuda.is_initialized():
             devices["cuda"] = torch.cuda.get_rng_state_all()
-        if torch and torch.backends.mps.is_built() and torch.mps.current_allocated_memory():
-            devices["mps"] = [torch.mps.get_rng_state()]
         return cls(
             random.getstate(),
             numpy and numpy.get_state(legacy=False),
@@ -69,32 +69,64 @@ class CellRun:
     failed: bool = False
     _plain: dict[str, object] = field(default_factory=dict)
     _weak: dict[str, weakref.ref[object]] = field(default_factory=dict)
+    _tensors: dict[str, tuple[int, weakref.ref[object]]] = field(default_factory=dict)
+    """By id and storage: a weak reference to a tensor would make `swap_tensors` refuse it."""
+    _arrays: dict[str, tuple[int, object]] = field(default_factory=dict)
+    """By id, with a copy: any reference to an array would make `resize` refuse it."""
     _during: list[object] = field(default_factory=list)
 
     @classmethod
     def before(cls, unit: Source, names: Iterable[str], namespace: Mapping[str, object]) -> CellRun:
         run = cls(unit, RandomStates.now(), _next_node())
+        torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
         for name in names:
-            value = namespace.get(name, UNBOUND)
+            value: Any = namespace.get(name, UNBOUND)
             if value is UNBOUND or _is_plain(value):
                 run._plain[name] = value
-            # `Module.to` may swap a parameter, which torch refuses if it has a weak reference.
-            elif type(value).__weakrefoffset__ and type(value).__name__ != "Parameter":
+            elif torch and issubclass(type(value), torch.Tensor):
+                run._note_tensor(name, value)
+            elif numpy and issubclass(type(value), numpy.ndarray):
+                if type(value) is numpy.ndarray and value.nbytes <= _SMALL_BYTES // 4:
+                    run._arrays[name] = id(value), value.copy()
+            elif type(value).__weakrefoffset__:
                 run._weak[name] = weakref.ref(value)
-                run._during += [value] * _is_small_tensor(value)
         return run
 
-    def bindings(self) -> dict[str, object]:
-        """What its names were bound to beforehand, as far as those objects still exist."""
-        alive = {name: reference() for name, reference in self._weak.items()}
-        return self._plain | {name: value for name, value in alive.items() if value is not None}
+    def _note_tensor(self, name: str, tensor: Any) -> None:
+        from ipy_inplace.torch_api import internals
+
+        with internals.unobserved():
+            if (storage := internals.storage_of(tensor)) is not None:
+                self._tensors[name] = id(tensor), weakref.ref(storage)
+                # A graph may be large however small its output is.
+                if not tensor.requires_grad and storage.nbytes() <= _SMALL_BYTES:
+                    self._during.append(tensor)
+
+    def bindings(
+        self, namespace: Mapping[str, object], tensors: Mapping[int, Any]
+    ) -> dict[str, object]:
+        """What its names were bound to beforehand, as far as those objects still exist.
+
+        `tensors` are all that exist, by id.
+        """
+        from ipy_inplace.torch_api import internals
+
+        found = {name: reference() for name, reference in self._weak.items()}
+        with internals.unobserved():
+            for name, (key, storage) in self._tensors.items():
+                is_same = key in tensors and internals.storage_of(tensors[key]) is storage()
+                found[name] = tensors[key] if is_same else None
+        for name, (key, copy) in self._arrays.items():
+            found[name] = None if id(namespace.get(name)) == key else copy
+        return self._plain | {name: value for name, value in found.items() if value is not None}
 
     def release(self) -> None:
-        """Let go of the small tensors, which were kept in case the cell rebound them."""
+        """Let go of the small tensors and arrays, which were kept in case the cell rebound them."""
         self._during.clear()
+        self._arrays.clear()
 
     def forget(self) -> None:
-        self.random, self._plain, self._weak = None, {}, {}
+        self.random, self._plain, self._weak, self._tensors = None, {}, {}, {}
 
 
 def _next_node() -> int | None:
@@ -109,13 +141,3 @@ def _is_plain(value: object) -> bool:
     if type(value) is tuple:
         return len(value) <= _SMALL_LENGTH and all(map(_is_plain, value))
     return type(value) in _ATOMS or (type(value) is str and len(value) < _SMALL_BYTES)
-
-
-def _is_small_tensor(value: Any) -> bool:
-    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
-    if numpy and type(value) is numpy.ndarray:
-        return value.base is None and value.nbytes <= _SMALL_BYTES
-    if not torch or type(value) is not torch.Tensor or value.layout is not torch.strided:
-        return False
-    # A graph may be large however small its output is.
-    return not value.requires_grad and value.untyped_storage().nbytes() <= _SMALL_BYTES

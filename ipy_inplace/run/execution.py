@@ -55,11 +55,11 @@ class Execution:
         self._reloaded = _first_imported(self._runs, history)
         self._compiled: dict[Source, CodeType] = {}
 
-    def bindings(self) -> dict[str, object]:
+    def bindings(self, tensors: Mapping[int, Any]) -> dict[str, object]:
         """What the cells' names were bound to before they first ran."""
         bindings: dict[str, object] = {}
         for run in self._runs[::-1]:
-            noted = run.bindings().items()
+            noted = run.bindings(self._namespace, tensors).items()
             bindings |= {n: ABSENT if v is UNBOUND else v for n, v in noted if n in run.unit.names}
         for source in (self._version(run.unit) for run in self._runs):
             for name in source.plain.skipped_targets | self._left_out.assigned_names(source):

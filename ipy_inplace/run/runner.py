@@ -132,7 +132,7 @@ class Runner:
             run = self.sandbox.run(
                 lambda on_copy: self._observe(execution, observers, on_copy),
                 seconds=seconds,
-                bindings=execution.bindings(),
+                bindings=execution.bindings(self.sandbox.real_tensors),
                 on_function=execution.edit_function,
                 on_progress=lambda _: self._on_progress(self.budget.elapsed),
             )

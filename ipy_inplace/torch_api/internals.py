@@ -18,6 +18,8 @@ Node = Any
 READ_ONLY = "_ipy_inplace_read_only"
 """Marks a storage that a re-run shares with the user's, and so cannot write to."""
 
+CHECKPOINT_MODULE = "torch.utils.checkpoint"
+
 _RAW = "_raw_saved_"
 
 _COMPILER_MODULES = ("torch._dynamo.convert_frame", "torch._functorch._aot_autograd.graph")
@@ -241,6 +243,14 @@ def backward_call_in(frame: FrameType) -> BackwardCall | None:
     if "t_outputs" not in variables:
         return None
     return backward_call(variables["t_outputs"], variables["args"])
+
+
+def checkpoint_input_in(frame: FrameType) -> Slot | None:
+    """The input that a checkpoint was reading back in this frame. No node holds it."""
+    if frame.f_globals.get("__name__") != CHECKPOINT_MODULE:
+        return None
+    saved = frame.f_locals.get("arg")
+    return Slot("input", 0, saved.data, False) if type(saved).__name__ == "SavedTensor" else None  # type: ignore[union-attr]
 
 
 def push_mode(mode: Any) -> None:

@@ -10,7 +10,8 @@ from ipy_inplace.diagnosis.diagnose import diagnose
 from ipy_inplace.diagnosis.failure import Failure
 from ipy_inplace.diagnosis.reproduce import Reproducer
 from ipy_inplace.fixes.verify import Verifier
-from ipy_inplace.run.bench import Bench
+from ipy_inplace.run.budget import Budget
+from ipy_inplace.run.runner import Runner
 from ipy_inplace.source.index import SourceIndex
 
 ACCEPTANCE = casebook.CASES
@@ -30,13 +31,14 @@ def proof_for(bare, case_name, edited_path):
     run, error = handler.last_failure()
     history = handler.history.up_to(run)
     catalog, failure = SourceIndex([run.unit for run in history]), Failure(error)
-    bench = Bench(bare.variables, history, catalog, 60, lambda _: None)
-    reproducer = Reproducer(bench, failure, diagnose(failure, catalog, bare.variables, bench.cell))
+    runner = Runner(bare.variables, history, catalog, Budget(200))
+    known = diagnose(failure, catalog, bare.variables, runner.cell)
+    reproducer = Reproducer(runner, failure, known)
     assert reproducer.search()
     units = [*(run.unit for run in history), *map(catalog.file, edited.files)]
     texts = zip(units, [*edited.cells, *edited.files.values()], strict=True)
     edits = {unit.key: unit.edited(text) for unit, text in texts if text != unit.text}
-    verifier = Verifier(bench, reproducer.from_the_start())
+    verifier = Verifier(runner, reproducer.from_the_start(), is_large=False)
     assert edits
     assert verifier.reference
     return verifier.proof(verifier.run(edits))

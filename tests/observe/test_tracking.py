@@ -10,6 +10,7 @@ from shells import place
 import ipy_inplace
 from ipy_inplace.observe import log
 from ipy_inplace.observe.tracker import Tracker
+from ipy_inplace.observe.tracking import track
 from ipy_inplace.torch_api import graph, internals
 
 
@@ -31,7 +32,7 @@ def test_log_is_bounded_but_keeps_the_write_of_a_live_save(monkeypatch):
 
 def test_log_keeps_no_tensor_alive():
     tracker = Tracker()
-    with tracker.track(values=True):
+    with track(tracker, values=True):
         for _ in range(100):
             torch.ones(3, requires_grad=True).exp().relu().sum().backward()
     assert tracker.log.histories == {}
@@ -92,16 +93,15 @@ def test_deep_graph_can_be_freed_after_it_was_read(link, values):
     code = f"""if True:
         import torch
         from ipy_inplace.torch_api import graph
-        from ipy_inplace.observe import tracker
+        from ipy_inplace.observe.tracker import Tracker
+        from ipy_inplace.observe.tracking import track
         w = torch.ones(2, requires_grad=True); y = w * 1
-        with tracker.Tracker().track(values={values}):
+        with track(Tracker(), values={values}):
             for _ in range(40_000): {link}
         {"" if values else "graph.walk([y.grad_fn])"}
         del y
     """
     if subprocess.run([sys.executable, "-c", code]).returncode:
-        untracked = code.replace("with tracker.Tracker().track(", "if dict(").replace(
-            "graph.walk", ""
-        )
+        untracked = code.replace("with track(Tracker(), ", "if dict(").replace("graph.walk", "")
         assert subprocess.run([sys.executable, "-c", untracked]).returncode, "tracking crashed it"
         pytest.skip("this release of torch cannot free such a graph by itself")

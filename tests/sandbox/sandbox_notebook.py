@@ -12,6 +12,7 @@ class Notebook:
         self.namespace = {"__name__": "__main__"}
         self.passes = 0
         self.notes = []
+        self._sandbox = None
         for cell in (PRELUDE, *cells):
             self.run(cell)
 
@@ -19,6 +20,7 @@ class Notebook:
         return eval(expression, self.namespace)
 
     def run(self, cell):
+        self._sandbox = None
         exec(dedent(cell), self.namespace)
 
     def rerun(self, cell, then="None", seconds=60, allowed=(), **options):
@@ -34,4 +36,6 @@ class Notebook:
             self.notes = stage.notes
             return self.namespace.get("result", "stopped")
 
-        return Sandbox(self.namespace, allowed).run(job, seconds=seconds, **options)
+        if self._sandbox is None or allowed:
+            self._sandbox = Sandbox(self.namespace, allowed)
+        return self._sandbox.run(job, seconds=seconds, **options)

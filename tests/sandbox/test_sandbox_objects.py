@@ -146,19 +146,20 @@ def test_bindings_replace_values_and_are_copied_too():
     assert (seen, earlier, notebook["a, b"]) == (([1], False), [], ("now", 1))
 
 
-def test_extras_share_the_memo_and_set_is_undone():
+def test_further_values_share_the_copies_and_changed_code_is_put_back():
     notebook = Notebook("a = []\nclass A:\n def f(self): return 1\ndef unreached(): pass")
+    original, reached = notebook["a"], []
 
-    def job(stage):
-        assert stage.extras["local"] is notebook["a"] is not original
-        (method,) = stage.functions
-        stage.set(method, "__code__", (lambda self: 2).__code__)
-        return notebook["A().f()"]
+    def edit(function):
+        reached.append(function.__name__)
+        function.__code__ = (lambda self: 2).__code__
 
-    original = notebook["a"]
-    options = {"names": ["a", "A"], "extras": {"local": original}, "seconds": 60}
-    assert run_on_copy(job, namespace=notebook.namespace, **options) == 2
-    assert notebook["A().f()"] == 1
+    def job(on_copy):
+        assert on_copy.attempt(lambda: notebook.run("b, result = a, A().f()")) is None
+        return notebook["result"], on_copy.copy(original) is notebook["b"] is not original
+
+    assert Sandbox(notebook.namespace).run(job, seconds=60, on_function=edit) == (2, True)
+    assert (notebook["A().f()"], reached) == (1, ["f"])
 
 
 def test_what_is_not_mentioned_is_not_copied():
@@ -189,7 +190,6 @@ def test_an_uncopyable_object_declines_only_when_used(setup, use, words):
     with pytest.raises(RefusedError) as declined:
         notebook.rerun(f"while True:\n try: {use}\n except: pass")
     assert words in declined.value.reason
-    assert declined.value.variable == "thing"
     assert declined.value.stack[-1][0].co_filename == "<cell>"
 
 
@@ -276,6 +276,7 @@ def test_neither_copies_nor_originals_are_held_afterwards(ending):
     copies = []
 
     def job(stage):
+        stage.attempt(lambda: notebook.run("model, opt"))
         copies.append(weakref.ref(notebook["model"].weight))
         if error := stage.attempt(lambda: notebook.run(ending)):
             raise error

@@ -142,7 +142,7 @@ def test_training_on_the_copy_equals_training_for_real(model):
     assert notebook[shown] == on_copy
 
 
-def test_a_compiled_model_is_not_compiled_again():
+def test_compiled_code_is_not_compiled_again():
     notebook = Notebook(
         """
         def backend(graph, inputs):
@@ -154,7 +154,7 @@ def test_a_compiled_model_is_not_compiled_again():
         """
     )
     try:
-        assert notebook.rerun("model(x)", "os.environ['COMPILED']") == "+"
+        assert notebook.rerun("model(x); model(x[None])", "os.environ['COMPILED']") == "+"
     finally:
         notebook.run("del os.environ['COMPILED']")
 
@@ -163,6 +163,7 @@ def test_a_compiled_model_is_not_compiled_again():
 def large(monkeypatch):
     """A notebook whose data counts as large."""
     monkeypatch.setattr(memory, "ALLOWANCE", 1000)
+    monkeypatch.setattr(memory, "SMALL", 100)
     return Notebook(
         """
         import pandas as pd
@@ -171,15 +172,14 @@ def large(monkeypatch):
         weight = nn.Parameter(torch.zeros(1000))
         def addresses():
             arrays = table, frame['a'].to_numpy()
-            return [t.data_ptr() for t in (data, other, weight)] + [a.ctypes.data for a in arrays]
+            return [t.untyped_storage().data_ptr() for t in (data, other, weight)] + [a.ctypes.data for a in arrays]
         """
     )
 
 
-def test_large_data_is_shared_and_parameters_are_not(large):
+def test_large_data_and_weights_are_shared_while_nothing_writes_them(large):
     addresses = large.rerun("(data * weight).sum().backward(); data.numpy()", "addresses()")
-    same = [a == b for a, b in zip(addresses, large["addresses()"], strict=True)]
-    assert (same, large.passes) == ([True, True, False, True, True], 1)
+    assert (addresses, large.passes, large["weight.grad"]) == (large["addresses()"], 1, None)
     assert large["table.flags.writeable and data.untyped_storage().resizable()"]
 
 
@@ -200,14 +200,15 @@ def test_large_data_is_shared_and_parameters_are_not(large):
         "t = threading.Thread(target=lambda: data.add_(1)); t.start(); t.join()",
         "torch.jit.CompilationUnit('def f(x):\\n return x.add_(1)\\n').f(data)",
         "data.untyped_storage().fill_(1)",
+        "weight.sum().backward(); torch.optim.SGD([weight], 1, maximize=True).step(); data += weight.data",
     ],
 )
 def test_a_write_to_shared_data_starts_again_with_that_part_copied(large, write):
     total = "float(data.sum() + table.sum() + frame['a'].sum())"
-    written, address = large.rerun(write, f"{total}, other.data_ptr()")
+    written, address = large.rerun(write, f"{total}, other.untyped_storage().data_ptr()")
     assert written > 0
-    assert address == large["other.data_ptr()"]
-    assert large[f"{total}, data._version"] == (0, 0)
+    assert address == large["other.untyped_storage().data_ptr()"]
+    assert large[f"{total}, data._version, weight.sum().item()"] == (0, 0, 0)
 
 
 def test_compiled_code_gets_no_shared_data(large):
@@ -219,16 +220,32 @@ def test_compiled_code_gets_no_shared_data(large):
 def test_a_copy_that_does_not_fit_is_declined_before_it_is_made(large, monkeypatch):
     monkeypatch.setattr(capacity, "free_bytes", lambda device: 6000)
     assert large.rerun("", "float((data + weight).sum() + other.sum())") == 0
-    with pytest.raises(RefusedError, match="the copy needs") as declined:
+    with pytest.raises(RefusedError, match="not enough free memory"):
         large.rerun("weight; other += 1")
-    assert (declined.value.variable, large["other.any().item()"]) == (None, False)
+    assert not large["other.any().item()"]
 
 
-def test_frozen_parameters_are_shared_only_when_they_do_not_fit(large, monkeypatch):
-    large.run("frozen = nn.Parameter(torch.zeros(5000), requires_grad=False)")
-    assert large.rerun("", "frozen.data_ptr()") != large["frozen.data_ptr()"]
-    monkeypatch.setattr(capacity, "free_bytes", lambda device: 6000)
-    assert large.rerun("", "frozen.data_ptr()") == large["frozen.data_ptr()"]
+def test_a_real_tensor_that_no_copy_leads_to_is_exchanged_for_one(monkeypatch):
+    weight = torch.ones(2, requires_grad=True)
+    monkeypatch.setattr(torch, "held", (weight,), raising=False)
+    cell = "torch.held[0].exp().sum().backward()\nwith torch.no_grad(): torch.held[0].add_(1)"
+    assert Notebook().rerun(cell, "torch.held[0].tolist()") == [2, 2]
+    assert (weight.tolist(), weight.grad) == ([1, 1], None)
+
+
+def test_no_gradient_reaches_a_real_leaf_through_a_custom_function(monkeypatch):
+    weight = torch.ones(2, requires_grad=True)
+    monkeypatch.setattr(torch, "held", (weight,), raising=False)
+    notebook = Notebook(
+        """
+        class Same(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: x + 0)
+            backward = staticmethod(lambda ctx, gradient: gradient)
+        """
+    )
+    with pytest.raises(RefusedError, match="gradient would reach"):
+        notebook.rerun("Same.apply(torch.held[0]).sum().backward()")
+    assert weight.grad is None
 
 
 def test_free_memory_is_known_for_the_cpu():

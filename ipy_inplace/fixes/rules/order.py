@@ -121,10 +121,12 @@ def _restricted(context: FixContext) -> Replacement | None:
 
 def only_own_parameters(context: FixContext) -> Iterator[Candidate]:
     """The loss goes through weights that have been stepped, only to reach those same weights."""
-    if not context.fault.serves_only_stepped:
+    if not context.fault.serves_only_stepped or not context.backwards:
         return
-    is_shared_call = context.writes[-1:] and context.writes[-1].scope is context.backwards[-1].scope
-    if (inputs := _restricted(context)) and not (is_shared_call and len(context.backwards) > 2):
+    # A helper that serves several optimizers cannot name one optimizer's parameters.
+    is_shared = len(context.writes) > 1 and context.writes[-1].scope is context.backwards[-1].scope
+    is_shared &= context.writes[:-1] != context.backwards[:-1]
+    if (inputs := _restricted(context)) and not is_shared:
         title = "Let this backward compute only the gradients that its own optimizer uses"
         yield Candidate(title, [inputs], needs_reference=True)
     for save in context.saves[::-1]:
@@ -146,16 +148,17 @@ def write_after_backward(context: FixContext) -> Iterator[Candidate]:
     title = f"Move {what} after the backward that needs the old values"
     removals = [write.remove() for write in writes]
     moved = [*removals, backward.insert_after("\n".join(write.lines for write in writes))]
-    owner = _owner(context) if context.fault.is_optimizer_step else None
-    if owner is None:
+    owner, between = _owner(context), statements_from(context, writes[0], backward)
+    is_cleared = any(method_name(spot.node) == "zero_grad" for spot in between)
+    if not context.fault.is_optimizer_step:
         yield Candidate(title, moved)
-    elif owner not in map(_receiver, writes):
+    elif owner and owner not in map(_receiver, writes):
         yield Candidate(title, [*moved, *filter(None, [_restricted(context)])])
-    elif all(
-        method_name(s.node) != "zero_grad" for s in statements_from(context, writes[0], backward)
-    ):
+    elif method_name(backward.node) != "backward" or keyword(backward.node.value, "inputs"):
+        yield Candidate(title, moved)
+    elif not is_cleared:
         changes = "One step now uses the gradients of both backward calls, at the same weights."
-        yield Candidate(title, removals, changes)
+        yield Candidate(title, removals if owner else moved, changes)
 
 
 def update_before_steps(context: FixContext) -> Iterator[Candidate]:

@@ -41,6 +41,8 @@ def out_of_place(context: FixContext) -> Iterator[Candidate]:
         return
     variable = names.variable_text(target) or ""
     title = "Make a new tensor instead of writing in place"
+    if variable in _parameters(write) and _is_called_for_effect(context, write):
+        return
     if context.fault.finding.kind not in ("saved", "silent"):
         # No reference would show that the write has been lost, so the new value must be used.
         is_used = (
@@ -61,6 +63,12 @@ def out_of_place(context: FixContext) -> Iterator[Candidate]:
 def _is_for_caller(write: SourceNode, variable: str) -> bool:
     """A function writes to its argument, and does nothing more with it."""
     return _may_be_lost(write, variable) and variable in _parameters(write)
+
+
+def _is_called_for_effect(context: FixContext, write: SourceNode) -> bool:
+    """Whether some caller of the function drops its result, and so counts on the write."""
+    name = getattr(write.scope, "name", None)
+    return any(method_name(spot.node) == name for spot in context.everywhere(ast.Expr))
 
 
 def _may_be_lost(write: SourceNode, variable: str) -> bool:
@@ -181,6 +189,8 @@ def clone_before_write(context: FixContext) -> Iterator[Candidate]:
     inner = target.value if isinstance(target, ast.Subscript) else variable
     for node in dict.fromkeys([variable, inner] if names.is_variable(inner) else [variable]):
         name = write.at(node).text
+        if name in _parameters(write) and _is_called_for_effect(context, write):
+            continue
         has_reference = context.fault.finding.kind in ("saved", "silent")
         if is_read_later(write, name) or (has_reference and not _is_for_caller(write, name)):
             copy = write.statement.insert_before(f"{name} = {name}.clone()")

@@ -170,7 +170,8 @@ class Copier:
             if current() is control:
                 if getattr(copier(), "is_busy", False):  # nor can what is rebuilt around it
                     raise TypeError(f"{kind} cannot be copied")
-                control.refuse(f"it would use {subject}, which cannot be copied", owner)
+                if not (owner and native.is_vouched_for(control, owner)):
+                    control.refuse(f"it would use {subject}, which cannot be copied", owner)
             return original
 
         return Placeholder(use)

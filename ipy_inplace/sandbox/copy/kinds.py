@@ -233,7 +233,7 @@ _GUARDED: list[Any] = [
 # A copy of the compiler's own objects would miss its cache.
 _COMPILER = ["torch._dynamo", "torch._inductor", "torch._TorchCompileWrapper"]
 # These look like plain objects, but hold a process or a descriptor as a number.
-_HANDLES = ["threading.Thread", "subprocess.Popen", "multiprocessing", "selectors", "asyncio"]
+_HANDLES = ["subprocess.Popen", "multiprocessing", "selectors", "asyncio"]
 
 RULES: dict[Any, Rule] = {
     **dict.fromkeys([*_IMMUTABLE, *_GUARDED, *_COMPILER], share),
@@ -254,6 +254,7 @@ RULES: dict[Any, Rule] = {
     weakref.WeakSet: _weak_container,
     type(threading.Lock()): lambda copier, lock: threading.Lock(),
     type(threading.RLock()): lambda copier, lock: threading.RLock(),
+    threading.Thread: by_fields,  # the copy is a thread that has ended
     threading.local: _thread_local,
     queue.SimpleQueue: _simple_queue,
     ThreadPoolExecutor: _executor,

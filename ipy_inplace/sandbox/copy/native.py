@@ -92,7 +92,7 @@ class _Closed(Placeholder):
 
     def __init__(self, control: Control, target: Any, package: str) -> None:
         def use() -> Any:
-            if current() is control and not _is_vouched_for(control, package):
+            if current() is control and not is_vouched_for(control, package):
                 control.refuse(f"it would call native code of {quoted(package)}", package)
             return target
 
@@ -105,7 +105,7 @@ class _Closed(Placeholder):
         is_error = isinstance(value, type) and issubclass(value, BaseException)
         if is_error or isinstance(value, _CONSTANTS) or current() is not self._control:
             return value
-        if _is_vouched_for(self._control, self._package):
+        if is_vouched_for(self._control, self._package):
             return value
         return _Closed(self._control, value, self._package)
 
@@ -116,5 +116,5 @@ class _Closed(Placeholder):
         return issubclass(cls, self._target)
 
 
-def _is_vouched_for(control: Control, package: str) -> bool:
+def is_vouched_for(control: Control, package: str) -> bool:
     return control.packages.vouches_for(package, unwinding.user_frames())

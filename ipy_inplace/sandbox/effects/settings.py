@@ -51,10 +51,12 @@ def keep_settings(control: Control) -> None:
 def _guard_other_switches(control: Control) -> None:
     """Of torch's other switches, put back those that can be read, and refuse the rest."""
 
-    def switch(read: Callable[..., Any], write: Callable[..., Any], *args: Any) -> Any:
+    def switch(
+        read: Callable[..., Any], write: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
         with contextlib.suppress(TypeError, RuntimeError):
             control.journal.on_undo(write, *args[:-1], read(*args[:-1]))
-        return write(*args)
+        return write(*args, **kwargs)
 
     for owner, name, read in torch_state.readable_switches():
         control.divert(owner, name, functools.partial(switch, read))
