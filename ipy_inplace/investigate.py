@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 from ipy_inplace.causes import Obstacle
@@ -22,6 +23,7 @@ from ipy_inplace.report_builder import ReportBuilder
 from ipy_inplace.run.budget import Budget
 from ipy_inplace.run.cell_snapshot import CellRun
 from ipy_inplace.run.runner import Runner
+from ipy_inplace.run.steps import block_at
 from ipy_inplace.sandbox import release_memory
 from ipy_inplace.source.index import SourceIndex
 
@@ -41,6 +43,8 @@ class Session:
     on_progress: Callable[[str], None] = lambda _: None
     track_next: Callable[[Sequence[CellRun]], None] | None = None
     """Has the next run of these cells tracked live. A script has no such thing, and no magics."""
+    block: tuple[FrameType, int] | None = None
+    """The frame and the line of a `with watch():`."""
     can_revise: bool = True
     """Whether a finding that is already shown can still be given more detail."""
 
@@ -118,7 +122,8 @@ class _Rerun:
         if builder.diagnosis.is_complete and session.can_revise:
             yield builder.report(notes.LOOKING_FOR_A_FIX)
         try:
-            reproducer = Reproducer(self._runner, self._failure, builder.diagnosis)
+            block = block_at(*session.block, self._runner.sources) if session.block else None
+            reproducer = Reproducer(self._runner, self._failure, builder.diagnosis, block)
             self._reproduce(reproducer)
             if reproducer.best and session.fixes:
                 if session.can_revise:

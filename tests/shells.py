@@ -4,12 +4,12 @@ import gc
 import textwrap
 
 import nbformat
-import torch
 from IPython.core.interactiveshell import InteractiveShell
 from nbclient import NotebookClient
 from traitlets.config import Config
 
 import ipy_inplace
+from ipy_inplace.torch_api import state
 
 IMPORTS = "import torch\nfrom torch import nn\ntorch.manual_seed(0);"
 
@@ -67,7 +67,7 @@ def span(site):
 
 
 def saved_tensors_hooks():
-    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return state._saved_tensors_hooks()
 
 
 def kernel_client(cells, folder):

@@ -40,6 +40,8 @@ class Fault:
     """The variables whose graph reaches the node that raised, and whether each is a scalar."""
     is_trained: bool = False
     """A leaf behind the node that raised has been updated since."""
+    backward_call: Site | None = None
+    """From the log, since a traceback that was caught and raised again has other frames."""
     serves_only_stepped: bool = False
     """Every leaf that needs the stale saves has been stepped since: their gradients are foreign."""
     write_steps: set[int] = field(default_factory=set)

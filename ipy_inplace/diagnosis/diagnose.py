@@ -46,6 +46,14 @@ def diagnose(
         context = DiagnosisContext(sources, scopes, tracker, evidence, cell)
         faults = (_faults_of(context, failure) if failure else []) + silent.silent_faults(context)
         hazards = stale.hazards(context) if with_hazards else []
+        if (
+            failure
+            and failure.call
+            and not failure.is_nested
+            and (calls := context.backwards_since(0))
+        ):
+            for fault in faults:
+                fault.backward_call = context.site(calls[-1])
         for fault in (*faults, *hazards):
             if fault.finding.kind == "saved":
                 fault.cause = causes.cause_of_overwrite(fault, sources)

@@ -60,6 +60,11 @@ class Failure:
         return self._backward[1]
 
     @property
+    def is_nested(self) -> bool:
+        """Whether it comes from a backward inside another, as a reentrant checkpoint makes."""
+        return any(map(internals.backward_call_in, self.frames[: self.backward_depth]))
+
+    @property
     def backward_depth(self) -> int:
         return self._backward[0]
 

@@ -64,7 +64,8 @@ class FailureFingerprint:
             return MatchLevel.ALIKE if self.error[:3] == rerun.error[:3] else MatchLevel.OTHER
         # A step lacks the outer frames.
         same_lines = all(a == b for a, b in zip(self.lines, rerun.lines, strict=False))
-        if (self.error, self.node) != (rerun.error, rerun.node) or not same_lines:
+        same_node = self.node == rerun.node or not internals.SHOWS_SAVES
+        if self.error != rerun.error or not same_node or not same_lines:
             return MatchLevel.OTHER
         real = {edge for edge in rerun.edges if stub not in edge}
         if real != rerun.edges:

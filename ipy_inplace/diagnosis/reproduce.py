@@ -64,8 +64,18 @@ class Reproduction:
 class Reproducer:
     """What reproduces decides how far out it goes. The clock only ends the search."""
 
-    def __init__(self, runner: Runner, failure: Failure | None, known: Diagnosis) -> None:
-        """Without a `failure`, the `known` faults are ones that raise no error."""
+    def __init__(
+        self,
+        runner: Runner,
+        failure: Failure | None,
+        known: Diagnosis,
+        block: Resumed | None = None,
+    ) -> None:
+        """Without a `failure`, the `known` faults are ones that raise no error.
+
+        Under `watch()`, its `block` is the widest program, in place of cells.
+        """
+        self._block = block
         self.runner, self.failure, self.known = runner, failure, known
         self.best: Reproduction | None = None
         self.look_alikes: list[Fault] = []
@@ -87,6 +97,8 @@ class Reproducer:
             if isinstance(step, Resumed) and step.is_loop and not step.pinned:
                 loops.append(step)
         self._reach_back()
+        if not self._is_named:
+            self._consider(self._whole_block)
         for loop in loops[-1:] if not self._is_named else ():  # it may fail only now and then
             self._consider(self._attempt(replace(loop, passes=_LAST_RESORT_PASSES)))
         if self.best and not self.best.is_certain:
@@ -105,6 +117,8 @@ class Reproducer:
             found = self._cells(cells, share) if cells.seconds <= self._slow else None
             if found and found.write == self.best.write:
                 yield found
+        if not self.is_large and self._whole_block and self._whole_block.write == self.best.write:
+            yield self._whole_block
         yield self.best
 
     def from_the_start(self) -> Reproduction | None:
@@ -115,6 +129,10 @@ class Reproducer:
             return None
         found = self._cells(cells, self.runner.budget.remaining / 3)
         return found if found and found.write == self.best.write else None
+
+    @cached_property
+    def _whole_block(self) -> Reproduction | None:
+        return self._attempt(self._block, limit=self._slow) if self._block else None
 
     @cached_property
     def cells_of_graph(self) -> list[CellRun]:
@@ -143,7 +161,9 @@ class Reproducer:
         if failure := self.failure:
             end, runner = failure.backward_depth, self.runner
             frames, path = failure.frames[:end], failure.path[:end]
-            yield from steps_of(frames, path, runner.sources, runner.cell, failure.is_in_graph)
+            yield from steps_of(
+                frames, path, runner.sources, runner.cell, failure.is_in_graph, self._block
+            )
 
     def _reach_back(self) -> None:
         """The failing cell, and more and more of the earlier ones."""

@@ -45,11 +45,13 @@ def has_rival(finding: Finding, producer: str, coverage: Coverage, sources: Sour
     if not calls:
         return False
     everything = [sources.bound(each) for each in (*sources.cells, *sources.users_files())]
+    alternatives = set().union(*(_alternatives(call, sources, everything) for call in calls))
     return any(
         is_rival(where, other)
         for where in everything
         for function in where.nodes
         if isinstance(function, FUNCTIONS) and function is not source.scope(node)
+        if function.name in alternatives
         for other, target in _writes(function)
         if target in [argument.arg for argument in function.args.args]
     )
@@ -82,6 +84,22 @@ def _is_chosen(frame: Frame, sources: SourceIndex, is_reached: bool) -> bool:
         stores = (n for n in ast.walk(source.scope(call)) if isinstance(n, ast.Name))
         return any(n.id == call.func.id and isinstance(n.ctx, ast.Store) for n in stores)
     return not isinstance(call.func, ast.Attribute)
+
+
+def _alternatives(frame: Frame, sources: SourceIndex, everything: list[Source]) -> set[str]:
+    """The names of the functions that could have run in place of a chosen call."""
+    source, call = sources.unit(frame), sources.node(frame)
+    calls = [node for node in ast.walk(source.scope(call)) if isinstance(node, ast.Call)]
+    found = {_last_name(other.func) for other in calls if _is_conditional(source, other)}
+    if not isinstance(call.func, ast.Attribute):  # any function that is handed around, or a layer
+        for where in everything:
+            called = {node.func for node in where.nodes if isinstance(node, ast.Call)}
+            found.update(_last_name(node) for node in where.nodes if node not in called)
+    return found | {"__call__", "forward"}
+
+
+def _last_name(node: ast.AST) -> str:
+    return getattr(node, "attr", None) or getattr(node, "id", "")
 
 
 def _operation(statement: Any) -> str | None:

@@ -134,6 +134,11 @@ class _Writes:
     def _fitting(self, stale: Stale) -> list[StorageHistory]:
         """For a hidden tensor: the operands, or else the live storages, that fit the message."""
         fields = stale.fields
+        noted = (
+            save for save in saves_of(stale.node) if stale.slot and save.slot[0] == stale.slot.name
+        )
+        if known := [save.history for save in noted if save.after == fields.expected]:
+            return known
         if operands := getattr(origin_of(stale.node), "operands", None):
             at_version = [
                 (h, shape) for h, version, shape in operands if version == fields.expected

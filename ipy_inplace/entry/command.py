@@ -9,6 +9,7 @@ import json
 import os
 import signal
 import sys
+import time
 import traceback
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -17,7 +18,9 @@ from typing import Any
 
 from ipy_inplace.entry.watch import Watch, process_rank
 from ipy_inplace.report import Report
+from ipy_inplace.run.cell_snapshot import CellRun
 from ipy_inplace.source.ownership import is_ours
+from ipy_inplace.source.text import Source
 
 SILENT_FAULT_STATUS = 3
 
@@ -25,11 +28,14 @@ SILENT_FAULT_STATUS = 3
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m ipy_inplace",
-        usage="%(prog)s [--html FILE] [--json FILE] (SCRIPT | -m MODULE) [ARGS ...]",
+        usage="%(prog)s [--fix] [--html FILE] [--json FILE] (SCRIPT | -m MODULE) [ARGS ...]",
         description="Run a script, and name the lines behind its in-place faults.",
         epilog=f"The exit status is the script's, or {SILENT_FAULT_STATUS} if it ended well but "
         "some gradients were silently wrong. Under torchrun, each rank writes FILE.rankN.",
         allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--fix", action="store_true", help="check fixes on a copy, and print a diff"
     )
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write the report as HTML")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the report as JSON")
@@ -108,7 +114,10 @@ def main() -> Any:
     if len(set(outputs.values())) < len(outputs):
         parser.error("--html and --json name the same file")
     sys.modules["__main__"] = module
-    watch = Watch(namespace=vars(module))
+    source = Source.read(code.co_filename) if options.fix else None
+    script = CellRun.before(source, source.names, vars(module)) if source else None
+    watch = Watch(namespace=vars(module), fix=options.fix, script=script)
+    started = time.monotonic()
     status: Any = 0
     error_text = ""
     try:
@@ -124,6 +133,9 @@ def main() -> Any:
                     # torchrun stops all ranks once one has failed; let this one report first.
                     signal.signal(signal.SIGTERM, signal.SIG_IGN)
                 raise
+            finally:
+                if script:
+                    script.seconds = time.monotonic() - started
     except BaseException:
         if not error_text:
             raise

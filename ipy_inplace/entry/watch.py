@@ -13,16 +13,31 @@ from ipy_inplace.diagnosis.errors import recognise
 from ipy_inplace.entry import latest
 from ipy_inplace.own_errors import own_errors_as_one_line
 from ipy_inplace.report import Report
+from ipy_inplace.run.cell_snapshot import CellRun
 
 if TYPE_CHECKING:
     from ipy_inplace.observe.tracker import Tracker
+
+BUDGET = 30.0
+"""Seconds for the re-runs of `fix=True`."""
 
 
 class Watch:
     """See `watch`."""
 
-    def __init__(self, strict: bool = False, namespace: dict[str, Any] | None = None) -> None:
-        """`namespace` has the names of tensors, if the code around the block does not."""
+    def __init__(
+        self,
+        strict: bool = False,
+        namespace: dict[str, Any] | None = None,
+        *,
+        fix: bool = False,
+        script: CellRun | None = None,
+    ) -> None:
+        """`namespace` has the names of tensors, if the code around the block does not.
+
+        `script` is the file that the block runs, which a re-run can then take from its start.
+        """
+        self._fix, self._script, self._line = fix, script, 0
         self.report: Report | None = None
         """Set when the block is left."""
         self._namespace = namespace
@@ -33,6 +48,7 @@ class Watch:
     def __enter__(self) -> Watch:
         if self._tracker is not None:
             raise RuntimeError("this watch() is already running")
+        self._line = sys._getframe(1).f_lineno
         with own_errors_as_one_line("start tracking"):
             from ipy_inplace.observe.tracker import Tracker
             from ipy_inplace.observe.tracking import track
@@ -60,7 +76,12 @@ class Watch:
 
         namespace = self._namespace or {**caller.f_globals, **caller.f_locals}
         recognised = recognise(error)
-        session = Session(namespace, runs_of_current_shell())
+        session = Session(namespace, [self._script] if self._script else runs_of_current_shell())
+        if self._fix and self._script:
+            session = replace(session, budget=BUDGET)
+        elif self._fix:
+            session = replace(session, namespace=caller.f_globals, budget=BUDGET)
+            session = replace(session, block=(caller, self._line))
         *_, report = investigate(
             session, recognised, tracker, checked=True, ended_well=error is None
         )
@@ -70,7 +91,7 @@ class Watch:
             error.add_note(f"\n{self.report}")
 
 
-def watch(*, strict: bool = False) -> Watch:
+def watch(*, strict: bool = False, fix: bool = False) -> Watch:
     """Track a block of code as `%%gradcheck` tracks a cell.
 
         with ipy_inplace.watch() as w:
@@ -79,9 +100,9 @@ def watch(*, strict: bool = False) -> Watch:
         assert not w.report.findings
 
     An in-place error leaves the block with the report attached as a note. With `strict`, the
-    write itself raises.
+    write itself raises. With `fix`, the failing step is run again on a copy, to check fixes.
     """
-    return Watch(strict)
+    return Watch(strict, fix=fix)
 
 
 def process_rank() -> int | None:

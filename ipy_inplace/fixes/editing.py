@@ -240,7 +240,8 @@ class FixContext:
 
     @property
     def backwards(self) -> list[SourceNode]:
-        return self._spots(self.fault.finding.backward or self.fault.finding.needed)
+        finding = self.fault.finding
+        return self._spots(self.fault.backward_call or finding.backward or finding.needed)
 
     def everywhere(self, kind: Any) -> Iterator[SourceNode]:
         return (

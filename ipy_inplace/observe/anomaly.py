@@ -50,6 +50,13 @@ class HiddenAnomalyMode:
         """Whether the user has anomaly mode on."""
         return self._wanted[0]
 
+    def pause(self) -> None:
+        """Leave it as the user set it, until `resume`."""
+        self._set(*self._wanted)
+
+    def resume(self) -> None:
+        self._want(*self._wanted)
+
     def listen(self) -> object:
         """Catch the warning of a failing backward, until `stop_listening`."""
         self.raising_node = None

@@ -16,6 +16,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from ipy_inplace.observe import transparency
 from ipy_inplace.observe.log import origin_of
 from ipy_inplace.observe.stacks import Stack
 from ipy_inplace.observe.tracker import Target, Tracker
@@ -27,7 +28,8 @@ from ipy_inplace.torch_api.patching import replaced
 Hook = AbstractContextManager[Any]
 
 
-def new_nodes(tracker: Tracker) -> Hook:
+@contextlib.contextmanager
+def new_nodes(tracker: Tracker) -> Iterator[None]:
     """Anomaly mode's cost is formatting a stack per node; this formats each stack once."""
     owner, name = internals.private_function("stack")
     original, take, origin = getattr(owner, name), tracker.stacks.take, tracker.log.origin
@@ -36,9 +38,13 @@ def new_nodes(tracker: Tracker) -> Hook:
         if internals.is_tracing_graph():
             return original()
         tracker.has_new_nodes = True
-        return origin(take(sys._getframe().f_back))
+        made = origin(take(sys._getframe().f_back))
+        if not internals.SHOWS_SAVES:
+            made.is_plain = not internals.has_saved_tensors_hooks()
+        return made
 
-    return replaced(owner, name, format_stack)
+    with replaced(owner, name, format_stack):
+        yield
 
 
 def backward_calls(tracker: Tracker) -> Hook:
@@ -257,7 +263,27 @@ def checkpoints(tracker: Tracker) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def recomputations(tracker: Tracker) -> Iterator[None]:
+    """Nodes that a checkpoint makes again would keep its graph alive; see `forget_parent`."""
+    owner, name = internals.private_function("recomputation")
+    hook = getattr(owner, name)
+    enter, leave = hook.__enter__, hook.__exit__
+
+    def entering(self: Any) -> None:
+        enter(self)
+        tracker.anomaly.pause()
+
+    def leaving(self: Any, *error: Any) -> None:
+        tracker.anomaly.resume()
+        leave(self, *error)
+
+    with replaced(hook, "__enter__", entering), replaced(hook, "__exit__", leaving):
+        yield
+
+
 HOOKS: dict[Callable[[Tracker], Hook], str] = {
+    recomputations: "when a checkpoint computes again",
     new_nodes: "the lines that save tensors",
     backward_calls: "what happens during backward",
     optimizer_steps: "optimizer steps",
@@ -265,6 +291,8 @@ HOOKS: dict[Callable[[Tracker], Hook], str] = {
     new_leaves: "new parameters",
     other_threads: "other threads",
     fast_paths: "attention layers",
+    transparency.callers_warnings: "the lines of warnings",
+    transparency.compiled_code: "calls of compiled code",
 }
 """Each hook, and what goes untracked without it."""
 

@@ -54,9 +54,11 @@ class Epoch:
 class NodeOrigin(list[str]):
     """Where and when a node was made. Anomaly mode stores it, and insists on a list of str."""
 
-    __slots__ = ("epoch", "freed_by", "operands", "saves", "stack", "step")
+    __slots__ = ("epoch", "freed_by", "is_plain", "operands", "saves", "stack", "step")
     epoch: Epoch
     freed_by: LogEntry
+    is_plain: bool
+    """Before torch 2.10: no saved-tensor hook was on when it was made."""
     operands: list[tuple[StorageHistory, int | None, Any]]
     """For a node that hides its saves: the memory, version and shape of what it may have saved."""
     saves: list[Any]

@@ -68,7 +68,7 @@ class Execution:
 
     def edit_function(self, function: FunctionType) -> None:
         """Existing functions, and so existing instances, take on the edits."""
-        if self._edits or self._left_out.reasons:
+        if self._edits or self._left_out.is_any:
             source, _ = self._sources.locate(function.__code__) or (None, None)
             if source and (source.key in self._edits or self._left_out.touches(source)):
                 twin = self._sources.counterpart(function.__code__, self._code(source))

@@ -22,7 +22,8 @@ UNAVAILABLE = "_ipy_inplace_unavailable"
 """The builtin that stands for the result of a statement that was left out."""
 
 _BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")
-_PURE_MODULES = ("numpy", "math", "random", "itertools", "functools", "operator", "copy", "einops")
+# What the standard library does outside the process is refused when it is tried.
+_PURE_MODULES = {*sys.stdlib_module_names, "numpy", "einops"}
 _TORCH_WORK = (
     "nn",
     "autograd",
@@ -54,6 +55,10 @@ class LeftOut:
                 source = sources.unit(frame)
                 self._failing.add((source.key, source.statement(node).lineno))
                 self._unreached.update(_key(source, n) for n in _other_work_after(source, node))
+
+    @property
+    def is_any(self) -> bool:
+        return bool(self.reasons or self._unreached)
 
     def touches(self, source: Source) -> bool:
         return any(key[0] == source.key for key in (*self.reasons, *self._unreached))

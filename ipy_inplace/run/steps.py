@@ -77,6 +77,8 @@ class Resumed:
     passes: int = _USUAL_PASSES
     pinned: bool = False
     """Keep the batch and the random numbers that the failed pass drew, and take random branches."""
+    within: Any = None
+    """The `with watch():` that it stands in, or is. Nothing outside that is run."""
 
     @property
     def is_loop(self) -> bool:
@@ -86,6 +88,8 @@ class Resumed:
     def description(self) -> str:
         place = f"{self.source.label}:{self.node.lineno}"
         draws = ", with its last draws and its random branches taken," * self.pinned
+        if self.node is self.within:
+            return f"the block at {place}"
         return f"the body of the loop at {place}{draws}" if self.is_loop else place
 
     @property
@@ -105,14 +109,14 @@ class Resumed:
     def tree(self, version: Source, rewrite: Callable[[list[Any]], list[Any]]) -> ast.Module:
         """Of a version of the source. `rewrite` may leave statements out."""
         node = self._node_in(version)
-        statements = node.body if self.is_loop else [node]
+        statements = node.body if self.is_loop or self.node is self.within else [node]
         statements = [*map(_pinned, statements)] if self.pinned else statements
         passes = ast.Name(PASSES, ast.Load())
         loop = ast.For(ast.Name("_", ast.Store()), passes, statements, [], lineno=node.lineno)
         body: list[Any] = [*self._rewinds(), ast.copy_location(loop, node)]
         scope = version.scope(node)
         for outer in itertools.takewhile(lambda n: n is not scope, version.ancestors(node)):
-            if isinstance(outer, ast.With):
+            if isinstance(outer, ast.With) and outer.lineno > getattr(self.within, "lineno", 0):
                 body = [ast.copy_location(ast.With(outer.items, body), outer)]
         body = rewrite(body)
         if (variables := self.variables) is not None:
@@ -159,12 +163,14 @@ def steps_of(
     sources: SourceIndex,
     cell: int | None,
     is_in_graph: Callable[[object], bool],
+    block: Resumed | None = None,
 ) -> Iterator[Step]:
     """Smallest first. What starts from a tensor that `is_in_graph` cannot build that graph again."""
     loops, callee_lost_arguments = 0, False
     for depth in reversed(range(len(frames))):
         frame, code = frames[depth], frames[depth].f_code
         is_own = not is_library(code.co_filename)
+        within = block.node if block and block.frame is frame else None
         if not is_own and Packages().trust(frame.f_globals.get("__name__")) is Trust.BASE:
             continue
         is_function = not is_top_level(code)
@@ -179,20 +185,32 @@ def steps_of(
                 if not hasattr(node, "body") and not any(
                     is_in_graph(variables.get(n)) for n in read
                 ):
-                    yield Resumed(frame, source, node, node.lineno)
-                for loop in source.loops(node)[: _MOST_LOOPS - loops]:
+                    yield Resumed(frame, source, node, node.lineno, within=within)
+                inside = [n for n in source.loops(node) if n.lineno > getattr(within, "lineno", 0)]
+                for loop in inside[: _MOST_LOOPS - loops]:
                     loops += is_own
-                    body = Resumed(frame, source, loop, node.lineno)
+                    body = Resumed(frame, source, loop, node.lineno, within=within)
                     if any(map(_draws, loop.body)):
                         yield replace(body, pinned=True)
                     yield body
-        if is_function and not is_inside_step and variables.keys() >= set(parameters):
+        if is_function and not (within or is_inside_step) and variables.keys() >= set(parameters):
             yield Call(frame)
         steps = dis.get_instructions(code) if is_function else ()
         callee_lost_arguments = any(
             step.opname.startswith(_REBINDING) and _names(step.argval) & set(parameters)
             for step in steps
         )
+
+
+def block_at(frame: FrameType, line: int, sources: SourceIndex) -> Resumed | None:
+    """The `with` block that a frame of a file entered at `line`."""
+    source = sources.file(frame.f_code.co_filename)
+    blocks = (
+        [n for n in source.nodes_on_line.get(line, ()) if isinstance(n, ast.With)] if source else []
+    )
+    if source is None or not blocks:
+        return None
+    return Resumed(frame, sources.bound(source), blocks[-1], line, passes=1, within=blocks[-1])
 
 
 def _names(argument: Any) -> set[str]:

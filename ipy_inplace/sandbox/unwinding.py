@@ -46,7 +46,22 @@ def user_frames() -> list[FrameType]:
 
 def abort_thread(ident: int) -> None:
     """Raise `Abort` in another thread, as soon as it runs Python code."""
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(ident), ctypes.py_object(Abort))
+    _raise_in(ident, Abort)
+    # Until some thread has received such an exception, Python 3.11 makes every traced one spin.
+    try:
+        _raise_in(threading.get_ident(), _Received)
+    except _Received:
+        return
+
+
+class _Received(BaseException):
+    pass
+
+
+def _raise_in(ident: int, kind: type[BaseException]) -> None:
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(ident), ctypes.py_object(kind))
+    for _ in range(2):  # a loop is where Python looks for it
+        pass
 
 
 def _trip(frame: FrameType, event: str, argument: object) -> None:

@@ -147,9 +147,14 @@ def _stale_in(node: Node) -> Iterator[Stale]:
     if any(slot.hooked for slot in slots):
         return
     for slot in slots:
+        if slot.content is None and not internals.SHOWS_SAVES:
+            message = internals.unpack_error(node, slot.name) or ""
+            if STALE_PHRASE in message:
+                yield Stale(node, slot, ErrorFields.parse(message))
+            continue
         version = internals.version(slot.content) if slot.content is not None else None
-        message = version and internals.unpack_error(node, slot.name)
-        if message and STALE_PHRASE in message:
+        message = (version and internals.unpack_error(node, slot.name)) or ""
+        if STALE_PHRASE in message:
             fields = ErrorFields.parse(message)
             # A list of tensors raises for its first stale member, whichever we ask about.
             if fields.found == version and fields.shape in (None, shape_of(slot.content)):

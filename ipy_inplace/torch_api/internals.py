@@ -6,6 +6,7 @@ import contextlib
 import functools
 import importlib
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
@@ -31,6 +32,8 @@ PRIVATE_FUNCTIONS: dict[str, tuple[str, ...]] = {
     "backward": ("torch.autograd", "_engine_run_backward"),
     "function": ("torch.autograd.function", "BackwardCFunction._input_metadata"),
     "broadcast": ("torch.nn.parallel", "DistributedDataParallel._sync_buffers"),
+    "recomputation": ("torch.utils.checkpoint", "_recomputation_hook"),
+    "compiled call": ("torch._dynamo.eval_frame", "_maybe_set_eval_frame"),
     "builtins": ("torch.jit._builtins", "_get_builtin_table"),
     "checkpoint": ("torch.utils.checkpoint", f"{_CHECKPOINT}_impl", _CHECKPOINT),
 }
@@ -72,7 +75,8 @@ def version(tensor: torch.Tensor) -> int | None:
 
 
 def set_version(tensor: torch.Tensor, number: int) -> None:
-    torch._C._autograd._unsafe_set_version_counter((tensor,), (number,))
+    arguments: Any = ((tensor,), (number,)) if torch.__version__ >= "2.7" else (tensor, number)
+    torch._C._autograd._unsafe_set_version_counter(*arguments)
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -151,6 +155,15 @@ def is_compiler(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__", "").startswith(_COMPILER_MODULES)
 
 
+def has_compiler() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def is_compiled_call(frame: FrameType) -> bool:
+    """Whether this is the wrapper that `torch.compile` puts around a function."""
+    return frame.f_code.co_qualname.startswith("_TorchDynamoContext.__call__")
+
+
 def is_compiled(node: Node) -> bool:
     return node.name() == "CompiledFunctionBackward"
 
@@ -183,7 +196,13 @@ def slot_names(node_type: type) -> tuple[str, ...]:
     return tuple(name.removeprefix(_RAW) for name in dir(node_type) if name.startswith(_RAW))
 
 
+SHOWS_SAVES = hasattr(torch._C._autograd.SavedTensor, "data")
+"""From torch 2.10 on, a saved tensor can be had without a check of its version, or its hook."""
+
+
 def slots(node: Node) -> list[Slot]:
+    if not SHOWS_SAVES:
+        return _checked_slots(node)
     found = []
     for name in slot_names(type(node)):  # type: ignore[arg-type]
         try:
@@ -197,10 +216,42 @@ def slots(node: Node) -> list[Slot]:
     return found
 
 
+def _checked_slots(node: Node) -> list[Slot]:
+    """Reading a hooked slot would run the hook, so only nodes known to have none are read."""
+    is_plain = getattr(anomaly_record(node), "is_plain", False)
+    found = []
+    for name in slot_names(type(node)):  # type: ignore[arg-type]
+        try:
+            saved = _unpacked(node, name) if is_plain else None
+        except RuntimeError:  # stale or freed
+            saved = None
+        tensors = saved if isinstance(saved, tuple) else (saved,)
+        found += [Slot(name, place, tensor, not is_plain) for place, tensor in enumerate(tensors)]
+    return found
+
+
+def has_saved_tensors_hooks() -> bool:
+    """Older torch tells only by refusing to disable them while some are on."""
+    autograd: Any = torch._C._autograd
+    if not autograd._saved_tensors_hooks_is_enabled():
+        return False
+    try:
+        autograd._saved_tensors_hooks_disable("")
+    except RuntimeError:
+        return True
+    finally:
+        autograd._saved_tensors_hooks_enable()
+    return False
+
+
+def _unpacked(node: Node, name: str) -> Any:
+    return getattr(node, "saved_tensors" if is_custom(node) else f"_saved_{name}")
+
+
 def unpack_error(node: Node, name: str) -> str | None:
     """What backward would raise on reading a slot. Not for hooked slots: it would run the hook."""
     try:
-        getattr(node, "saved_tensors" if is_custom(node) else f"_saved_{name}")
+        _unpacked(node, name)
     except RuntimeError as error:
         return str(error)
     return None
@@ -306,8 +357,6 @@ _REQUIRED: dict[str, Callable[[Any], Any]] = {
     name: operator.attrgetter(name)
     for name in (
         "_C.DisableTorchFunction",
-        "_C._autograd.SavedTensor.data",
-        "_C._autograd.SavedTensor.unpack_hook",
         "_C._functorch.get_unwrapped",
         "_C._functorch.is_functorch_wrapped_tensor",
         "_C._len_torch_function_stack",

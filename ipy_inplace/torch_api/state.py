@@ -14,6 +14,7 @@ import torch
 import torch.utils._device
 
 from ipy_inplace.journal import Journal
+from ipy_inplace.torch_api import internals
 
 C: Any = torch._C
 _WORD = ctypes.sizeof(ctypes.c_void_p)
@@ -149,7 +150,7 @@ def readable_switches() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
 
 def without_compiling() -> contextlib.AbstractContextManager[Any]:
     """Compiled code writes unseen, and compiling it again would use up its recompile limit."""
-    if "torch._dynamo" in sys.modules:
+    if internals.has_compiler():
         return torch.compiler.set_stance("force_eager")
     return contextlib.nullcontext()
 
@@ -191,7 +192,10 @@ def _restore_autocast_depth(depth: int) -> None:
 
 
 def _saved_tensors_hooks() -> Any:
-    return C._autograd._top_saved_tensors_default_hooks(True)
+    """The innermost pair. Before torch 2.8, only whether there is one."""
+    if read := getattr(C._autograd, "_top_saved_tensors_default_hooks", None):
+        return read(True)
+    return (None, None) if internals.has_saved_tensors_hooks() else None
 
 
 def _pop_saved_tensors_hooks(top: object) -> None:

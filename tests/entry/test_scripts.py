@@ -158,9 +158,66 @@ def test_rerun_enters_no_collective(tmp_path):
         )
         dist.barrier()
         if dist.get_rank() == 0:
-            print("OUTCOME", ipy_inplace.last_report().findings[0].unknown)
+            print("OUTCOME", ipy_inplace.last_report())
     """
     (tmp_path / "cells.py").write_text(textwrap.dedent(script))
     done = torchrun(tmp_path, "cells.py")
     assert done.returncode == 0, done.stderr
-    assert "The re-run stopped at In[1]:1" in done.stdout.partition("OUTCOME")[2]
+    outcome = " ".join(done.stdout.partition("OUTCOME")[2].split())
+    assert "`y += 1` overwrites `y`" in outcome
+    assert "Left out In[1]:1: it would enter a `torch.distributed` collective" in outcome
+
+
+def test_with_several_ranks_a_fix_is_checked_on_each_alone(tmp_path):
+    (tmp_path / "train.py").write_text(DDP.format([0, 1]))
+    torchrun(tmp_path, "-m", "ipy_inplace", "--fix", "--json", "r.json", "train.py")
+    report = json.loads((tmp_path / "r.rank0.json").read_text())
+    assert report["fixes"][0]["verdict"] == "verified"
+    assert any(note.startswith("Only this rank was re-run") for note in report["notes"])
+
+
+def test_watch_checks_a_fix_when_asked(tmp_path):
+    w, log = torch.randn(3, requires_grad=True), tmp_path / "log.txt"
+    with pytest.raises(RuntimeError), ipy_inplace.watch(fix=True) as watching:
+        rates = w.exp()
+        rates += 1
+        with log.open("a") as file:
+            file.write("once")
+        rates.sum().backward()
+    assert watching.report.fixes[0].verdict == "verified"
+    assert "        rates = rates + 1\n" in watching.report.fixes[0].edits[0].source
+    assert (log.read_text(), w.grad) == ("once", None)
+
+
+TESTS = """
+import sys
+
+def test_failing():
+    import torch
+    y = torch.ones(3, requires_grad=True).exp()
+    y += 1
+    y.sum().backward()
+
+def test_silently_wrong():
+    import torch
+    y = torch.ones(3, requires_grad=True).exp()
+    y.data *= 2
+    y.sum().backward()
+
+def test_without_torch():
+    assert "torch" not in sys.modules
+"""
+
+
+@pytest.mark.parametrize("workers", [[], pytest.param(["-n", "1"], marks=pytest.mark.slow)])
+def test_pytest_adds_the_report_to_a_failure(tmp_path, workers):
+    (tmp_path / "test_model.py").write_text(TESTS)
+    done = run(tmp_path, "pytest", "--inplace", "-k", "not without", *workers)
+    assert "1 failed, 1 passed" in done.stdout
+    assert "`y += 1` overwrites `y`" in done.stdout
+    assert "Wrong gradients: `y.data *= 2`" in done.stdout
+
+
+def test_the_pytest_plugin_does_nothing_unless_asked(tmp_path):
+    (tmp_path / "test_model.py").write_text(TESTS)
+    assert run(tmp_path, "pytest", "-k", "without").returncode == 0

@@ -105,3 +105,35 @@ def test_deep_graph_can_be_freed_after_it_was_read(link, values):
         untracked = code.replace("with track(Tracker(), ", "if dict(").replace("graph.walk", "")
         assert subprocess.run([sys.executable, "-c", untracked]).returncode, "tracking crashed it"
         pytest.skip("this release of torch cannot free such a graph by itself")
+
+
+@pytest.mark.parametrize(
+    "line", ["torch.ones(2, 2, 2).T", "nn.functional.softmax(torch.ones(2))", "torch.ones(1).std()"]
+)
+def test_a_warning_names_the_users_line(shell, line):
+    places = []
+    torch.set_warn_always(True)
+    try:
+        for header in ("#", "%%gradcheck"):
+            with pytest.warns(UserWarning) as caught:
+                shell.run(f"{header}\npass\n{line};")
+            places.append(("ipython-input" in caught[0].filename, caught[0].lineno))
+    finally:
+        torch.set_warn_always(False)
+    assert places == [(True, 3)] * 2
+
+
+def test_tracking_makes_nothing_compile_again(shell):
+    shell.run("""
+        graphs = []
+        def backend(graph, inputs):
+            graphs.append(graph)
+            return graph
+        double = torch.compile(lambda x: x * 2, backend=backend)
+        w = torch.ones(3, requires_grad=True)
+        double(w)
+    """)
+    for _ in range(2):
+        shell.run("%%gradcheck\ny = double(w).exp()\ny += 1\ny.sum().backward()")
+        assert shell.finding.written.code == "y += 1"
+    assert len(shell.variables["graphs"]) == 1

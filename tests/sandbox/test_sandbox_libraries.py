@@ -215,7 +215,7 @@ print(notebook['x.item()'])
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
 @pytest.mark.parametrize(
     ("world", "expected"),
-    [(1, "ran " * 5 + "declined None 1.0"), (2, "ran " + "declined " * 5 + "None 2.0")],
+    [(1, "ran " * 5 + "declined None 1.0"), (2, "ran " * 2 + "declined " * 4 + "None 2.0")],
 )
 def test_no_collective_is_entered_that_another_rank_would_miss(tmp_path, world, expected):
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}

@@ -11,6 +11,7 @@ from ipy_inplace.sandbox.control import Control
 
 _COLLECTIVE = "it would enter a `torch.distributed` collective that the other ranks do not join"
 _GROUP_CHANGE = "it would create or destroy a `torch.distributed` process group"
+_ALONE = "Only this rank was re-run: its gradients were compared before any exchange with others."
 
 _METHOD_WORDS = ("reduce", "gather", "scatter", "alltoall", "broadcast", "barrier", "send", "recv")
 _FUNCTIONS = (
@@ -32,7 +33,13 @@ def refuse_collectives(control: Control) -> None:
     control.forbid(dist.ProcessGroup, *methods, reason=_COLLECTIVE)
     # These reach the group from C++.
     wrapper = torch.nn.parallel.DistributedDataParallel
-    control.forbid(wrapper, "__init__", "__setstate__", "forward", reason=_COLLECTIVE)
+    control.forbid(wrapper, "__init__", "__setstate__", reason=_COLLECTIVE)
+
+    def forward_alone(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        control.note(_ALONE)
+        return model.module(*args, **kwargs)
+
+    control.divert(wrapper, "forward", forward_alone)
     control.forbid(
         dist, "_broadcast_coalesced", "_verify_params_across_processes", reason=_COLLECTIVE
     )

@@ -163,7 +163,7 @@ def _script_wrapper(copier: Copier, original: Any) -> Any:
 
 
 def _data_parallel(copier: Copier, original: Any) -> Any:
-    # Its own protocol builds a new reducer. With several ranks, its forward is refused anyway.
+    # Its own protocol builds a new reducer. With several ranks, a re-run goes around that.
     is_alone = torch.distributed.get_world_size() == 1
     return copier.by_pickle_protocol(original) if is_alone else copier.by_fields(original)
 

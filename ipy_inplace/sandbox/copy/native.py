@@ -5,8 +5,10 @@ No hook sees a call of native code, so it is the references to it that are repla
 
 from __future__ import annotations
 
+import builtins
 import functools
 import sys
+import types
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
@@ -16,10 +18,11 @@ from ipy_inplace.sandbox.control import Control
 from ipy_inplace.sandbox.copy.layouts import native_base
 from ipy_inplace.sandbox.copy.placeholders import Placeholder
 from ipy_inplace.sandbox.membership import current
-from ipy_inplace.sandbox.owners import HEAP_TYPE, is_users_class
+from ipy_inplace.sandbox.owners import is_users_class
 from ipy_inplace.sandbox.packages import Packages, Trust, package_of
 from ipy_inplace.source.ownership import is_extension, module_globals
 
+_NAMELESS = "a package without a name"
 _CONSTANTS = (type(None), bool, int, float, str, bytes)
 _CYTHON_FUNCTIONS = ("cython_function_or_method", "fused_cython_function")
 
@@ -30,7 +33,7 @@ def is_function_type(cls: type) -> bool:
 
 
 def is_native_module(scope: dict[str, Any]) -> bool:
-    return is_extension(scope.get("__file__")) or scope.get("__name__") == "_ctypes"
+    return is_extension(scope.get("__file__")) or scope.get("__name__") in ("ctypes", "_ctypes")
 
 
 def is_native_class(cls: type) -> bool:
@@ -58,24 +61,31 @@ def _home(value: Any) -> str | None:
         base = value if is_native_class(value) else native_base(value)
         if base.__name__ == "pybind11_object":
             base = value.__mro__[value.__mro__.index(base) - 1]
-        # PyO3 puts a class into `builtins` unless it is told otherwise.
-        is_builtin = base.__module__ == "builtins" and not base.__flags__ & HEAP_TYPE
-        return None if is_builtin else _defining_module(base)
+        is_named = base.__module__ not in ("builtins", "pybind11_builtins")
+        return base.__module__ if is_named else _holder_of(base)
     owner = getattr(value, "__self__", None)
     if issubclass(type(owner), ModuleType):
         return module_globals(owner).get("__name__")  # type: ignore[arg-type]
-    return getattr(value, "__module__", None) or (owner and _home(type(owner))) or None
+    if module := getattr(value, "__module__", None):
+        return module
+    if owner is not None:
+        return _home(owner if issubclass(type(owner), type) else type(owner))
+    return None if "." in value.__qualname__ else _NAMELESS  # as `str.maketrans` has
 
 
 @functools.lru_cache(maxsize=4096)
-def _defining_module(cls: type) -> str:
-    if cls.__module__ not in ("builtins", "pybind11_builtins"):
-        return cls.__module__
-    for name, module in list(sys.modules.items()):
-        scope = module_globals(module) if issubclass(type(module), ModuleType) else {}
-        if is_extension(scope.get("__file__")) and scope.get(cls.__name__) is cls:
-            return name
-    return "builtins"
+def _holder_of(value: Any) -> str | None:
+    """For what does not say where it comes from, as OpenCV's functions and many classes do not."""
+    if any(value is each for module in (builtins, types) for each in vars(module).values()):
+        return None
+    holders = [
+        name
+        for name, module in list(sys.modules.items())
+        if issubclass(type(module), ModuleType)
+        if module_globals(module).get(value.__name__) is value
+        if not isinstance(value, type) or is_native_module(module_globals(module))
+    ]
+    return next((name for name in holders if name != "__main__"), None)
 
 
 def guarded(control: Control, value: Any) -> Any:
@@ -92,8 +102,12 @@ class _Closed(Placeholder):
 
     def __init__(self, control: Control, target: Any, package: str) -> None:
         def use() -> Any:
-            if current() is control and not is_vouched_for(control, package):
-                control.refuse(f"it would call native code of {quoted(package)}", package)
+            if current() is control:
+                name = (
+                    package_of(_holder_of(target) or package) if package == _NAMELESS else package
+                )
+                if not is_vouched_for(control, name):
+                    control.refuse(f"it would call native code of {quoted(name)}", name)
             return target
 
         super().__init__(use)

@@ -9,9 +9,9 @@ from typing import Any
 
 from ipy_inplace.source.ownership import is_ours
 
-_BINARY = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
+_BINARY = "add sub mul matmul truediv floordiv mod divmod pow and or xor lshift rshift".split()  # noqa: SIM905
 _OTHERS = """call getitem setitem delitem contains len iter next reversed enter exit aenter aexit
-    aiter anext await neg pos abs invert int float index lt le gt ge setattr delattr fspath
+    aiter anext await neg pos abs invert int float round index lt le gt ge setattr delattr fspath
     instancecheck subclasscheck""".split()  # noqa: SIM905
 
 
@@ -48,7 +48,7 @@ def _used(value: Any) -> Any:
 
 def _forwarder(name: str) -> Callable[..., Any]:
     def forward(self: Placeholder, *args: Any, **kwargs: Any) -> Any:
-        used = self._use()
+        used, args = self._use(), _used(args)
         if hasattr(operator, name):
             return getattr(operator, name)(used, *args, **kwargs)
         return getattr(type(used), name)(used, *args, **kwargs)

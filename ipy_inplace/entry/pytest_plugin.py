@@ -1,0 +1,37 @@
+"""`pytest --inplace`. Without the flag this does nothing, and imports no torch."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Generator
+
+import pytest
+
+from ipy_inplace.entry.watch import Watch
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption(
+        "--inplace",
+        action="store_true",
+        help="track each test, and add the lines behind an in-place fault to its failure",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if config.getoption("inplace"):
+        config.pluginmanager.register(_TrackEachTest(), "ipy_inplace-tracking")
+
+
+class _TrackEachTest:
+    # The older form of a wrapper, since the plugin is loaded by any pytest that it is found by.
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, object, None]:
+        module = getattr(item, "module", None)
+        watch = Watch(namespace=vars(module) if module else {})
+        watch.__enter__()
+        outcome = yield
+        kind, error, traceback = getattr(outcome, "excinfo", None) or (None, None, None)
+        watch.__exit__(kind, error, traceback)  # which attaches the report to the error
+        if error is None and watch.report and watch.report.findings:
+            warnings.warn_explicit(f"\n{watch.report}", RuntimeWarning, str(item.path), 0)
