@@ -195,9 +195,7 @@ def large() -> None:
         with kernel(START, LOAD, setup) as k:
             before, seconds = k.value(peak), k.run(cell)
             named, done = _delays(k)
-            fixes = k.value(
-                "[fix.verdict for fix in sys.modules['ipy_inplace'].last_report().fixes]"
-            )
+            fixes = _verdicts(k)
             print(
                 f"{name}: the cell failed after {seconds - done:.1f} s; write named in "
                 f"{named:.1f} s; fixes {fixes} in {done:.1f} s; "
@@ -205,8 +203,75 @@ def large() -> None:
             )
 
 
+TRAINERS = {
+    "transformers": (
+        """
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+class Smoothing(Trainer):
+    def compute_loss(self, model, inputs, **options):
+        tokens = inputs["input_ids"]
+        probs = model(tokens).logits.softmax(-1)
+        if self.state.global_step >= last_step:
+            probs += 1e-3
+        return nn.functional.nll_loss(probs[:, :-1].log().mT, tokens[:, 1:])
+config = GPT2Config(vocab_size=500, n_embd=64, n_layer=2, n_head=2, n_positions=32)
+data = [{"input_ids": row} for row in torch.randint(500, (2000, 32))]
+args = TrainingArguments("out", max_steps=10**6, report_to="none", use_cpu=True)
+trainer = Smoothing(model=GPT2LMHeadModel(config), args=args, train_dataset=data)
+""",
+        "trainer.train()",
+    ),
+    "Lightning": (
+        """
+import lightning
+class Smoothing(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 10))
+    def training_step(self, batch):
+        probs = self.net(batch).softmax(-1)
+        if self.global_step >= last_step:
+            probs += 1e-3
+        self.log("loss", loss := -probs[:, 0].log().mean())
+        return loss
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+model, loader = Smoothing(), torch.utils.data.DataLoader(torch.randn(20_000, 64), 32)
+trainer = lightning.Trainer(max_epochs=-1, accelerator="cpu", enable_progress_bar=False)
+""",
+        "trainer.fit(model, loader)",
+    ),
+}
+# After a minute, every further step is a failing one.
+ALARM = "import threading; last_step = 10**9\nthreading.Timer(60, globals().update, [{'last_step': 0}]).start()"
+
+
+def trainers() -> None:
+    """A failure after a minute in a library's own loop, with its logger and checkpoints on."""
+    for name, (setup, cell) in TRAINERS.items():
+        with kernel(START, LOAD, setup, ALARM) as k:
+            k.run(cell)
+            named, done = _delays(k)
+            print(f"{name}: write named in {named:.1f} s; fixes {_verdicts(k)} in {done:.1f} s")
+
+
+def _verdicts(k: Kernel) -> list[str]:
+    return k.value("[fix.verdict for fix in sys.modules['ipy_inplace'].last_report().fixes]")
+
+
+def script() -> None:
+    """Leaving `watch()` after a failure in a file of 2,000 lines, each of which runs."""
+    lines = ["import time, torch, ipy_inplace", "y = torch.ones(3, requires_grad=True)", "try:"]
+    lines += [" with ipy_inplace.watch():", *["  y = (y * 0.999).add(0.001).tanh()"] * 2000]
+    lines += ["  y += 1", "  try: y.sum().backward()", "  finally: start = time.perf_counter()"]
+    lines += ["except RuntimeError: print(f'{time.perf_counter() - start:.2f} s')"]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "long.py").write_text("\n".join(lines))
+        subprocess.run([sys.executable, "long.py"], cwd=folder, check=True)
+
+
 PARTS: dict[str, Callable[[], None]] = {
-    part.__name__: part for part in (overhead, idle, latency, scaling, large)
+    part.__name__: part for part in (overhead, idle, latency, scaling, large, trainers, script)
 }
 
 if __name__ == "__main__":

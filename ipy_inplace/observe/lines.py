@@ -13,7 +13,10 @@ from typing import Any
 from ipy_inplace.source.ownership import is_library
 
 CallListener = Callable[[FrameType], object]
-"""Told of the first call of each piece of code, whoever wrote it. It may raise."""
+"""Told of the first call of each piece of code, whoever wrote it. It may raise.
+
+It returns True for a library's module of which it need hear no more.
+"""
 LineListener = Callable[[FrameType, str, Any], object]
 """Told of each `line`, `return` and `exception` in the user's own code. It may raise."""
 
@@ -23,6 +26,7 @@ class _Listeners(threading.local):
         self.calls: list[CallListener] = []
         self.lines: list[LineListener] = []
         self.library_code: dict[int, CodeType] = {}
+        self.quiet_modules: set[object] = set()
         self.own_code: dict[int, CodeType] = {}
 
 
@@ -107,21 +111,27 @@ def arm() -> None:
 def _forget_code() -> None:
     _listeners.library_code.clear()
     _listeners.own_code.clear()
+    _listeners.quiet_modules.clear()
 
 
 def _global_tracer() -> Callable[[FrameType, str, Any], Any]:
     library_code, own_code = _listeners.library_code, _listeners.own_code
+    quiet_modules = _listeners.quiet_modules
 
     def on_call(frame: FrameType, event: str, argument: Any) -> Any:
+        # First, since `id` and `f_code` both raise audit events.
+        if frame.f_globals.get("__name__") in quiet_modules:
+            return None
         key = id(frame.f_code)
         if key in library_code:
             return None
         if key in own_code:
             return _LocalTracer(_on_event)
         frame.f_trace = _LocalTracer(_on_event)
-        for listener in _listeners.calls:
-            listener(frame)
+        answers = [listener(frame) for listener in _listeners.calls]
         if is_library(frame.f_code.co_filename):
+            if all(answers) and frame.f_globals.get("__file__") == frame.f_code.co_filename:
+                quiet_modules.add(frame.f_globals.get("__name__"))
             library_code[key], frame.f_trace = frame.f_code, None
         else:
             own_code[key] = frame.f_code

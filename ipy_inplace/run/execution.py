@@ -137,7 +137,7 @@ class Execution:
     def _run_script(self, line: str) -> None:
         """`%run`, as far as it runs a Python file."""
         expanded = sys.modules["IPython"].get_ipython().var_expand(line, depth=1)
-        words = [word.strip("\"'") for word in shlex.split(expanded, posix=os.name != "nt")]
+        words = split_command(expanded, is_posix=os.name != "nt")
         arguments = list(itertools.dropwhile(lambda word: word.startswith("-"), words))
         path = arguments[0] if arguments else ""
         source = self._sources.file(path) or self._sources.file(path + ".py")
@@ -151,6 +151,13 @@ class Execution:
         finally:
             sys.argv = before
             self._namespace.update({k: v for k, v in scope.items() if not k.startswith("__")})
+
+
+def split_command(line: str, is_posix: bool) -> list[str]:
+    """As `%run` does: on Windows, a backslash is part of a path."""
+    return (
+        shlex.split(line) if is_posix else [w.strip("\"'") for w in shlex.split(line, posix=False)]
+    )
 
 
 def evaluate(code: CodeType, scope: dict[str, Any]) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 _members: dict[int, Any] = {}
 """For each thread of a re-run, that re-run's `Control`."""
 _excused: set[int] = set()
+_FREQUENT = frozenset({"builtins.id", "object.__getattr__", "sys._getframe"})
 
 
 def current() -> Any:
@@ -48,7 +49,9 @@ def install_audit_hook() -> None:
     """An audit hook cannot be removed, so it waits until the first re-run."""
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if _members and (control := current()) and control.on_audit_event:
+        if event in _FREQUENT or not _members:
+            return
+        if (control := current()) and control.on_audit_event:
             control.on_audit_event(event, arguments)
 
     sys.addaudithook(audit)

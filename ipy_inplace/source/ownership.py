@@ -25,6 +25,8 @@ def is_library(filename: str) -> bool:
     """Whether code with this `co_filename` was installed. Cells and scripts are not."""
     if filename.startswith("<"):
         return filename.startswith(("<frozen", "<eval_with_key"))
+    if f"{os.sep}site-packages{os.sep}" in filename:  # resolving thousands of paths takes a while
+        return True
     path = Path(os.path.realpath(filename))
     return (
         is_ours(filename)

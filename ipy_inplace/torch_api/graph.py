@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import gc
 import re
 import zlib
 from collections import defaultdict
@@ -94,12 +96,25 @@ def walk(roots: Iterable[Node], seen: set[Node] | None = None) -> list[Node]:
     seen = set() if seen is None else seen
     nodes = [node for node in dict.fromkeys(roots) if node not in seen]
     seen.update(nodes)
-    for node in nodes:
-        for child in children(node):
-            if child not in seen:
-                seen.add(child)
-                nodes.append(child)
+    with collector_paused():
+        for node in nodes:
+            for child in children(node):
+                if child not in seen:
+                    seen.add(child)
+                    nodes.append(child)
     return nodes
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Every node that Python sees is a new object, and many of them set off full collections."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def is_leaf(node: Node) -> bool:

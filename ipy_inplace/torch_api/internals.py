@@ -19,6 +19,7 @@ Node = Any
 READ_ONLY = "_ipy_inplace_read_only"
 """Marks a storage that a re-run shares with the user's, and so cannot write to."""
 
+STACK_MODULE = "torch.fx.traceback"
 CHECKPOINT_MODULE = "torch.utils.checkpoint"
 
 _RAW = "_raw_saved_"
@@ -28,7 +29,7 @@ _COMPILER_MODULES = ("torch._dynamo.convert_frame", "torch._functorch._aot_autog
 _CHECKPOINT = "_checkpoint_without_reentrant_generator"
 
 PRIVATE_FUNCTIONS: dict[str, tuple[str, ...]] = {
-    "stack": ("torch.fx.traceback", "format_stack"),
+    "stack": (STACK_MODULE, "format_stack"),
     "backward": ("torch.autograd", "_engine_run_backward"),
     "function": ("torch.autograd.function", "BackwardCFunction._input_metadata"),
     "broadcast": ("torch.nn.parallel", "DistributedDataParallel._sync_buffers"),

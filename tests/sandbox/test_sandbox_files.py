@@ -34,6 +34,7 @@ WRITES = [
     "shutil.rmtree('runs')",
     "shutil.copy2('log.txt', 'runs')",
     "shutil.make_archive('a', 'zip', 'runs')",
+    "sys.audit('_winapi.CopyFile2', 'log.txt', 'copy.txt', 0)",  # `shutil.copy2` on Windows
     "tempfile.NamedTemporaryFile()",
     "tempfile.mkdtemp()",
     "torch.save(torch.ones(1), 'old.pt')",

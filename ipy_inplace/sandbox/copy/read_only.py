@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
@@ -54,7 +54,7 @@ class ReadOnly:
 
     def mode(self) -> TorchFunctionMode:
         """For each thread of the re-run."""
-        return _Mode(self._call)
+        return _Mode(self._call, self._real, self._memory.shared)
 
     def check_error(self, error: BaseException | None) -> None:
         """NumPy refuses a write by raising, without saying to which array. Try the smallest."""
@@ -73,13 +73,8 @@ class ReadOnly:
         )
 
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        real = self._real
-        for argument in args:
-            if id(argument) in real or type(argument) in (list, tuple):
-                args = self._without_real(args)
-                break
-        if kwargs:
-            kwargs = {name: self._without_real(value) for name, value in kwargs.items()}
+        args = self._without_real(args)
+        kwargs = {name: self._without_real(value) for name, value in kwargs.items()}
         if not self._memory.shared:
             return func(*args, **kwargs)
         if func not in self._rules:
@@ -151,12 +146,18 @@ class ReadOnly:
 
 
 class _Mode(TorchFunctionMode):
-    def __init__(self, call: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
+    def __init__(self, call: Callable[..., Any], real: Container[int], shared: list[Block]) -> None:
         super().__init__()
-        self._call = call
+        self._call, self._real, self._shared = call, real, shared
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._call(func, args, kwargs or {})
+        if kwargs or self._shared:
+            return self._call(func, args, kwargs or {})
+        for argument in args:  # most calls need nothing, and there may be millions
+            kind = type(argument)
+            if kind is list or kind is tuple or (kind is not float and id(argument) in self._real):
+                return self._call(func, args, {})
+        return func(*args)
 
 
 def _is_refusal(error: BaseException) -> bool:

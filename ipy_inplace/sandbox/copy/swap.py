@@ -112,12 +112,12 @@ class Swap:
             self._finish()
         return taken[0]
 
-    def on_first_call(self, frame: FrameType) -> None:
-        """Swap what the frame's code can reach from its globals."""
+    def on_first_call(self, frame: FrameType) -> bool:
+        """Swap what the frame's code can reach from its globals. True if nothing ever will be."""
         code, scope = frame.f_code, frame.f_globals
         is_own = not is_library(code.co_filename) and self._is_users_scope(scope)
         if not is_own and self._control.packages.trust(scope.get("__name__")) is Trust.BASE:
-            return
+            return True
         with self._lock:
             if is_own:
                 self._reach(self._scope(scope), mentioned_globals(code))
@@ -128,6 +128,7 @@ class Swap:
             self._finish()
             if is_own:
                 self._monkeypatches.expect(code)
+        return False
 
     def show_copies(self) -> None:
         """Bind the other names of what has been copied anyway, for the report to choose from."""

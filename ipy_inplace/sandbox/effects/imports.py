@@ -18,6 +18,7 @@ from ipy_inplace.sandbox.membership import excused
 from ipy_inplace.sandbox.outcomes import Restart
 from ipy_inplace.sandbox.packages import Trust, package_of
 from ipy_inplace.source.ownership import is_extension, is_library
+from ipy_inplace.torch_api import internals
 
 
 def guard_imports(
@@ -26,6 +27,8 @@ def guard_imports(
     """`take` gives what a re-run may have of a module. `broken` are those that failed to load."""
 
     def find(original: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        if name == internals.STACK_MODULE:  # torch imports it anew for every node
+            return original(name, *args, **kwargs)
         module, importer = original(name, *args, **kwargs), sys._getframe(2)
         is_own = not is_library(importer.f_code.co_filename)
         if is_own or control.packages.trust(importer.f_globals.get("__name__")) is Trust.OTHER:

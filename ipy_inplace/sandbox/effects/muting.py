@@ -34,7 +34,9 @@ def mute_output(control: Control) -> None:
     for module, name in _CHANNELS.items():
         channel = getattr(sys.modules.get(module), name, None)
         control.mute(channel, "open", "send", "close", "on_msg", "on_close")
-    control.mute(getattr(sys.modules.get("jupyter_client.session"), "Session", None), "send")
+    # Colab's `drive.mount` and `userdata.get` would wait minutes for the answer to a muted request.
+    session = getattr(sys.modules.get("jupyter_client.session"), "Session", None)
+    control.forbid(session, "send", reason="it would send a request to the front end")
     ipython: Any = sys.modules.get("IPython")
     if ipython and (shell := ipython.get_ipython()):
         control.mute(shell.display_pub, "publish", "clear_output")
