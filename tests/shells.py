@@ -50,6 +50,11 @@ class Shell:
             self.ipython.run_cell("1 / 0")
             gc.collect()
 
+    def start_afresh(self):
+        """For each example of a property-based test: a re-run goes back no further than here."""
+        self.ipython.magics_manager.registry["InplaceMagics"].handler.history.runs.clear()
+        self.run(IMPORTS)
+
     def close(self):
         self.forget_failure()
         ipy_inplace.unload_ipython_extension(self.ipython)

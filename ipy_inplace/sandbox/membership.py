@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import sys
 from collections.abc import Iterator
 from threading import get_ident
@@ -12,7 +13,7 @@ from typing import Any
 _members: dict[int, Any] = {}
 """For each thread of a re-run, that re-run's `Control`."""
 _excused: set[int] = set()
-_FREQUENT = frozenset({"builtins.id", "object.__getattr__", "sys._getframe"})
+_IGNORED = ("builtins.id", "object.__getattr__", "sys._getframe", "sys.settrace", "sys.addaudithook")
 
 
 def current() -> Any:
@@ -44,14 +45,32 @@ def excuse(is_excused: bool) -> None:
     (_excused.add if is_excused else _excused.discard)(get_ident())
 
 
+class _AuditEvents:
+    """Gets each event as an assignment to the attribute of that name."""
+
+
+class _FirstSight:
+    """Gets each event as a look-up, and gives `_AuditEvents` a property for any new one."""
+
+    def __getattr__(self, event: str) -> None:
+        def on_event(owner: object, arguments: tuple[Any, ...]) -> None:
+            if (control := current()) and control.on_audit_event:
+                control.on_audit_event(event, arguments)
+
+        setattr(_AuditEvents, event, property(None, operator.is_ if event in _IGNORED else on_event))
+        setattr(self, event, None)
+
+
 @functools.cache
 def install_audit_hook() -> None:
-    """An audit hook cannot be removed, so it waits until the first re-run."""
+    """An audit hook cannot be removed, so it waits until the first re-run.
 
-    def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if event in _FREQUENT or not _members:
-            return
-        if (control := current()) and control.on_audit_event:
-            control.on_audit_event(event, arguments)
-
-    sys.addaudithook(audit)
+    It is built of native parts, so that an ignored event runs no Python code. Some come with each
+    call of `id`. And if Python 3.11 switches threads while it announces `sys.settrace`, that call
+    fails in every other thread.
+    """
+    first_sight = _FirstSight()
+    for event in _IGNORED:
+        getattr(first_sight, event)
+    sys.addaudithook(functools.partial(getattr, first_sight))
+    sys.addaudithook(functools.partial(setattr, _AuditEvents()))

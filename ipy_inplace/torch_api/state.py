@@ -242,24 +242,3 @@ def keep_queued_seeds(journal: Journal, backend: Any) -> None:
 
 def leaves(nested: object) -> list[Any]:
     return torch.utils._pytree.tree_leaves(nested)
-
-
-def script_tensors(script: Any) -> list[torch.Tensor]:
-    """The attributes of a TorchScript method's module, and of its submodules."""
-    found, pending = [], [script.owner] if hasattr(script, "owner") else []
-    for module in pending:
-        names = C.ConcreteModuleType.from_jit_type(module._type()).get_attributes()
-        found += leaves([module.getattr(name) for name in names])
-        pending += [child for _, child in C.ModuleDict(module).items()]
-    return [value for value in found if isinstance(value, torch.Tensor)]
-
-
-def may_write(script: Any) -> bool:
-    """Whether a TorchScript function or method has an in-place or `out=` operation."""
-
-    def writes(block: Any) -> bool:
-        return any(
-            "!" in node.schema() or any(map(writes, node.blocks())) for node in block.nodes()
-        )
-
-    return writes(script.inlined_graph)

@@ -32,7 +32,6 @@ def train():
         CLOCK.tick()
         y = net(x).tanh()
         if step == 300:
-            time.sleep(1.6)
             y *= 2
         y.sum().backward()
 train()
@@ -43,36 +42,36 @@ def test_late_failure_is_resumed_not_repeated(shell, monkeypatch):
     ticks = []
     monkeypatch.setattr("math.tick", lambda: ticks.append(1), raising=False)
     shell.run("%config InplaceMagics.fixes = False\nimport math as CLOCK\n" + MODEL, LONG_LOOP)
-    assert place(shell.finding.written) == (3, 10)
+    assert place(shell.finding.written) == (3, 9)
     assert len(ticks) == 301
     assert "the body of the loop at In[3]:4" in shell.report.notes[0]
 
 
-def test_resumed_loop_gets_a_verified_fix(shell):
-    shell.run(
-        MODEL + "\nimport time\nopt = torch.optim.SGD(net.parameters(), lr=0.1)",
-        """
-        time.sleep(1.6)
+def test_a_slow_cell_gets_the_verdict_of_a_quick_one(shell):
+    shell.run(MODEL + "\nopt = torch.optim.SGD(net.parameters(), lr=0.1)", "%inplace off")
+    shell.run("""
         for step in range(50):
             y = net(x).tanh()
             if step == 40:
                 y *= 2
             y.sum().backward()
             opt.step()
-        """,
-    )
-    assert "the body of the loop" in shell.report.notes[0]
-    assert (shell.report.fixes[0].verdict, shell.report.fixes[0].comparison.steps) == (
-        "verified",
-        2,
-    )
+    """)
+    failed = shell.ipython.magics_manager.registry["InplaceMagics"].handler.history.runs[-1]
+    outcomes = {}
+    for failed.seconds in (0.1, 3600):
+        shell.run("%inplace replay --budget 100")
+        fix = shell.report.fixes[0]
+        outcomes[shell.report.notes[0][:11]] = fix.verdict, fix.edits[0].source
+    assert list(outcomes) == ["Re-ran In[1", "Re-ran the "]
+    assert len(set(outcomes.values())) == 1
+    assert fix.verdict == "verified"
 
 
 def test_rare_branch_and_drawn_batch_are_taken_again(shell):
     shell.run(
-        MODEL + "\nimport random, time\nbatches = (torch.ones(n, 3) for n in range(1, 999))",
+        "%config InplaceMagics.fixes = False\n" + MODEL + "\nimport random\nbatches = (torch.ones(n, 3) for n in range(1, 999))",
         """
-        time.sleep(1.6)
         random.seed(0)
         while True:
             x = next(batches)
@@ -82,7 +81,7 @@ def test_rare_branch_and_drawn_batch_are_taken_again(shell):
             y.sum().backward()
         """,
     )
-    assert place(shell.finding.written) == (3, 7)
+    assert place(shell.finding.written) == (3, 6)
     assert "with the same values" in shell.report.notes[0]
 
 
@@ -105,7 +104,7 @@ def test_look_alike_is_never_the_first_finding(shell, monkeypatch):
     assert (further.written.line, further.latent) == (5, True)
 
 
-def test_decline_names_the_line_and_the_next_step(shell, tmp_path):
+def test_a_process_is_started_once_and_the_line_is_still_named(shell, tmp_path):
     shell.run(
         MODEL + "\nimport subprocess",
         """
@@ -116,9 +115,8 @@ def test_decline_names_the_line_and_the_next_step(shell, tmp_path):
         """,
     )
     assert (tmp_path / "log.txt").read_text() == "once\n"
-    assert (shell.finding.written, shell.finding.tensor.name) == (None, "y")
-    assert "In[3]:1" in shell.finding.unknown
-    assert "%%gradcheck" in shell.finding.unknown
+    assert place(shell.finding.written) == (3, 3)
+    assert "Left out In[3]:1: it would start another process." in shell.report.notes
 
 
 def test_shell_lines_are_skipped_and_said_to_be(shell, tmp_path):

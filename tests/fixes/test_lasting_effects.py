@@ -74,7 +74,7 @@ def test_a_verified_fix_has_the_gradients_and_effects_of_the_oracle(
 ):
     make, reach, read = holder
     code = PROGRAM.format(make=make, reach=reach, read=read, save=save, write=write, steps=steps)
-    shell.run("%reload_ext ipy_inplace\n%reset -f in\n" + shell.IMPORTS)
+    shell.start_afresh()
     assert not shell.run(code).success
     verified = [fix for fix in shell.report.fixes if fix.verdict == "verified"]
     assert verified

@@ -74,7 +74,7 @@ def test_missing_seam_costs_only_its_feature(shell, monkeypatch, private_functio
         result = shell.run(CELL)
     assert "modified by an inplace operation" in str(result.error_in_exec)
     assert sum("has no" in note for note in shell.report.notes) == 1
-    assert place(shell.finding.written) in ((2, 4), None)
+    assert place(shell.finding.written) in ((3, 4), None)
 
 
 def test_missing_core_name_is_one_line_and_the_cell_runs(shell, monkeypatch):

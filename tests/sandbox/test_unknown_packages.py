@@ -65,7 +65,7 @@ def test_package_is_unharmed_wherever_it_is_called(shell, made_up_packages, name
     st.booleans(),
 )
 def test_random_effects_around_a_failure(shell, made_up_packages, effects, in_loop):
-    shell.run("%reload_ext ipy_inplace\n%reset -f in\n" + shell.IMPORTS)
+    shell.start_afresh()
     lines = list(STEP)
     for place, call in sorted(effects, reverse=True):
         lines.insert(place, call)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import torch
 
 from ipy_inplace.sandbox.control import Control
+from ipy_inplace.torch_api import parts
 
 _COLLECTIVE = "it would enter a `torch.distributed` collective that the other ranks do not join"
 _GROUP_CHANGE = "it would create or destroy a `torch.distributed` process group"
@@ -16,7 +16,7 @@ _ALONE = "Only this rank was re-run: its gradients were compared before any exch
 _METHOD_WORDS = ("reduce", "gather", "scatter", "alltoall", "broadcast", "barrier", "send", "recv")
 _FUNCTIONS = (
     *("init_process_group", "destroy_process_group", "new_group", "split_group"),
-    *("_new_process_group_helper", "rendezvous"),
+    *("rendezvous", *parts.GROUP_HELPERS),
 )
 
 
@@ -40,11 +40,9 @@ def refuse_collectives(control: Control) -> None:
         return model.module(*args, **kwargs)
 
     control.divert(wrapper, "forward", forward_alone)
-    control.forbid(
-        dist, "_broadcast_coalesced", "_verify_params_across_processes", reason=_COLLECTIVE
-    )
-    control.divert(sys.modules["torch._ops"].OpOverloadPacket, "__call__", _checker(control))
-    control.divert(sys.modules["torch._ops"].OpOverload, "__call__", _checker(control))
+    control.forbid(dist, *parts.NATIVE_COLLECTIVES, reason=_COLLECTIVE)
+    for operator in parts.operator_classes():
+        control.divert(operator, "__call__", _checker(control))
 
 
 def _checker(control: Control) -> Any:

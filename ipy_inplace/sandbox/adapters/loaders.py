@@ -14,6 +14,7 @@ from torch.utils.data import BatchSampler, RandomSampler
 from ipy_inplace.sandbox.control import Control
 from ipy_inplace.sandbox.copy import kinds
 from ipy_inplace.sandbox.copy.copier import Copier, Rule
+from ipy_inplace.torch_api import parts
 
 
 def _copy_generator(copier: Copier, generator: Any) -> Any:
@@ -43,7 +44,7 @@ def _start_later(sampler: Any) -> Any:
 
 RULES: dict[Any, Rule] = {
     GeneratorType: _copy_generator,
-    "torch.utils.data.dataloader._MultiProcessingDataLoaderIter": kinds.withhold,
+    parts.WORKER_ITERATOR: kinds.withhold,
 }
 
 
@@ -53,9 +54,9 @@ def load_in_this_process(control: Control) -> None:
             return original(loader)
         control.note("A DataLoader ran without its worker processes.")
         single = copy.copy(loader)
-        vars(single).update(num_workers=0, timeout=0, persistent_workers=False, _iterator=None)
+        parts.without_workers(single)
         iterator = original(single)
-        iterator._dataset_fetcher = _Workers(iterator, loader.num_workers)
+        _Workers(iterator, loader.num_workers)
         return iterator
 
     control.divert(torch.utils.data.DataLoader, "__iter__", iterate)
@@ -65,8 +66,9 @@ class _Workers:
     """Fetches as workers do: in turn, each with random streams that the main process never sees."""
 
     def __init__(self, iterator: Any, count: int) -> None:
-        self._fetcher = iterator._dataset_fetcher
-        self._states = [_seeded(iterator._base_seed, worker) for worker in range(count)]
+        """It takes the place of the iterator's own fetcher."""
+        self._fetcher, base_seed = parts.exchange_fetcher(iterator, self)
+        self._states = [_seeded(base_seed, worker) for worker in range(count)]
 
     def fetch(self, index: Any) -> Any:
         main = _swap_streams(self._states.pop(0))
@@ -77,7 +79,7 @@ class _Workers:
 
 
 def _seeded(base_seed: int, worker: int) -> tuple[Any, ...]:
-    numpy_seed = torch.utils.data._utils.worker._generate_state(base_seed, worker)
+    numpy_seed = parts.numpy_seed_of_worker(base_seed, worker)
     return (
         random.Random(base_seed + worker).getstate(),
         np.random.RandomState(numpy_seed).get_state(),

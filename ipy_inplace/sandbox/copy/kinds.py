@@ -22,6 +22,7 @@ from ipy_inplace.sandbox.copy import native, tensors
 from ipy_inplace.sandbox.copy.copier import Copier, Rule, share
 from ipy_inplace.sandbox.owners import is_users
 from ipy_inplace.sandbox.packages import Trust
+from ipy_inplace.torch_api import parts
 
 
 def withhold(copier: Copier, original: Any) -> Any:
@@ -146,20 +147,16 @@ def _storage(copier: Copier, original: torch.UntypedStorage) -> Any:
 
 def _script_module(copier: Copier, original: Any) -> Any:
     """TorchScript keeps a module's tensors and submodules in C++."""
-    C: Any = torch._C
     copy = copier.remember(original, original.__copy__())
-    names = [*C.ConcreteModuleType.from_jit_type(original._type()).get_attributes()]
-    names += [name for name, _ in C.ModuleDict(original).items()]
-    for name in names:
+    for name in parts.script_members(original):
         copy.setattr(name, copier.copy(original.getattr(name)))
     return copy
 
 
 def _script_wrapper(copier: Copier, original: Any) -> Any:
-    recursive: Any = torch.jit._recursive
     if not isinstance(original, torch.jit.RecursiveScriptModule):
         return copier.by_fields(original)
-    return recursive.wrap_cpp_module(copier.copy(original._c))
+    return parts.wrapped_script_module(copier.copy(parts.native_module_of(original)))
 
 
 def _data_parallel(copier: Copier, original: Any) -> Any:
@@ -202,7 +199,7 @@ _IMMUTABLE: list[Any] = [
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
     *(torch.device, torch.layout, torch.memory_format, torch.qscheme, torch.Size, torch.finfo),
     *(torch.SymInt, torch.SymFloat, torch.SymBool),
-    *(torch.iinfo, torch.Stream, torch.Event, torch.ScriptFunction, "torch._ops", "torch._library"),
+    *(torch.iinfo, torch.Stream, torch.Event, torch.ScriptFunction, *parts.OPERATORS),
     *("re.Pattern", "re.Match", "_abc._abc_data", "_struct.Struct", "_contextvars.ContextVar"),
     *("collections._tuplegetter", "_collections._tuplegetter", "dataclasses.Field", "_csv.Dialect"),
     *("datetime", "decimal.Decimal", "pathlib.PurePath", "pathlib._local.PurePath"),
@@ -231,7 +228,7 @@ _GUARDED: list[Any] = [
     "torch.distributed.device_mesh.DeviceMesh",
 ]
 # A copy of the compiler's own objects would miss its cache.
-_COMPILER = ["torch._dynamo", "torch._inductor", "torch._TorchCompileWrapper"]
+_COMPILER = parts.COMPILER
 # These look like plain objects, but hold a process or a descriptor as a number.
 _HANDLES = ["subprocess.Popen", "multiprocessing", "selectors", "asyncio"]
 
@@ -265,7 +262,7 @@ RULES: dict[Any, Rule] = {
     torch.ScriptModule: _script_module,
     torch.jit.ScriptModule: _script_wrapper,
     torch.nn.parallel.DistributedDataParallel: _data_parallel,
-    "torch._dynamo.eval_frame.OptimizedModule": by_fields,
+    parts.COMPILED_MODULE: by_fields,
     "multiprocessing.synchronize.Lock": lambda copier, lock: threading.Lock(),
     "multiprocessing.synchronize.RLock": lambda copier, lock: threading.RLock(),
     "multiprocessing.sharedctypes.SynchronizedBase": _shared_value,

@@ -17,7 +17,7 @@ from ipy_inplace.sandbox.copy.memory import Block, Lessons
 from ipy_inplace.sandbox.copy.swap import Swap
 from ipy_inplace.sandbox.membership import current
 from ipy_inplace.sandbox.outcomes import Restart
-from ipy_inplace.torch_api import graph, internals
+from ipy_inplace.torch_api import graph, internals, parts
 from ipy_inplace.torch_api import state as torch_state
 from ipy_inplace.torch_api.backward import around_backward
 from ipy_inplace.torch_api.operations import Targets, name_of, targets_rule, write_targets
@@ -111,8 +111,8 @@ class ReadOnly:
     def _call_script(self, original: Any, script: Any, *args: Any, **kwargs: Any) -> Any:
         """TorchScript calls no mode, so judge by whether its graph has an in-place operation."""
         args = self._without_real(args)
-        if torch_state.may_write(script):
-            held = torch_state.script_tensors(script)
+        if parts.may_write(script):
+            held = parts.script_tensors(script)
             if any(id(tensor) in self._real for tensor in held):
                 self._control.refuse("it would run a scripted module that could not be copied")
             self._protect([*torch_state.leaves((args, kwargs)), *held])

@@ -94,15 +94,22 @@ def _hold(frame: FrameType, event: str, argument: Any) -> None:
                 _follow(frame)
             return
         else:
-            sys.settrace(_usual_tracer[0])
+            _set_tracer(_usual_tracer[0])
             if not _closed:
                 return
-            sys.settrace(_hold)  # the next pass began in between
+            _set_tracer(_hold)  # the next pass began in between
+
+
+def _set_tracer(tracer: Any) -> None:
+    """Python 3.11 refuses while another thread is at it, which must not reach the user's code."""
+    while True:
+        with contextlib.suppress(RuntimeError):
+            return sys.settrace(tracer)
 
 
 @ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.py_object, ctypes.c_int, ctypes.c_void_p)
 def _first_event(unused: object, frame: FrameType, event: int, argument: object) -> int:
-    sys.settrace(_hold)
+    _set_tracer(_hold)
     _hold(frame, "call", None)
     return 0
 

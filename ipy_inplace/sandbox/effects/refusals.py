@@ -22,6 +22,7 @@ from typing import Any
 from ipy_inplace.records import quoted
 from ipy_inplace.sandbox.control import Control
 from ipy_inplace.sandbox.membership import excused, install_audit_hook
+from ipy_inplace.torch_api import parts
 
 _PROCESS = "it would start another process"
 _NETWORK = "it would use the network"
@@ -45,10 +46,7 @@ _REASONS = {
 }
 # Where the native code of a listed package takes a path to write to.
 _NATIVE_WRITERS = {
-    "torch._C": (
-        *("ScriptModule.save", "ScriptModule._save_for_mobile", "ScriptFunction.save"),
-        "_autograd._ProfilerResult.save",
-    ),
+    **parts.FILE_WRITERS,
     "safetensors": ("serialize_file",),
     "safetensors.torch": ("serialize_file",),
     "safetensors.numpy": ("serialize_file",),

@@ -1,0 +1,78 @@
+"""The private names inside TorchScript, DataLoader, `torch.ops` and the compiler."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ipy_inplace.torch_api.state import C, leaves
+
+# By dotted name, as the rules for copying take them.
+OPERATORS = ("torch._ops", "torch._library")
+COMPILER = ("torch._dynamo", "torch._inductor", "torch._TorchCompileWrapper")
+COMPILED_MODULE = "torch._dynamo.eval_frame.OptimizedModule"
+WORKER_ITERATOR = "torch.utils.data.dataloader._MultiProcessingDataLoaderIter"
+
+FILE_WRITERS = {
+    "torch._C": (
+        *("ScriptModule.save", "ScriptModule._save_for_mobile", "ScriptFunction.save"),
+        "_autograd._ProfilerResult.save",
+    )
+}
+"""Native methods that take a path to write to."""
+GROUP_HELPERS = ("_new_process_group_helper",)
+NATIVE_COLLECTIVES = ("_broadcast_coalesced", "_verify_params_across_processes")
+
+
+def operator_classes() -> tuple[type, ...]:
+    return torch._ops.OpOverloadPacket, torch._ops.OpOverload
+
+
+def without_workers(loader: Any) -> None:
+    vars(loader).update(num_workers=0, timeout=0, persistent_workers=False, _iterator=None)
+
+
+def exchange_fetcher(iterator: Any, fetcher: Any) -> tuple[Any, int]:
+    """Returns the loader's own fetcher, and the seed that its workers count from."""
+    own, iterator._dataset_fetcher = iterator._dataset_fetcher, fetcher
+    return own, iterator._base_seed
+
+
+def numpy_seed_of_worker(base_seed: int, worker: int) -> Any:
+    return torch.utils.data._utils.worker._generate_state(base_seed, worker)
+
+
+def script_members(module: Any) -> list[str]:
+    """The names of the attributes and submodules that TorchScript keeps in C++."""
+    attributes = C.ConcreteModuleType.from_jit_type(module._type()).get_attributes()
+    return [*attributes, *(name for name, _ in C.ModuleDict(module).items())]
+
+
+def native_module_of(wrapper: Any) -> Any:
+    return wrapper._c
+
+
+def wrapped_script_module(module: Any) -> Any:
+    recursive: Any = torch.jit._recursive
+    return recursive.wrap_cpp_module(module)
+
+
+def script_tensors(script: Any) -> list[torch.Tensor]:
+    """The tensors of a TorchScript method's module, and of its submodules."""
+    found = [script.owner] if hasattr(script, "owner") else []
+    for each in found:
+        if isinstance(each, torch.ScriptModule):
+            found += leaves([each.getattr(name) for name in script_members(each)])
+    return [value for value in found if isinstance(value, torch.Tensor)]
+
+
+def may_write(script: Any) -> bool:
+    """Whether a TorchScript function or method has an in-place or `out=` operation."""
+
+    def writes(block: Any) -> bool:
+        return any(
+            "!" in node.schema() or any(map(writes, node.blocks())) for node in block.nodes()
+        )
+
+    return writes(script.inlined_graph)
