@@ -102,7 +102,7 @@ def _faults(context: DiagnosisContext, stale_saves: Iterable[Stale], blank: Find
 
 
 def _changed(stale: Stale, write: LogEntry | None) -> bool | None:
-    for save in saves_of(stale.node) if stale.slot and write else ():
+    for save in saves_of(stale.node) if stale.node and write else ():
         if stale.slot and save.slot == stale.slot[:2] and save.checksum is not None:
             now = save.checksum_now()
             return None if now is None else now != save.checksum

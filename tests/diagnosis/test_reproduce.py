@@ -123,7 +123,7 @@ def test_shell_lines_are_skipped_and_said_to_be(shell, tmp_path):
     shell.run(MODEL, "!echo once >> log.txt\ny = net(x).tanh()\ny *= 2\ny.sum().backward()")
     assert (tmp_path / "log.txt").read_text() == "once\n"
     assert place(shell.finding.written) == (3, 3)
-    assert any("skipped, at In[3]:1" in note for note in shell.report.notes)
+    assert any("skipped, at In[1]:1 and In[3]:1" in note for note in shell.report.notes)
 
 
 def test_earlier_cell_that_cannot_be_rerun_is_passed_over(shell):

@@ -64,7 +64,8 @@ CELL = "%%gradcheck\nw = torch.ones(3, requires_grad=True)\ny = w.exp()\ny += 1\
 
 
 @pytest.mark.parametrize("private_function", sorted(internals.PRIVATE_FUNCTIONS))
-def test_missing_seam_costs_only_its_feature(shell, monkeypatch, private_function):
+def test_missing_private_function_costs_only_its_feature(shell, monkeypatch, private_function):
+    shell.run("%config InplaceMagics.replay = False\nimport torch._dynamo")
     monkeypatch.setitem(
         internals.PRIVATE_FUNCTIONS,
         private_function,
