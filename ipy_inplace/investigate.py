@@ -167,7 +167,6 @@ class _Rerun:
         if not search.fixes:
             has_magics = self._session.track_next is not None
             builder.no_fix = verdicts.no_fix(search.trials, search.stopped_by, has_magics)
-            builder.notes += [builder.no_fix] if search.stopped_by else []
 
     def _check_real_state(self) -> None:
         aftercheck, live = self._runner.sandbox.aftercheck, LiveNames([self._session.namespace])

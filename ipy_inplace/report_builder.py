@@ -94,6 +94,7 @@ class ReportBuilder:
         is_clear = self.is_clear and not findings and not hazards
         all_clear = notes.all_clear(self._tally["saved"], self._tally["written"])
         changed = map(notes.changed_file, sorted(sources.changed_files))
+        unchecked = [self.no_fix] if self.no_fix and self.fixes else []
         return Report(
             findings=tuple(findings),
             hazards=tuple(hazards),
@@ -101,7 +102,7 @@ class ReportBuilder:
             warning=self.warning,
             advice=None if pending or self.fixes else self._advice(),
             all_clear=all_clear if is_clear else None,
-            notes=(*self._rerun_notes, *self.notes, *changed),
+            notes=(*self._rerun_notes, *self.notes, *changed, *unchecked),
             pending=pending,
             events=tuple(diagnosis.events),
             dropped_events=diagnosis.dropped_events,

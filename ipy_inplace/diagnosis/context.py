@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,7 +16,7 @@ from ipy_inplace.observe.log import Log, LogEntry, StorageHistory, origin_of
 from ipy_inplace.observe.stacks import Stack
 from ipy_inplace.observe.tracker import Tracker
 from ipy_inplace.records import Evidence, Finding, Frame, Link, Site, TensorInfo
-from ipy_inplace.source.index import SourceIndex
+from ipy_inplace.source.index import Instruction, SourceIndex
 from ipy_inplace.torch_api import graph, internals
 
 _MOST_LINKS = 4
@@ -91,10 +91,14 @@ class DiagnosisContext:
             self._sites[stack] = self.sources.site(stack.instructions, stack.cell)
         return self._sites[stack]
 
+    def site_in_traceback(self, path: Sequence[Instruction]) -> Site | None:
+        callers = self.tracker.stacks.callers if self.tracker else ()
+        return self.sources.site([*callers, *path], self.cell)
+
     def blank_finding(self, failure: Failure) -> Finding:
         """What the traceback alone tells."""
-        needed = self.sources.site(failure.raised_at, self.cell)
-        backward = self.sources.site(failure.path[: failure.backward_depth], self.cell)
+        needed = self.site_in_traceback(failure.raised_at)
+        backward = self.site_in_traceback(failure.path[: failure.backward_depth])
         is_apart = failure.call and needed and backward and backward.place != needed.place
         return Finding(
             kind=failure.kind,

@@ -33,7 +33,7 @@ def fault_of_refusal(context: DiagnosisContext, failure: Failure) -> Fault:
     operands, cause = failure.operands, failure.cause
     tensor = next((t for t in operands if _is_refused(context, cause, t)), None)
     history = None if tensor is None else context.log.known(tensor)
-    written = context.sources.site(failure.path, context.cell)
+    written = context.site_in_traceback(failure.path)
     if isinstance(cause, ProtectedView) and "its base or another view of its" in failure.message:
         cause = replace(cause, wrote_base=True)
         written = context.site(history.writes[-1]) if history and history.writes else None

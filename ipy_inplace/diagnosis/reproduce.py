@@ -223,7 +223,7 @@ class Reproducer:
             run = runner.run(program, observers=observers, limit=limit)
             seen = run[faults]
             is_other_error = isinstance(run.ending, Raised) and seen and not seen.fingerprint
-            if not (is_other_error and isinstance(program, Cells) and runner.leave_out_error(run)):
+            if not (is_other_error and runner.leave_out_error(run)):
                 break
         match = self._match(seen) if seen else MatchLevel.OTHER
         if seen and match is not MatchLevel.OTHER:

@@ -25,6 +25,7 @@ _OLD_GRAPH: list[Rule] = [
     old_graph.compute_where_used,
     old_graph.cut_carried_state,
     old_graph.recompute_after_step,
+    old_graph.detach_where_read,
 ]
 _STEP: list[Rule] = [
     order.only_own_parameters,

@@ -203,7 +203,12 @@ class FixContext:
 
     def spot(self, frame: Frame | None) -> SourceNode | None:
         node = frame and self.sources.node(frame)
-        return SourceNode(self.sources.unit(frame), node) if frame and node else None
+        if not frame or not node:
+            return None
+        # The frames above a step are the user's own run's, and so point into unedited text.
+        unit = self.sources.unit(frame)
+        is_outdated = any(new.key == unit.key and new.text != unit.text for new in self.units)
+        return None if is_outdated else SourceNode(unit, node)
 
     def _spots(self, site: Site | None) -> list[SourceNode]:
         return [spot for frame in (site.own_frames if site else ()) if (spot := self.spot(frame))]

@@ -12,6 +12,7 @@ import torch
 from ipy_inplace.causes import SilentWrite, Unnoticed
 from ipy_inplace.diagnosis.context import Fault
 from ipy_inplace.diagnosis.errors import is_in_place_message
+from ipy_inplace.diagnosis.fingerprint import MatchLevel
 from ipy_inplace.diagnosis.observer import Faults
 from ipy_inplace.diagnosis.reproduce import Reproducer, Reproduction
 from ipy_inplace.fixes import compare
@@ -94,7 +95,9 @@ class Verifier:
         calls = self.reproduction.backward_calls
         saves = SavesAsTheyWere(self._eager, keeps_graphs=self._faults[0].finding.kind == "twice")
         gradients = Gradients(calls, None, self._is_large, self.until_step)
-        run = self.runner.run(self.reproduction.program, observers=[gradients, saves])
+        run = self.runner.run(
+            self.reproduction.program, observers=[gradients, saves], may_end_early=True
+        )
         if (recording := self._recording(run, gradients)) is None:
             return None
         if not run[saves]:
@@ -107,7 +110,11 @@ class Verifier:
     def _recording(self, run: Run, gradients: Gradients) -> Recording | None:
         if isinstance(run.ending, (Declined, OutOfTime)):
             self.stopped_by = run.ending
-        return run[gradients]
+        recording = run[gradients]
+        if recording and run.ended_early:
+            is_past = recording.backward_calls >= max(self.reproduction.backward_calls, 1)
+            return recording if is_past else None
+        return recording
 
     def run(self, edits: Edits) -> Trial | None:
         """None if the run was declined or out of time."""
@@ -118,7 +125,9 @@ class Verifier:
         gradients = Gradients(calls, last_call, self._is_large, self.until_step)
         faults, lines = Faults(self._faults, thorough=False), Lines()
         left_out = dict(self.runner.left_out.reasons)
-        run = self.runner.run(self.reproduction.program, edits, [gradients, faults, lines])
+        run = self.runner.run(
+            self.reproduction.program, edits, [gradients, faults, lines], may_end_early=True
+        )
         dropped = {k[:2] for k in self.runner.left_out.reasons.keys() - left_out.keys()}
         recording, seen = self._recording(run, gradients), run[faults]
         if recording is None or seen is None:
@@ -192,10 +201,12 @@ class Verifier:
 
 
 def widest_verifier(reproducer: Reproducer) -> Verifier:
-    """On the widest program for whose reference there is room."""
+    """On the widest program for whose reference there is room, and whose runs are repeatable."""
     for found in reproducer.widest_first():
         verifier = Verifier(reproducer.runner, found, reproducer.is_large)
-        if verifier.reference or verifier.stopped_by is None:
+        is_usable = verifier.reference or verifier.stopped_by is None
+        is_repeatable = found is reproducer.best or found.match is MatchLevel.SAME_VALUES
+        if is_usable and (is_repeatable or not verifier.noise.is_too_large):
             break
     return verifier
 

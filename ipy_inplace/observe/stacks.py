@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from threading import get_ident
 from types import CodeType, FrameType
 
-from ipy_inplace.source.index import Instruction
+from ipy_inplace.source.index import Instruction, line_of
 from ipy_inplace.source.ownership import is_ours
 
 _MOST_STACKS = 50_000
@@ -18,20 +18,22 @@ _MOST_STACKS = 50_000
 class Stack:
     """Where something happened. It holds code objects, and no frame."""
 
-    def __init__(self, frames: list[FrameType], cell: int | None, caller: Stack | None) -> None:
-        self.instructions: list[Instruction] = [(frame.f_code, frame.f_lasti) for frame in frames]
+    def __init__(
+        self, instructions: Sequence[Instruction], cell: int | None, caller: Stack | None = None
+    ) -> None:
+        self.instructions: list[Instruction] = [
+            *(caller.instructions if caller else ()),
+            *instructions,
+        ]
         self.cell = cell
-        self._lines: list[int] = [frame.f_lineno for frame in frames]
         self._caller = caller  # its id is part of this stack's key
-        if caller:
-            self.instructions[:0], self._lines[:0] = caller.instructions, caller._lines
 
     @cached_property
     def text(self) -> str:
         """As anomaly mode would print it."""
         entries = [
-            (code.co_filename, line, code.co_name, None)
-            for (code, _), line in zip(self.instructions, self._lines, strict=True)
+            (code.co_filename, line_of(code, lasti), code.co_name, None)
+            for code, lasti in self.instructions
             if not is_ours(code.co_filename)
         ]
         return "".join(traceback.format_list(entries))
@@ -41,6 +43,8 @@ class Stacks:
     """Takes stacks. One from another thread goes on from the call that gave that thread work."""
 
     def __init__(self, outermost: CodeType | None = None) -> None:
+        self.callers: Sequence[Instruction] = ()
+        """For a re-run of a step: the frames of the user's run that it stands beneath."""
         self.outermost = outermost
         """Stacks end below the function with this code, which runs the cell."""
         self._cell: int | None = None
@@ -51,7 +55,7 @@ class Stacks:
     def enter_cell(self, cell: int | None) -> None:
         self._cell = cell
         self._known = {}
-        self._callers[get_ident()] = None
+        self._callers[get_ident()] = Stack(self.callers, cell) if self.callers else None
 
     @contextlib.contextmanager
     def called_from(self, caller: Stack | None) -> Iterator[None]:
@@ -84,7 +88,7 @@ class Stacks:
         if stack is None:
             frames = []
             while innermost is not None and innermost is not frame:
-                frames.append(innermost)
+                frames.append((innermost.f_code, innermost.f_lasti))
                 innermost = innermost.f_back
             if len(self._known) > _MOST_STACKS:  # recursion over trees makes endless new ones
                 self._known = {}

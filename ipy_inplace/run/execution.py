@@ -49,10 +49,11 @@ class Execution:
         """The cell that is running, or was when the run ended."""
         self.passes = 0
         """How many passes of a step were begun."""
-        self._program, self._edits, self._left_out = program, edits, left_out
+        self.program, self._edits, self._left_out = program, edits, left_out
         self._namespace, self._sources = namespace, sources
         self._runs = program.runs if isinstance(program, Cells) else ()
         self._reloaded = _first_imported(self._runs, history)
+        self.callers = () if isinstance(program, Cells) else program.callers
         self._compiled: dict[Source, CodeType] = {}
 
     def bindings(self, tensors: Mapping[int, Any]) -> dict[str, object]:
@@ -77,7 +78,7 @@ class Execution:
 
     def perform(self, on_copy: OnCopy) -> BaseException | None:
         """What the program raised. Earlier cells may fail, as they may have the first time."""
-        program = self._program
+        program = self.program
         on_copy.set(builtins, UNAVAILABLE, on_copy.unavailable(LEFT_OUT_RESULT))
         on_copy.set(builtins, RUN_SCRIPT, self._run_script)
         if widgets := sys.modules.get("ipywidgets"):  # it would show the error and swallow it

@@ -38,6 +38,7 @@ class Run:
     raised_at: Site | None = None
     last_cell: CellRun | None = None
     passes: int = 0
+    ended_early: bool = False
 
     def __getitem__(self, observer: Observer[T]) -> T | None:
         """None if the run was declined or out of time."""
@@ -71,6 +72,7 @@ class Runner:
         self.namespace, self.history, self.sources = namespace, history, sources
         self.budget = budget
         self.left_out = LeftOut(sources, failing)
+        self._cut_short: set[Program] = set()
         self._activations, self._allowed, self._on_progress = activations, allowed, on_progress
 
     @property
@@ -87,8 +89,13 @@ class Runner:
         edits: Edits = MappingProxyType({}),
         observers: Sequence[Observer[Any]] = (),
         limit: float | None = None,
+        may_end_early: bool = False,
     ) -> Run:
-        """`limit` is a shorter time than the budget has left."""
+        """`limit` is a shorter time than the budget has left.
+
+        With `may_end_early`, a refusal that cannot be left out ends the run as if it had finished.
+        So a library's loop runs up to where it saves a checkpoint.
+        """
         sandbox = self.sandbox
         deadline = self.budget.elapsed + min(self.budget.remaining, limit or self.budget.seconds)
         reasons, outermost = dict(self.left_out.reasons), False
@@ -103,6 +110,9 @@ class Runner:
                     continue
             is_few = len(self.left_out.reasons) < _MOST_LEFT_OUT
             if is_few and self.left_out.add(ending, outermost):
+                continue
+            if may_end_early and ending.site and program not in self._cut_short:
+                self._cut_short.add(program)
                 continue
             # What was left out on the way is no part of any run that is kept.
             first = next((d for k, d in self.left_out.reasons.items() if k not in reasons), ending)
@@ -147,6 +157,8 @@ class Runner:
         self, execution: Execution, observers: Sequence[Observer[Any]], on_copy: OnCopy
     ) -> Run:
         tracker = Tracker(ENTRY)
+        tracker.stacks.callers = execution.callers
+        on_copy.ends_at_refusal(execution.program in self._cut_short)
         live = LiveRun(self.namespace, self.sources, self.cell, tracker, on_copy.stop)
         values = any(observer.needs_values for observer in observers)
         with contextlib.ExitStack() as watching:
@@ -156,7 +168,7 @@ class Runner:
             error = execution.perform(on_copy)
         results = {observer: observer.result(live, error) for observer in observers}
         if error is None:
-            return Run(Finished(), results, tuple(on_copy.notes))
+            return Run(Finished(), results, tuple(on_copy.notes), ended_early=on_copy.was_refused)
         ending = Raised(type(error).__name__, str(error).partition("\n")[0])
         site = self.sources.site(instructions_of(error.__traceback__), self.cell)
         return Run(ending, results, tuple(on_copy.notes), site)

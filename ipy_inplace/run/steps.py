@@ -39,6 +39,8 @@ class Call:
     """A frame's function, called again with the arguments that it has."""
 
     frame: FrameType
+    callers: Sequence[Instruction] = ()
+    """The traceback's way to the frame. The stacks of a re-run go on from it."""
     passes: int = _USUAL_PASSES
     """A graph that outlives its step fails only in a later pass."""
 
@@ -74,6 +76,7 @@ class Resumed:
     node: Any
     """The statement, or the loop."""
     failed_line: int
+    callers: Sequence[Instruction] = ()
     passes: int = _USUAL_PASSES
     pinned: bool = False
     """Keep the batch and the random numbers that the failed pass drew, and take random branches."""
@@ -185,16 +188,16 @@ def steps_of(
                 if not hasattr(node, "body") and not any(
                     is_in_graph(variables.get(n)) for n in read
                 ):
-                    yield Resumed(frame, source, node, node.lineno, within=within)
+                    yield Resumed(frame, source, node, node.lineno, path[:depth], within=within)
                 inside = [n for n in source.loops(node) if n.lineno > getattr(within, "lineno", 0)]
                 for loop in inside[: _MOST_LOOPS - loops]:
                     loops += is_own
-                    body = Resumed(frame, source, loop, node.lineno, within=within)
+                    body = Resumed(frame, source, loop, node.lineno, path[:depth], within=within)
                     if any(map(_draws, loop.body)):
                         yield replace(body, pinned=True)
                     yield body
         if is_function and not (within or is_inside_step) and variables.keys() >= set(parameters):
-            yield Call(frame)
+            yield Call(frame, path[:depth])
         steps = dis.get_instructions(code) if is_function else ()
         callee_lost_arguments = any(
             step.opname.startswith(_REBINDING) and _names(step.argval) & set(parameters)

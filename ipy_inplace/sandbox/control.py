@@ -53,7 +53,7 @@ class Control:
         self.on_first_call: lines.CallListener | None = None
         self.interruptible = False
         """Outside an attempt an interrupt is only noted, unless this holds and it is repeated."""
-        self.is_over = False
+        self.is_over = self.stops_at_refusal = self.was_refused = False
         self._thread = get_ident()
         self._attempting = self._stopping = self._has_signal = False
         self._lock = threading.Lock()
@@ -108,6 +108,9 @@ class Control:
         frames = unwinding.user_frames()
         involved = [*map(package_of, callers(frames)[::-1]), *filter(None, [package])]
         if self.packages.allowed.isdisjoint(involved):
+            if self.stops_at_refusal:
+                self.was_refused = True
+                self.stop()
             own = [frame for frame in frames[::-1] if not is_ours(frame.f_code.co_filename)]
             stack = tuple((frame.f_code, frame.f_lasti) for frame in own if self._attempting)
             outermost = next((name for name in involved if name != "torch"), None)

@@ -13,7 +13,13 @@ from typing import Any
 _members: dict[int, Any] = {}
 """For each thread of a re-run, that re-run's `Control`."""
 _excused: set[int] = set()
-_IGNORED = ("builtins.id", "object.__getattr__", "sys._getframe", "sys.settrace", "sys.addaudithook")
+_IGNORED = (
+    "builtins.id",
+    "object.__getattr__",
+    "sys._getframe",
+    "sys.settrace",
+    "sys.addaudithook",
+)
 
 
 def current() -> Any:
@@ -57,7 +63,9 @@ class _FirstSight:
             if (control := current()) and control.on_audit_event:
                 control.on_audit_event(event, arguments)
 
-        setattr(_AuditEvents, event, property(None, operator.is_ if event in _IGNORED else on_event))
+        setattr(
+            _AuditEvents, event, property(None, operator.is_ if event in _IGNORED else on_event)
+        )
         setattr(self, event, None)
 
 

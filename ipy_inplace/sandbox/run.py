@@ -66,6 +66,14 @@ class OnCopy:
         """End the current `attempt`, from inside it. That then returns None."""
         self._control.stop()
 
+    def ends_at_refusal(self, ends: bool) -> None:
+        """Whether a refusal acts as `stop` does."""
+        self._control.stops_at_refusal = ends
+
+    @property
+    def was_refused(self) -> bool:
+        return self._control.was_refused
+
     def copy(self, value: T, name: str | None = None) -> T:
         """The re-run's own version of something that no global leads to."""
         return self._swap.take(value, name)

@@ -325,7 +325,8 @@ def _positions(code: CodeType, lasti: int) -> tuple[int | None, ...]:
 
 
 def line_of(code: CodeType, lasti: int) -> int:
-    return _positions(code, lasti)[0] or code.co_firstlineno
+    lines = (line for start, end, line in code.co_lines() if start <= lasti < end)
+    return next(lines, None) or code.co_firstlineno
 
 
 def _defines(node: Any, name: str, first_line: int) -> bool:

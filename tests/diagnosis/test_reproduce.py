@@ -70,7 +70,9 @@ def test_a_slow_cell_gets_the_verdict_of_a_quick_one(shell):
 
 def test_rare_branch_and_drawn_batch_are_taken_again(shell):
     shell.run(
-        "%config InplaceMagics.fixes = False\n" + MODEL + "\nimport random\nbatches = (torch.ones(n, 3) for n in range(1, 999))",
+        "%config InplaceMagics.fixes = False\n"
+        + MODEL
+        + "\nimport random\nbatches = (torch.ones(n, 3) for n in range(1, 999))",
         """
         random.seed(0)
         while True:

@@ -21,6 +21,10 @@ from ipy_inplace.fixes.rules.order import dependents, side_by_side, statements_f
 from ipy_inplace.records import quoted
 from ipy_inplace.source.text import FUNCTIONS
 
+_TRUNCATED = (
+    "Each backward now covers only the work since the previous one, and no longer reaches into "
+    "earlier steps."
+)
 _FRESH = "{} is now computed in each step from the current weights, not once from the first ones."
 
 
@@ -97,8 +101,7 @@ def cut_carried_state(context: FixContext) -> Iterator[Candidate]:
             context,
             f"{title[0].upper()}{title[1:]} after each backward",
             [backward.insert_after("\n".join(cuts[name][1] for name in group))],
-            "Each backward now covers only the work since the previous one, and no longer reaches "
-            "into earlier steps.",
+            _TRUNCATED,
         )
 
 
@@ -250,6 +253,25 @@ def recompute_after_step(context: FixContext) -> Iterator[Candidate]:
         changes = f"The next pass gets {name} from the updated weights."
         title = f"Compute {name} again after the step"
         yield from _candidates(context, title, [step.insert_after(save.lines)], changes)
+
+
+def detach_where_read(context: FixContext) -> Iterator[Candidate]:
+    """A method carries state in an attribute, and the loop that calls it may be a library's."""
+    held = {re.sub(r"\[.*", "", path).rpartition(".")[2]: path for path in context.fault.holders}
+    for save in (spot for spot in context.saves[::-1] if isinstance(spot.scope, FUNCTIONS)):
+        for name in sorted(binds(save.scope) & reads(save.scope)):
+            path = held.get(name.removeprefix("self.")) if name.startswith("self.") else None
+            if path is None:
+                continue
+            cut = (
+                f"tuple(part.detach() for part in {name})"
+                if path.endswith("]")
+                else f"{name}.detach()"
+            )
+            first = next(node for node in save.scope.body if name in reads(node))
+            code = f"{name} = None if {name} is None else {cut}"
+            title = f"Detach {quoted(name)} before each use"
+            yield from _candidates(context, title, [save.at(first).insert_before(code)], _TRUNCATED)
 
 
 def stop_caching(context: FixContext) -> Iterator[Candidate]:
