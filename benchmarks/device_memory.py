@@ -1,4 +1,4 @@
-"""Device memory of a diagnosis beside a healthy step's, and what is found as the device fills up."""
+"""Device memory of a diagnosis beside a healthy step's, and what is found on a full device."""
 
 import sys
 from functools import partial
@@ -15,12 +15,18 @@ import ipy_inplace
 
 SETUP = """import torch
 from torch import nn
-body = nn.Sequential(*[m for _ in range(10) for m in (nn.Linear({0}, {0}), nn.Tanh())]).to("fakegpu")
+layers = [m for _ in range(10) for m in (nn.Linear({0}, {0}), nn.Tanh())]
+body = nn.Sequential(*layers).to("fakegpu")
 optimizer = torch.optim.Adam(body.parameters())
 x = torch.randn({1}, {0}).to("fakegpu")
 body(x).mean().backward()
 optimizer.step()"""
-STEP = "optimizer.zero_grad()\ny = body(x).sigmoid()\n{}\nloss = y.mean()\nloss.backward()\noptimizer.step()"
+STEP = """optimizer.zero_grad()
+y = body(x).sigmoid()
+{}
+loss = y.mean()
+loss.backward()
+optimizer.step()"""
 SHAPES = {"mostly activations": (32, 2048), "mostly weights and Adam": (256, 4)}
 
 
@@ -44,9 +50,8 @@ for name, shape in SHAPES.items():
         share: isolated(partial(run, shape, "y *= 2", int(healthy / share)))[0][1:]
         for share in (0.75, 0.6)
     }
-    print(
-        f"{name}: peak {peak / healthy:.1f} times a step; (write named, fix) by share of the device: {at}"
-    )
+    print(f"{name}: peak {peak / healthy:.1f} times a step")
+    print(f"  (write named, fix) by share of the device: {at}")
     figures.append(at[0.75][0] and at[0.6] == (True, "verified"))
 print(f"{sum(figures)} of {len(figures)} models are named at 75% of the device and verified at 60%")
 sys.exit(not all(figures))

@@ -243,7 +243,8 @@ trainer = lightning.Trainer(max_epochs=-1, accelerator="cpu", enable_progress_ba
     ),
 }
 # After a minute, every further step is a failing one.
-ALARM = "import threading; last_step = 10**9\nthreading.Timer(60, globals().update, [{'last_step': 0}]).start()"
+ALARM = """import threading; last_step = 10**9
+threading.Timer(60, globals().update, [{'last_step': 0}]).start()"""
 
 
 def trainers() -> None:

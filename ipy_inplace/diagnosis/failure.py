@@ -109,7 +109,7 @@ class Failure:
 
     @cached_property
     def is_large(self) -> bool:
-        """Whether a step is so much work that a re-run should not make more of them than it must."""
+        """Whether a step is so much work that a re-run should make as few as it can."""
         with internals.unobserved():
             weights = sum(leaf.numel() for leaf in graph.leaves(self.nodes))
         return len(self.nodes) > _MANY_NODES or weights > _MANY_WEIGHTS

@@ -128,7 +128,7 @@ def _library(cause: causes.LibraryWrite, finding: Finding) -> Wording:
 
 _UNNOTICED = {
     Unnoticed.DATA: "A write through `.data` bypasses the version counter",
-    Unnoticed.NUMPY: "{} shares its memory with NumPy or other code whose writes torch cannot count",
+    Unnoticed.NUMPY: "{} shares memory with NumPy or other code whose writes torch cannot count",
     Unnoticed.FUSED: "A fused optimizer does not count its writes",
     Unnoticed.STATISTICS: "Batch norm updates its running statistics without counting the write",
     Unnoticed.HOOKS: "Saved-tensor hooks switch torch's version check off",

@@ -16,7 +16,7 @@ _RELATIVE = 1e-4
 _RELATIVE_LOW_PRECISION = 1e-2
 _NOISE_MARGIN = 10
 _MOST_NOISE = 0.02
-"""Beyond this share of the largest gradient it is chance, not rounding, and nothing can be shown."""
+"""Beyond this share of the largest gradient it is chance, not rounding, and shows nothing."""
 
 
 class _Pairs(NamedTuple):

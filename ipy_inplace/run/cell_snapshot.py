@@ -22,7 +22,7 @@ _SMALL_LENGTH = 64
 
 @dataclass(frozen=True)
 class RandomStates:
-    """Of Python, NumPy, torch and CUDA. Asking MPS would start its allocator, and fix its settings."""
+    """Of Python, NumPy, torch and CUDA. Asking MPS would start and configure its allocator."""
 
     python: Any
     numpy: Any = None

@@ -168,7 +168,7 @@ def steps_of(
     is_in_graph: Callable[[object], bool],
     block: Resumed | None = None,
 ) -> Iterator[Step]:
-    """Smallest first. What starts from a tensor that `is_in_graph` cannot build that graph again."""
+    """Smallest first. A step that starts from a tensor in the graph cannot build it again."""
     loops, callee_lost_arguments = 0, False
     for depth in reversed(range(len(frames))):
         frame, code = frames[depth], frames[depth].f_code
@@ -196,7 +196,7 @@ def steps_of(
                     if any(map(_draws, loop.body)):
                         yield replace(body, pinned=True)
                     yield body
-        if is_function and not (within or is_inside_step) and variables.keys() >= set(parameters):
+        if is_function and not (within or is_inside_step) and set(variables) >= set(parameters):
             yield Call(frame, path[:depth])
         steps = dis.get_instructions(code) if is_function else ()
         callee_lost_arguments = any(

@@ -19,7 +19,7 @@ _SAMPLES = 64
 
 
 class Aftercheck:
-    """Made before the first re-run. It reads versions, samples of values, and file sizes and times."""
+    """Made before the first re-run: versions, samples of values, and file sizes and times."""
 
     def __init__(self, tensors: Iterable[torch.Tensor], optimizers: Iterable[Any]) -> None:
         with internals.unobserved():

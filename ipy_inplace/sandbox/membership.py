@@ -63,9 +63,8 @@ class _FirstSight:
             if (control := current()) and control.on_audit_event:
                 control.on_audit_event(event, arguments)
 
-        setattr(
-            _AuditEvents, event, property(None, operator.is_ if event in _IGNORED else on_event)
-        )
+        setter: Any = operator.is_ if event in _IGNORED else on_event
+        setattr(_AuditEvents, event, property(None, setter))
         setattr(self, event, None)
 
 

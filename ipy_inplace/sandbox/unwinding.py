@@ -1,7 +1,8 @@
 """Get a thread out of the user's code, even where that code catches everything.
 
 `Abort` is an ordinary `BaseException`, so `with` and `finally` blocks run. A frame of the
-user's that carries on after swallowing it gets another at each line. One of those lines lies outside the `try`.
+user's that carries on after swallowing it gets another at each line. One of those lines lies
+outside the `try`.
 """
 
 from __future__ import annotations

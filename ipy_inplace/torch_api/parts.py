@@ -63,7 +63,8 @@ def script_tensors(script: Any) -> list[torch.Tensor]:
     found = [script.owner] if hasattr(script, "owner") else []
     for each in found:
         if isinstance(each, torch.ScriptModule):
-            found += leaves([each.getattr(name) for name in script_members(each)])
+            module: Any = each
+            found += leaves([module.getattr(name) for name in script_members(module)])
     return [value for value in found if isinstance(value, torch.Tensor)]
 
 

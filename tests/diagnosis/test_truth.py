@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 LEAF = "w = torch.ones(3, requires_grad=True)"
 
 
@@ -31,7 +33,7 @@ def test_unseeded_choice_between_two_writers(kernel):
 
 
 def test_save_that_backward_has_used_is_no_conflict(kernel):
-    """The trace marks the save that the step spoiled, and not the one that backward had finished with."""
+    """The trace marks the save that the step spoiled, not one that backward had finished with."""
     kernel.ok(f"%config InplaceMagics.widget = 'off'\n{LEAF}\no = torch.optim.SGD([w], lr=0.1)")
     run = kernel.run("""
         %%gradcheck
@@ -50,7 +52,7 @@ def test_save_that_backward_has_used_is_no_conflict(kernel):
 
 
 def test_strict_stop_before_any_backward(kernel):
-    """When `--strict` stops at the write, the report does not say that backward has read anything."""
+    """When `--strict` stops at the write, the report does not say that backward read anything."""
     run = kernel.run(
         f"%%gradcheck --strict\n{LEAF}\ny = w.exp()\ny.data.mul_(3)\ny.sum().backward()"
     )
@@ -74,7 +76,8 @@ def test_no_later_error_is_claimed_for_code_that_runs(kernel, monkeypatch, tmp_p
                 gate *= x
                 return gate
 
-        model = keras.Sequential([keras.Input((4,)), Gate(), keras.layers.Dense(1, activation="sigmoid")])
+        head = keras.layers.Dense(1, activation="sigmoid")
+        model = keras.Sequential([keras.Input((4,)), Gate(), head])
         model.compile("adam", "binary_crossentropy", metrics=["accuracy"])
     """
     fit = "history = model.fit(x, y, epochs=2, batch_size=32, verbose=0)"
@@ -110,7 +113,7 @@ def has_fix_or_reason(report, reason):
 
 
 def test_declined_effect_after_the_failing_line(kernel):
-    """A process that the cell starts after the failing line leaves a fix, or the reason for none."""
+    """A process started after the failing line leaves a fix, or the reason for none."""
     kernel.run(
         f"{LEAF}\ny = w.exp()\ny += 1\ny.sum().backward()\nsubprocess.run([sys.executable, '-V'])"
     )

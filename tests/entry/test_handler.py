@@ -8,6 +8,8 @@ import pytest
 import torch
 from shells import place, span
 
+from ipy_inplace.torch_api.internals import SHOWS_SAVES
+
 WEIGHT = "w = torch.randn(3, requires_grad=True)"
 FAULT = "y = w.exp()\ny += 1\ny.sum().backward()"
 
@@ -129,6 +131,7 @@ def test_watch_needs_no_rerun(shell):
     assert [fix.verdict for fix in shell.report.fixes] == ["untested"]
 
 
+@pytest.mark.skipif(not SHOWS_SAVES, reason="this torch does not show what a node saved")
 def test_without_replay_the_graph_alone_speaks(shell):
     shell.run("%config InplaceMagics.replay = False", WEIGHT, FAULT)
     found = shell.finding

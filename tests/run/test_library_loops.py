@@ -45,7 +45,8 @@ LOOPS = {
         from pyro.infer import SVI, Trace_ELBO
         late = Late(100)
         def model(data):
-            pyro.sample("obs", dist.Normal(late(pyro.param("mean", torch.tensor(0.3))), 1), obs=data)
+            mean = pyro.param("mean", torch.tensor(0.3))
+            pyro.sample("obs", dist.Normal(late(mean), 1), obs=data)
         svi = SVI(model, lambda data: None, pyro.optim.Adam({"lr": 0.01}), Trace_ELBO())
         """,
         "losses = [svi.step(torch.tensor(1.0)) for _ in range(200)]",

@@ -37,7 +37,8 @@ def log(value):
     _counter()
 
 def state():
-    return repr((events, total, Registry.entries, _registry.latest, _history(), _counter.__defaults__))
+    hidden = _registry.latest, _history(), _counter.__defaults__
+    return repr((events, total, Registry.entries, *hidden))
 """,
     "inkwell": """
 from . import _native

@@ -4,6 +4,8 @@ import time
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 MODEL = "model, x = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 2)), torch.randn(8, 4)"
 FAULT = "p = model(x).sigmoid()\np *= 2\np.sum().backward()\n"
 
@@ -100,7 +102,7 @@ def test_assignment_in_a_subshell_during_the_rerun(kernel):
 
 
 def test_import_hook_of_a_library_first_imported_in_the_rerun(kernel, tmp_path):
-    """A library that only the re-run has imported still has its import hook when the user imports it."""
+    """A library first imported by the re-run has its import hook when the user imports it."""
     installed = tmp_path / "site-packages"
     installed.mkdir()
     (installed / "hooked.py").write_text(

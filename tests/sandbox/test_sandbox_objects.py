@@ -129,6 +129,8 @@ STATES = {
 
 @pytest.mark.parametrize(("setup", "change", "shown"), STATES.values(), ids=STATES)
 def test_a_change_acts_on_the_copy_as_it_would_on_the_original(setup, change, shown):
+    if "itertools" in setup and sys.version_info >= (3, 14):
+        pytest.skip("Python no longer copies these iterators, so the re-run is refused")
     notebook = Notebook(setup)
     before, bound = notebook[shown], list(notebook.namespace.items())
     on_copy = notebook.rerun(change, shown)

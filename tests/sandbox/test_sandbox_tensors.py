@@ -172,7 +172,8 @@ def large(monkeypatch):
         weight = nn.Parameter(torch.zeros(1000))
         def addresses():
             arrays = table, frame['a'].to_numpy()
-            return [t.untyped_storage().data_ptr() for t in (data, other, weight)] + [a.ctypes.data for a in arrays]
+            tensors = [t.untyped_storage().data_ptr() for t in (data, other, weight)]
+            return tensors + [a.ctypes.data for a in arrays]
         """
     )
 
@@ -200,7 +201,8 @@ def test_large_data_and_weights_are_shared_while_nothing_writes_them(large):
         "t = threading.Thread(target=lambda: data.add_(1)); t.start(); t.join()",
         "torch.jit.CompilationUnit('def f(x):\\n return x.add_(1)\\n').f(data)",
         "data.untyped_storage().fill_(1)",
-        "weight.sum().backward(); torch.optim.SGD([weight], 1, maximize=True).step(); data += weight.data",
+        "weight.sum().backward(); torch.optim.SGD([weight], 1, maximize=True).step()\n"
+        "data += weight.data",
     ],
 )
 def test_a_write_to_shared_data_starts_again_with_that_part_copied(large, write):

@@ -13,7 +13,7 @@ from ipy_inplace.source.text import FUNCTIONS
 
 
 def return_from_hook(context: FixContext) -> Iterator[Candidate]:
-    """A hook that returns nothing acts only through its write, so it has to return the new value."""
+    """A hook that returns nothing acts only through its write, so it must return the new value."""
     write, written = context.write, context.fault.finding.written
     if not write or not written or not isinstance(hook := write.scope, FUNCTIONS):
         return

@@ -1,7 +1,7 @@
 """A simulated accelerator: `import fakegpu` before the first backward, then use device "fakegpu".
 
 Its memory is the host's, but its tensors are not CPU tensors, and autograd runs their backward on a
-device thread, as for CUDA. `used`, `peak` and `limit` count bytes in `.value`; a limit of 0 is none.
+device thread, as for CUDA. `used`, `peak` and `limit` count bytes in `.value`; 0 is no limit.
 The first import compiles device.cpp with g++, which takes about 20 s.
 
 It has no fused GRU cell, batch norm's running statistics do not update, partial overlap is not
