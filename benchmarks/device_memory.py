@@ -30,7 +30,7 @@ optimizer.step()"""
 SHAPES = {"mostly activations": (32, 2048), "mostly weights and Adam": (256, 4)}
 
 
-def run(shape, line, limit=0):
+def run(shape: tuple[int, int], line: str, limit: int = 0) -> tuple[int, bool, str | None]:
     fakegpu.limit.value = limit
     Notebook([SETUP.format(*shape), STEP.format(line)]).run("%load_ext ipy_inplace")
     report = ipy_inplace.last_report()
