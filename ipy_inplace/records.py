@@ -179,6 +179,14 @@ class Edit:
     source: str
     original: str
     cell_id: str | None = None
+    encoding: str = "utf-8"
+    """A file's. Its byte order mark and its line endings are part of the text."""
+    older: tuple[Edit, ...] = ()
+    """The same edit of the cell's earlier runs, whose code is still in use."""
+
+    @property
+    def label(self) -> str:
+        return source_label(self.cell, self.file)
 
 
 @dataclass(frozen=True)
@@ -205,6 +213,10 @@ class Fix:
     """The cells to run again after the edits, in order."""
     rebuilds: bool = False
     """Running them makes the model anew."""
+    graph_cells: tuple[int, ...] = ()
+    """The cells that built the failed graph. They run again even once the fix is applied."""
+    edits_setup: bool = False
+    """An edited line ran only when the model or its data was made."""
 
 
 class Event(NamedTuple):
@@ -250,6 +262,14 @@ class ReportData:
     """The text of the user's cells (under `In[3]`) and files (under their path) in `events`."""
     rank: int | None = None
     """The process's rank, in a distributed run."""
+    partial_gradients: tuple[str, ...] = ()
+    """The parameters that got a gradient before backward failed."""
+    stopped: bool = False
+    """The user ended the diagnosis early."""
+    has_magics: bool = False
+    """It was made by the extension, so it may speak of `%inplace`."""
+    is_check: bool = False
+    """It comes from `%inplace check`: the one fix is the user's own edit."""
 
 
 # What the sentences of a report are made from. These are no part of its JSON.
@@ -283,6 +303,33 @@ class OutOfTime:
 
 
 Ending = Finished | Raised | Declined | OutOfTime
+
+
+@dataclass(frozen=True, kw_only=True)
+class NextRun:
+    """What is left to run once a fix is applied."""
+
+    cells: tuple[int, ...] = ()
+    code: str | None = None
+    """To be run in place of `cells`, which would make the variables in `builds` anew."""
+    builds: tuple[str, ...] = ()
+    reload: bool = False
+    """An edit of a file takes effect only when that is imported again."""
+
+
+@dataclass(frozen=True)
+class Handover:
+    """What came of applying a fix or of taking it back, and what the notebook's cells need now."""
+
+    said: str
+    """Prose."""
+    is_done: bool = False
+    edits: tuple[Edit, ...] = ()
+    code: str | None = None
+    """For a new cell."""
+    after_cell_id: str | None = None
+    next_step: str = ""
+    """Prose."""
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,15 @@ class Report(ReportData):
     def to_dict(self) -> dict[str, Any]:
         """Everything but the trace, as plain JSON."""
         lists = {name: getattr(self, name) for name in ("findings", "hazards", "fixes")}
-        rest = ("warning", "advice", "all_clear", "notes", "dropped_events", "rank")
+        rest: tuple[str, ...] = (
+            "warning",
+            "advice",
+            "all_clear",
+            "notes",
+            "dropped_events",
+            "rank",
+        )
+        rest += ("partial_gradients", "stopped")
         return _plain(
             {"format": FORMAT}
             | {name: [asdict(item) for item in items] for name, items in lists.items()}

@@ -8,8 +8,9 @@ from typing import Any
 
 import ipywidgets
 
-from ipy_inplace.display import table
-from ipy_inplace.display.html import render_rows
+from ipy_inplace.display import applying, story, table
+from ipy_inplace.display.button import OnButton
+from ipy_inplace.display.html import render_handover, render_rows
 from ipy_inplace.records import Event, ReportData, source_label
 
 PAGE_ROWS = 15
@@ -20,7 +21,7 @@ _ALL = ""
 class BasicTable:
     """Filters and pages in the kernel."""
 
-    def __init__(self, report: ReportData) -> None:
+    def __init__(self, report: ReportData, on_button: OnButton | None = None) -> None:
         self._report = report
         self._total = len(report.events)
         self._guilty = table.guilty_storage(report)
@@ -44,8 +45,15 @@ class BasicTable:
             [self.tensor, self.cell, self.previous, self.next, self.position],
             layout=ipywidgets.Layout(flex_flow="row wrap"),
         )
-        self._box = ipywidgets.VBox([bar, self.rows])
-        self._widgets = (self._box, bar, self.rows, *bar.children)
+        self.apply = ipywidgets.Button(layout=ipywidgets.Layout(width="max-content"))
+        self.outcome = ipywidgets.HTML()
+        parts = [bar, self.rows] if report.events else []
+        if on_button and story.can_apply(report):
+            self.apply.description = applying.button(report.fixes[0])
+            self.apply.on_click(lambda _: self._on_apply(on_button))
+            parts[:0] = [self.apply, self.outcome]
+        self._box = ipywidgets.VBox(parts)
+        self._widgets = (self._box, bar, self.rows, self.apply, self.outcome, *bar.children)
         for choice in (self.tensor, self.cell):
             choice.observe(lambda _: self._filter(), "value")
         self.previous.on_click(lambda _: self._show(self._start - PAGE_ROWS))
@@ -67,6 +75,14 @@ class BasicTable:
         for widget in self._widgets:
             for part in (widget, widget.layout, getattr(widget, "style", widget)):
                 part.close()
+
+    def _on_apply(self, on_button: OnButton) -> None:
+        """Core widgets cannot reach the notebook's cells, so their new texts are shown."""
+        fixes, is_undo = self._report.fixes, self.apply.description == applying.UNDO
+        handover = on_button(fixes, 1, is_undo, None)
+        self.outcome.value = render_handover(handover)
+        if handover.is_done:
+            self.apply.description = applying.button(fixes[0]) if is_undo else applying.UNDO
 
     def _filter(self) -> None:
         events, tensor, cell = self._report.events, self.tensor.value, self.cell.value

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import base64
 import difflib
+import hashlib
+import os
 import re
+import string
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Literal
 
-from ipy_inplace.records import Edit, source_label
+from ipy_inplace.records import Edit, Fix
 
 Span = tuple[int, int]
 Sign = Literal["-", "+", " "]
@@ -41,13 +46,48 @@ def unified_diff(edit: Edit, path: str) -> str:
     )
 
 
+def diff_of_files(fix: Fix, root: str | os.PathLike[str]) -> bytes:
+    """What `git apply` takes in the folder `root`. Each file's lines are in its own encoding."""
+    parts = []
+    for edit in fix.edits:
+        if edit.file:
+            path = os.path.relpath(os.path.realpath(edit.file), os.path.realpath(root))
+            lines = _git_lines(unified_diff(edit, path))
+            parts += [os.fsencode("".join(lines[:2])), "".join(lines[2:]).encode(edit.encoding)]
+    return b"".join(parts)
+
+
+def printable_diff(edit: Edit, path: str) -> str:
+    """A diff that still applies once it has been shown, and saved as UTF-8."""
+    diff = unified_diff(edit, path)
+    hunks = "".join(_git_lines(diff)[2:])
+    if hunks.encode(edit.encoding, "replace") == hunks.encode():
+        return diff
+    # Other bytes do not survive that, so they go in git's binary form. Git skips the comment.
+    comment = "".join(f"# {line.rstrip()}\n" for line in _git_lines(hunks))
+    return comment + _binary_diff(edit, path.replace("\\", "/"))
+
+
+def _binary_diff(edit: Edit, path: str) -> str:
+    old, new = (text.encode(edit.encoding) for text in (edit.original, edit.source))
+    blobs = (b"blob %d\0%b" % (len(content), content) for content in (old, new))
+    index = "..".join(hashlib.sha1(blob, usedforsecurity=False).hexdigest() for blob in blobs)
+    packed = zlib.compress(new)
+    rows = (packed[start : start + 52] for start in range(0, len(packed), 52))
+    letters = string.ascii_uppercase + string.ascii_lowercase  # a row's length, from 1
+    data = "".join(f"{letters[len(r) - 1]}{base64.b85encode(r, pad=True).decode()}\n" for r in rows)
+    header = f"diff --git a/{path} b/{path}\nindex {index}\n"
+    return f"{header}GIT binary patch\nliteral {len(new)}\n{data}\n"
+
+
 def changed_lines(edit: Edit) -> list[ChangedLine]:
     """The removed and added lines, less the indentation that they share.
 
     Added lines that replace nothing come with an unchanged neighbour, which shows where they go.
     """
-    old, new = _editor_lines(edit.original), _editor_lines(edit.source)
-    unit = source_label(edit.cell, edit.file)
+    if edit.source == edit.original and edit.older:  # the lines are gone from the cell's new text
+        edit = edit.older[-1]
+    old, new, unit = _editor_lines(edit.original), _editor_lines(edit.source), edit.label
     result: list[ChangedLine] = []
     matcher = difflib.SequenceMatcher(None, old, new, autojunk=False)
     for tag, start, end, new_start, new_end in matcher.get_opcodes():
@@ -68,7 +108,7 @@ def changed_lines(edit: Edit) -> list[ChangedLine]:
 
 def _editor_lines(text: str) -> list[str]:
     """Unlike `str.splitlines`, does not break at form feeds and Unicode separators."""
-    lines = re.split(r"\r\n|\r|\n", text)
+    lines = re.split(r"\r\n|\r|\n", text.removeprefix("\ufeff"))
     return lines if lines[-1] else lines[:-1]
 
 

@@ -8,11 +8,10 @@ from typing import Any
 
 import jinja2
 
-from ipy_inplace.display import story, table
-from ipy_inplace.display.diff import changed_lines, unified_diff
+from ipy_inplace.display import applying, checking, story, table
+from ipy_inplace.display.diff import changed_lines, printable_diff
 from ipy_inplace.display.highlight import highlight
-from ipy_inplace.display.timeline import timeline
-from ipy_inplace.records import Edit, Event, ReportData, prose_parts, source_label
+from ipy_inplace.records import Edit, Event, Handover, ReportData, prose_parts
 
 _STATIC_ROWS = 8
 """Rows of the trace that are kept as plain HTML, for where no widget runs."""
@@ -21,13 +20,21 @@ _MOST_BYTES = 70_000
 _MOST_COPIED = 12_000
 
 
-def render_html(report: ReportData, *, widget: str = "off") -> str:
-    """A fragment. `widget` names the kind of trace table that is shown under it."""
+def render_html(report: ReportData, *, widget: str = "off", report_id: str = "") -> str:
+    """A fragment. `widget` names the kind of table under it, which finds it by `report_id`."""
     for most in (12, 6, 3, 1):
-        html = _render("report.html", report=report, widget=widget, most=most)
+        html = _render("report.html", report=report, widget=widget, most=most, report_id=report_id)
         if len(html.encode(errors="replace")) <= _MOST_BYTES:
             break
     return html
+
+
+def render_aside(prose: str) -> str:
+    return _render("aside.html", sentence=prose)
+
+
+def render_handover(handover: Handover) -> str:
+    return _render("handover.html", handover=handover)
 
 
 def render_page(report: ReportData) -> str:
@@ -38,17 +45,13 @@ def render_page(report: ReportData) -> str:
         "\n".join(HtmlFormatter(style=style).get_token_style_defs(".highlight"))
         for style in ("default", "github-dark")
     )
-    return _render("page.html", report=report, widget="off", most=100, light=light, dark=dark)
+    shown = {"report": report, "widget": "off", "most": 100, "report_id": ""}
+    return _render("page.html", has_cells=False, light=light, dark=dark, **shown)
 
 
-def render_rows(events: Sequence[Event], caption: str = "", *, folded: bool = False) -> str:
+def render_rows(events: Sequence[Event], caption: str = "") -> str:
     """Events as a plain table."""
-    return _render("rows.html", events=events, caption=caption, folded=folded)
-
-
-def render_static_trace(report: ReportData) -> str:
-    """What stands in for the widget in a static viewer."""
-    return render_rows(*static_rows(report), folded=not (report.findings or report.hazards))
+    return _render("rows.html", events=events, caption=caption)
 
 
 def static_rows(report: ReportData) -> tuple[list[Event], str]:
@@ -63,16 +66,16 @@ def static_rows(report: ReportData) -> tuple[list[Event], str]:
 
 def _copied_text(edit: Edit) -> str | None:
     """What the Copy button gives: a cell to paste or a diff to apply, unless it is huge."""
-    text = edit.source if edit.file is None else unified_diff(edit, source_label(None, edit.file))
+    text = edit.source if edit.file is None else printable_diff(edit, edit.label)
     return text if len(text) <= _MOST_COPIED else None
 
 
-def _render(template: str, **values: Any) -> str:
-    return _environment().get_template(template).render(values).strip()
+def _render(template: str, has_cells: bool = True, **values: Any) -> str:
+    return _environment(has_cells).get_template(template).render(values).strip()
 
 
 @functools.cache
-def _environment() -> jinja2.Environment:
+def _environment(has_cells: bool) -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
@@ -83,13 +86,14 @@ def _environment() -> jinja2.Environment:
     )
     environment.filters["changed_lines"] = changed_lines
     environment.globals.update(
+        applying=applying,
+        checking=checking,
         story=story,
         table=table,
+        cell_link=story.cell_link if has_cells else lambda _: None,
         copied_text=_copied_text,
         highlight=highlight,
         prose_parts=prose_parts,
         static_rows=static_rows,
-        timeline=timeline,
-        source_label=source_label,
     )
     return environment

@@ -60,7 +60,7 @@ def _frame(frame: Frame) -> dict[str, Any]:
         "label": frame.label,
         "unit": source_label(frame.cell, frame.file),
         "cell": frame.cell,
-        "cellId": frame.cell_id,
+        "link": story.cell_link(frame.cell_id),
         "file": frame.file,
         "line": frame.line,
         "lineCount": frame.code.count("\n") + 1,

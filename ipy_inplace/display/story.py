@@ -7,11 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from ipy_inplace.records import Finding, Fix, Frame, Link, ReportData, Site, quoted, source_label
+from ipy_inplace.records import Finding, Frame, Link, ReportData, Site, quoted
 
 Role = Literal["saved", "written", "needed"]
 
-VERDICTS = {"verified": "✓ Verified", "runs": "△ Runs", "untested": "? Untested"}
+VERDICTS = {
+    "verified": "✓ Verified",
+    "runs": "△ Runs",
+    "untested": "? Untested",
+    "differs": "✕ Differs",
+}
 EVIDENCE = {
     "observed": "observed as the code ran",
     "reproduced": "reproduced in a re-run on a copy",
@@ -99,11 +104,6 @@ def remarks(finding: Finding) -> list[str]:
     return result
 
 
-def repeats(finding: Finding) -> str:
-    affected = "saves" if finding.kind in ("saved", "silent", "twice") else "writes"
-    return f"{finding.count:,} {affected} are affected" if finding.count > 1 else ""
-
-
 def captioned_findings(report: ReportData) -> list[tuple[str, Finding]]:
     """Every finding and hazard, each with the words that introduce it. The first one leads."""
     rank = "" if report.rank is None else f"Rank {report.rank}"
@@ -117,15 +117,19 @@ def captioned_findings(report: ReportData) -> list[tuple[str, Finding]]:
     return captioned
 
 
-def next_step(fix: Fix, number: int) -> str:
-    """Prose: how to take the fix over."""
-    command = quoted("%inplace fix" if number == 1 else f"%inplace fix {number}")
-    handed = "diff" if all(edit.cell is None for edit in fix.edits) else "patched code"
-    sentence = f"Make the edit, or run {command} to get the {handed}."
-    cells = [source_label(cell, None) for cell in fix.rerun]
-    reload = "reload the file and " * any(edit.file for edit in fix.edits)
-    caution = " That builds the model anew, so save trained weights first." * fix.rebuilds
-    return f"{sentence} Then {reload}re-run {_listing(cells)}.{caution}" if cells else sentence
+def can_apply(report: ReportData) -> bool:
+    return bool(report.fixes) and report.has_magics and not report.is_check
+
+
+def cell_link(cell_id: str | None) -> str | None:
+    """Only Jupyter's own ids lead anywhere. VS Code's are URIs, and it follows no such link."""
+    return f"#cell-id={cell_id}" if cell_id and re.fullmatch(r"[\w-]{1,64}", cell_id) else None
+
+
+def why(finding: Finding) -> str:
+    """Prose."""
+    affected = "saves" if finding.kind in ("saved", "silent", "twice") else "writes"
+    return finding.why + f" {finding.count:,} {affected} are affected." * (finding.count > 1)
 
 
 def excerpt(parts: tuple[str, str, str]) -> tuple[str, str, str]:

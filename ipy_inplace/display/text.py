@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import textwrap
 import unicodedata
+from collections.abc import Sequence
 
-from ipy_inplace.display import story
+from ipy_inplace.display import applying, checking, story
 from ipy_inplace.display.diff import changed_lines
 from ipy_inplace.records import Finding, Fix, ReportData, prose_parts, quoted
 
@@ -23,17 +24,22 @@ def render_text(report: ReportData) -> str:
 def text_blocks(report: ReportData) -> list[str]:
     """The report in pieces that stand alone, so that a terminal can print just the new ones."""
     captioned = story.captioned_findings(report)
+    stopped = applying.stopped(report) or ""
     if not captioned:
-        asides = map(wrap, (report.advice or "", *report.notes))
+        asides = map(wrap, (report.warning or "", stopped, report.advice or "", *report.notes))
         return list(filter(None, [report.all_clear, *asides]))
+    if report.is_check:
+        (fix,) = report.fixes
+        verdict = [wrap(report.warning or ""), checking.HEADLINES[fix.verdict], _fix(fix, "", [])]
+        return list(filter(None, [*verdict, *map(wrap, report.notes)]))
     lead, *others = (_finding(*item) for item in captioned[:MOST_FINDINGS])
     blocks = [wrap(report.warning), lead] if report.warning else [lead]
     if report.fixes:
-        blocks.append(_fix(report.fixes[0]))
+        ways = applying.ways(report.fixes[0], 1, report.has_magics)
+        blocks.append(_fix(report.fixes[0], "Fix: ", [*ways, applying.partial_gradients(report)]))
     for number, fix in enumerate(report.fixes[1:], 2):
         blocks.append(wrap(f"Fix {number} ({fix.verdict}): {fix.title}"))
-    if report.advice:
-        blocks.append(wrap(report.advice))
+    blocks += [wrap(prose) for prose in (stopped, report.advice) if prose]
     blocks += [f"\n{other}" for other in others]
     if rest := captioned[MOST_FINDINGS:]:
         blocks.append(f"{len(rest)} more findings and hazards are in the report's `to_dict()`.")
@@ -74,8 +80,7 @@ def stage_lines(finding: Finding) -> list[str]:
 
 def _finding(caption: str, finding: Finding) -> str:
     headline = f"{caption}: {finding.headline}" if caption else finding.headline
-    repeats = story.repeats(finding)
-    lines = [wrap(headline), wrap(f"{finding.why} {repeats}." if repeats else finding.why)]
+    lines = [wrap(headline), wrap(story.why(finding))]
     lines += [f"  {line}" for line in stage_lines(finding)]
     lines += map(wrap, story.remarks(finding))
     return "\n".join(filter(None, lines))
@@ -92,16 +97,16 @@ def _underlined(line: story.Line, underline: str) -> list[str]:
     return [*code, f"{' ' * start}{underline * (end - start)} {line.note}"]
 
 
-def _fix(fix: Fix) -> str:
+def _fix(fix: Fix, caption: str, steps: Sequence[str | None]) -> str:
     changes = [change for edit in fix.edits for change in changed_lines(edit)]
     width = max((len(change.label) for change in changes), default=0)
-    lines = [wrap(f"Fix: {fix.title}")]
+    lines = [wrap(caption + fix.title)]
     for change in changes[:MOST_CHANGED_LINES]:
         code = "".join(story.excerpt(change.split()))
         lines.append(f"  {change.label:<{width}}  {change.sign} {code}".rstrip())
     if rest := changes[MOST_CHANGED_LINES:]:
         lines.append(f"  … and {len(rest)} more lines")
-    prose = (f"{story.VERDICTS[fix.verdict]}: {fix.check}", fix.changes, story.next_step(fix, 1))
+    prose = (f"{story.VERDICTS[fix.verdict]}: {fix.check}", fix.changes, *steps)
     return "\n".join([*lines, *(wrap(sentence, "  ") for sentence in prose if sentence)])
 
 

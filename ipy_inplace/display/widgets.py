@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from typing import Any, Protocol
 
-from ipy_inplace.display.html import render_static_trace, static_rows
+from ipy_inplace.display.button import OnButton
 from ipy_inplace.records import ReportData
 
 WHOLE_TRACES = 5
@@ -27,24 +27,26 @@ class Table(Protocol):
 _tables: deque[Table] = deque()
 
 
-def widget_output(report: ReportData, kind: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The data and metadata of a new table, with plain rows for viewers that run no widget."""
-    table = _new_table(report, kind)
+def widget_output(
+    report: ReportData, kind: str, report_id: str = "", on_button: OnButton | None = None
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The data and metadata of a new table."""
+    table = _new_table(report, kind, report_id, on_button)
     _tables.append(table)
     if len(_tables) > WHOLE_TRACES:
         _tables[-WHOLE_TRACES - 1].release()
     if len(_tables) > OPEN_TABLES:
         _tables.popleft().close()
     data, metadata = table.bundle()
-    plain = {"text/plain": static_rows(report)[1], "text/html": render_static_trace(report)}
-    return data | plain, metadata
+    # A viewer that runs no widget has the rows in the report itself.
+    return data | {"text/plain": "", "text/html": "<span></span>"}, metadata
 
 
-def _new_table(report: ReportData, kind: str) -> Table:
+def _new_table(report: ReportData, kind: str, report_id: str, on_button: OnButton | None) -> Table:
     if kind == "basic":
         from ipy_inplace.display.basic import BasicTable
 
-        return BasicTable(report)
+        return BasicTable(report, on_button)
     from ipy_inplace.display.rich import RichTable
 
-    return RichTable(report)
+    return RichTable(report, report_id, on_button)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,9 +13,10 @@ from ipy_inplace.diagnosis.reproduce import Reproducer
 from ipy_inplace.display import verdicts
 from ipy_inplace.fixes import compare
 from ipy_inplace.fixes.candidates import candidates
-from ipy_inplace.fixes.editing import Candidate, FixContext, SourceNode
+from ipy_inplace.fixes.editing import Candidate, FixContext
+from ipy_inplace.fixes.handover import unchecked_fix
 from ipy_inplace.fixes.verify import Trial, Verifier
-from ipy_inplace.records import Declined, Edit, Finding, Fix, OutOfTime
+from ipy_inplace.records import Declined, Finding, Fix, OutOfTime
 from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.source.text import Source
 
@@ -147,8 +147,9 @@ class Search:
         drift = verdicts.OTHER_FORWARD if chain.drifts else None
         changes = [chain.changes, drift, verdicts.measured(differences) if differences else None]
         rerun = [run.unit.cell for run in self._reproducer.cells_of_graph]
+        is_wider = verifier is not self._verifier
         return replace(
-            unchecked_fix(chain.steps, chain.edited, self._sources, rerun),
+            unchecked_fix(chain.steps, chain.edited, self._sources, rerun, is_wider),
             verdict="verified" if proof else "runs",
             check=check,
             changes=None if proof else " ".join(filter(None, changes)) or None,
@@ -201,49 +202,6 @@ def _unproven(chain: _Chain, verifier: Verifier, trial: Trial) -> str | None:
         return verdicts.TOO_NOISY
     is_further = trial.recording.backward_calls > reference.recording.backward_calls
     return verdicts.FURTHER if reference.error and is_further else None
-
-
-def unchecked_fix(
-    steps: Sequence[Candidate],
-    edited: dict[str, Source],
-    sources: SourceIndex,
-    rerun: Sequence[int | None],
-) -> Fix:
-    titles = list(dict.fromkeys(step.title for step in steps))
-    # Without cell ids, identical cells cannot be told apart, and were all edited.
-    twins = [
-        u.edited(edited[u.key].text) for u in sources.cells if u.key in edited and u.cell in rerun
-    ]
-    by_label = {unit.file or unit.cell: unit for unit in (*edited.values(), *twins)}
-    units = sorted(by_label.values(), key=lambda unit: unit.cell or 0)
-    cells = {*rerun, *(unit.cell for unit in units)}
-    # Instances keep the class that they were made from.
-    classes = {name for step in steps for name in _edited_classes(step)}
-    newest = {unit.key: unit for unit in sources.cells}
-    cells.update(unit.cell for unit in newest.values() if classes and classes & unit.names)
-    return Fix(
-        verdict="untested",
-        title="; ".join([titles[0], *(title[0].lower() + title[1:] for title in titles[1:])]),
-        edits=tuple(
-            Edit(
-                cell=u.cell, file=u.file, cell_id=u.cell_id, source=u.text, original=u.original.text
-            )
-            for u in units
-            if u.original
-        ),
-        check=verdicts.NOT_RUN,
-        changes=steps[0].changes,
-        rebuilds=bool(classes) or any(step.rebuilds for step in steps),
-        rerun=tuple(sorted(filter(None, cells))),
-    )
-
-
-def _edited_classes(step: Candidate) -> Iterator[str]:
-    for change in step.replacements:
-        for node in (node for node in change.unit.nodes if isinstance(node, ast.ClassDef)):
-            start, end = SourceNode(change.unit, node).offsets
-            if start <= change.start <= end:
-                yield node.name
 
 
 def first_guess(fault: Fault, sources: SourceIndex, cell: int | None) -> list[Fix]:

@@ -57,7 +57,9 @@ class SourceIndex:
         self, cells: Sequence[Source] = (), namespace: Mapping[str, object] | None = None
     ) -> None:
         self.cells = cells
-        self._namespace = namespace or {}
+        self.namespace = namespace or {}
+        self._versions = [version for cell in cells for version in _with_replaced(cell)]
+        self._applied = {cell.compiled_as: cell for cell in self._versions if cell.compiled_as}
         self._bound: set[Source] = set()
         self.changed_files: set[str] = set()
         """Files that no longer hold the code that was imported from them."""
@@ -75,6 +77,10 @@ class SourceIndex:
         if path not in self._files:
             self._files[path] = Source.read(path)
         return self._files[path]
+
+    def use_file(self, source: Source) -> None:
+        """Take this for the file's text, in place of what is on disk."""
+        self._files[os.path.abspath(source.file or "")] = source
 
     def library_file(self, path: str) -> Source | None:
         """Kept apart, since no fix may edit it."""
@@ -180,7 +186,7 @@ class SourceIndex:
             self._bound.add(unit)
             modules = list(sys.modules.values()) if unit.file else []
             own = (module_globals(m) for m in modules if users_file(m) == unit.file)
-            unit.bind(next(own, self._namespace))
+            unit.bind(next(own, self.namespace))
         return unit
 
     def as_written(self, site: Site | None) -> Site | None:
@@ -209,6 +215,8 @@ class SourceIndex:
         name = code.co_filename
         if name in self._compiled:
             return self._compiled[name], None
+        if name in self._applied:
+            return self._applied[name], None
         if is_library(name):
             return None
         if name in _TIMED_FILES:
@@ -225,7 +233,7 @@ class SourceIndex:
         return self._placed[name, during]
 
     def _newest_first(self, last: int | None) -> list[Source]:
-        return [cell for cell in self.cells[::-1] if last is None or (cell.cell or 0) <= last]
+        return [cell for cell in self._versions[::-1] if last is None or (cell.cell or 0) <= last]
 
     def _locate_timed(
         self, code: CodeType, during: int | None, outer: tuple[Source, int] | None
@@ -295,7 +303,7 @@ class SourceIndex:
 
         Its own lines are off once lines were added above it, or `%autoreload` has patched it.
         """
-        if code.co_filename in self._compiled:
+        if code.co_filename in self._compiled or code.co_filename in self._applied:
             return code
         if code not in self._twins:
             namesakes = [c for c in nested_code(self.compile(unit)) if c.co_name == code.co_name]
@@ -308,6 +316,10 @@ class SourceIndex:
                 named = [c for c in moved if c.co_qualname == code.co_qualname] or moved
                 self._twins[code] = named[0] if len(named) == 1 else None
         return self._twins[code]
+
+
+def _with_replaced(cell: Source) -> list[Source]:
+    return [*_with_replaced(cell.replaces), cell] if cell.replaces else [cell]
 
 
 def _content(code: CodeType) -> tuple[object, ...]:

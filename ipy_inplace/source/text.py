@@ -45,6 +45,11 @@ class Source:
     cell_id: str | None = None
     original: Source | None = None
     """What the user wrote, if this is an edited version."""
+    encoding: str = "utf-8"
+    compiled_as: str | None = None
+    """The file name of its code, if `%inplace apply` gave the cell this text."""
+    replaces: Source | None = None
+    """The text that the cell had until then."""
 
     modules: dict[str, str] = field(default_factory=dict)
     """The globals that are bound to modules, with each module's own name; see `bind`."""
@@ -53,9 +58,10 @@ class Source:
     def read(cls, path: str) -> Source | None:
         try:
             with open(path, "rb") as file:
-                encoding, _ = tokenize.detect_encoding(file.readline)
+                # Not `tokenize.open`, which drops the line endings and the byte order mark.
+                encoding = tokenize.detect_encoding(file.readline)[0].removesuffix("-sig")
                 file.seek(0)
-                return cls(file.read().decode(encoding.removesuffix("-sig")), file=path)
+                return cls(file.read().decode(encoding), file=path, encoding=encoding)
         except (OSError, SyntaxError, ValueError):
             return None
 

@@ -70,7 +70,7 @@ function sourceLine(number, parts, current = false) {
 
 function stack(frames) {
   const items = frames.map((frame) => {
-    const href = frame.cellId && `#cell-id=${encodeURIComponent(frame.cellId)}`;
+    const href = frame.link;
     const note = [frame.function, frame.library && "library"].filter(Boolean).join(", ");
     return element(
       "div",

@@ -1,4 +1,5 @@
 // The rich trace table: its controls, and its talk with the kernel.
+import { answerApplyButtons } from "./apply.js";
 import { detail } from "./detail.js";
 import { copyText, counted, download, element } from "./dom.js";
 import { Grid } from "./grid.js";
@@ -146,17 +147,22 @@ export default () => {
   return {
     initialize({ model }) {
       whole = new Promise((resolve) =>
-        model.on("msg:custom", (_, buffers) => {
+        model.on("msg:custom", (message, buffers) => {
+          if (message.type !== "trace") return;
           arrived = true;
           if (buffers?.length) resolve(unpack(buffers[0]));
         }),
       );
+      return answerApplyButtons(model);
     },
     async render({ model, el }) {
       const bytes = Uint8Array.from(atob(model.get("preview")), (byte) => byte.charCodeAt(0));
       const preview = await unpack(bytes);
+      if (!preview.total) return undefined;
       const table = new TraceTable(preview);
-      el.append(table.node);
+      // The report has a few rows of its own, for where this table does not load.
+      const standIn = `.ipi-report[data-report="${model.get("report_id")}"] .ipi-no-widget`;
+      el.append(table.node, element("style", {}, `${standIn} { display: none }`));
       table.load(preview);
       whole.then((trace) => table.load(trace));
       if (!model.get("complete") && !arrived) model.send({ type: "trace" });

@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any, Literal
 from IPython.core.error import UsageError
 
 from ipy_inplace.diagnosis.errors import Recognised, recognise
-from ipy_inplace.entry import latest
 from ipy_inplace.entry.ipython import gradcheck
+from ipy_inplace.entry.ipython.applier import Applier
 from ipy_inplace.entry.ipython.history import CellHistory
+from ipy_inplace.entry.ipython.reporter import Reporter, Subject
 from ipy_inplace.entry.ipython.settings import Settings
+from ipy_inplace.entry.ipython.stop import StopButton
 from ipy_inplace.own_errors import is_debugging, own_errors_as_one_line
-from ipy_inplace.report import Report
 from ipy_inplace.run.cell_snapshot import CellRun
 from ipy_inplace.source.index import SourceIndex, instructions_of, is_top_level
 from ipy_inplace.source.text import Source
@@ -25,7 +26,6 @@ from ipy_inplace.source.text import Source
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-    from ipy_inplace.entry.ipython.output import ReportOutput
     from ipy_inplace.observe.tracker import Tracker
 
 Mode = Literal["on", "off", "watch"]
@@ -37,6 +37,8 @@ class Handler:
     def __init__(self, shell: InteractiveShell, settings: Settings) -> None:
         self.mode: Mode = "on"
         self.history = CellHistory(shell)
+        self.applier = Applier(shell.user_ns, self.history, lambda: bool(self._cells))
+        self.reporter = Reporter(shell, settings, self.history, self.applier, self._track_next)
         self._shell, self._settings = shell, settings
         self._tracker: Tracker | None = None
         self._tracking = contextlib.ExitStack()
@@ -48,14 +50,15 @@ class Handler:
         self._started = 0.0
         self._error_before: BaseException | None = None
         self._hidden_error: BaseException | None = None
-        """The last real error, while a mistyped magic has taken its place in `sys.last_value`."""
+        """The last real error, while a mistyped magic or a hidden request has taken its place."""
         self._inner_error: BaseException | None = None
         self._failed_run: tuple[int, CellRun] | None = None
         self._to_track: list[Source] = []
         """Cells whose next run is tracked, since their failure could not be re-run."""
 
     def before_cell(self, info: Any) -> None:
-        self._cells.append(info)
+        with self.applier.lock:
+            self._cells.append(info)
         if len(self._cells) > 1:
             return
         self._check = gradcheck.requested(info.raw_cell)
@@ -63,7 +66,7 @@ class Handler:
             self._run = self.history.begin(info)
         self._error_before = getattr(sys, "last_value", None)
         is_awaited = self._run is not None and self._is_awaited(self._run.unit)
-        if self._check or self.mode == "watch" or is_awaited:
+        if self._check or is_awaited or (self.mode == "watch" and not self._is_hidden(info)):
             with own_errors_as_one_line("track the cell"):
                 self._start_tracking()
         self._started = time.monotonic()
@@ -96,39 +99,66 @@ class Handler:
         self._is_tracked = True
 
     def after_cell(self, result: Any) -> None:
+        # A Stop this late has nothing left to end, and IPython would print it as our bug.
+        try:  # noqa: SIM105
+            self._after_cell(result)
+        except KeyboardInterrupt:
+            pass
+
+    def _after_cell(self, result: Any) -> None:
         error = getattr(result, "error_in_exec", None)
         # IPython sends no start for an empty cell, and none of the cell that loads us.
         if not self._cells or (result is not None and not result.info.raw_cell.strip()):
             return
-        self._cells.pop()
-        if self._cells:
+        if len(self._cells) > 1:
+            self._cells.pop()
             self._inner_error = error or self._inner_error
             return
+        try:
+            error, self._inner_error = error or self._inner_error or self._shown_error(), None
+            stop, has_work = StopButton(), error is not None or self._is_tracked
+            with stop.taken_over() if has_work else contextlib.nullcontext():
+                self._end_cell(result, error, stop)
+        finally:
+            self._cells.clear()
+            self._tracking.close()
+
+    def _end_cell(self, result: Any, error: BaseException | None, stop: StopButton) -> None:
         run, self._run = self._run, None
         was_tracked, self._is_tracked = self._is_tracked, False
-        error, self._inner_error = error or self._inner_error or self._shown_error(), None
         self._tracking.close()
         before, self._error_before = self._error_before, None
+        is_aside = self._is_hidden(self._cells[0]) and not recognise(error)
         if error is not None:
-            is_typo = isinstance(error, UsageError)
-            self._hidden_error = (self._hidden_error or before) if is_typo else None
+            is_no_news = is_aside or isinstance(error, UsageError)
+            self._hidden_error = (self._hidden_error or before) if is_no_news else None
         if run is None:
             return
-        if number := getattr(result, "execution_count", None):
-            run.unit = replace(run.unit, cell=number) if result.info.store_history else run.unit
+        if is_aside:
+            self.history.runs.remove(run)
+            return
+        number = getattr(result, "execution_count", None)
+        if number and number != run.unit.cell and result.info.store_history:
+            run.unit = replace(run.unit, cell=number)
         run.seconds, run.failed = time.monotonic() - self._started, error is not None
         try:
             with own_errors_as_one_line("finish its report"):
-                self._conclude(run, error, was_tracked)
+                self._conclude(run, error, was_tracked, stop)
         finally:
             run.release()
+
+    def _is_hidden(self, info: Any) -> bool:
+        """VS Code runs code of its own like this, as for its list of variables. That is no cell."""
+        return not info.store_history and self.reporter.in_notebook
 
     def _shown_error(self) -> BaseException | None:
         """`%run`, `widgets.Output` and older `%%time` print an error without raising it."""
         error = getattr(sys, "last_value", None)
         return None if error is self._error_before else error
 
-    def _conclude(self, run: CellRun, error: BaseException | None, was_tracked: bool) -> None:
+    def _conclude(
+        self, run: CellRun, error: BaseException | None, was_tracked: bool, stop: StopButton
+    ) -> None:
         recognised = recognise(error)
         if recognised:
             self._failed_run = id(recognised.outer), run
@@ -140,7 +170,10 @@ class Handler:
         has_news = checked and (error is None or bool(tracker and tracker.has_faults))
         if has_news or (recognised and (self.mode != "off" or checked)):
             budget = self._settings.budget if self._settings.replay else 0
-            self._report(run, recognised, tracker, budget, checked, self._settings.allow)
+            subject = Subject(run, recognised, tracker, checked)
+            self.reporter.report(subject, budget, self._settings.allow, stop)
+        if error is None and self.mode != "off":
+            self.reporter.offer_check(run)
 
     def last_failure(self) -> tuple[CellRun, Recognised] | None:
         """The error that `%debug` would open, if it is ours. Only IPython keeps it alive."""
@@ -160,57 +193,21 @@ class Handler:
         return (magics[-1], recognised) if magics else None
 
     def replay(self, run: CellRun, error: Recognised, budget: float, allow: Sequence[str]) -> None:
-        self._tracking.close()  # the re-run is no part of the cell that asks for it
-        self._is_tracked = False
-        with own_errors_as_one_line("finish its report"):
-            self._report(run, error, None, budget, False, allow)
+        with self._own_work("finish its report") as stop:
+            self.reporter.report(Subject(run, error), budget, allow, stop)
 
-    def _report(
-        self,
-        run: CellRun,
-        error: Recognised | None,
-        tracker: Tracker | None,
-        budget: float,
-        checked: bool,
-        allow: Sequence[str],
-    ) -> None:
-        from ipy_inplace.investigate import Session, investigate
+    def check(self, budget: float, allow: Sequence[str]) -> None:
+        with self._own_work("check the edit") as stop:
+            self.reporter.check(budget, allow, stop)
 
-        output = self.new_output()
-        session = Session(
-            self._shell.user_ns,
-            self.history.up_to(run),
-            budget,
-            fixes=self._settings.fixes,
-            allowed=allow,
-            on_progress=output.progress,
-            track_next=self._track_next,
-            can_revise=self._in_notebook,
-        )
-        _show(investigate(session, error, tracker, checked=checked), output)
-
-    @property
-    def _in_notebook(self) -> bool:
-        return hasattr(self._shell, "kernel")
-
-    def new_output(self) -> ReportOutput:
-        from ipy_inplace.entry.ipython.output import ReportOutput
-
-        return ReportOutput(self._settings.widget, notebook=self._in_notebook)
+    @contextlib.contextmanager
+    def _own_work(self, activity: str) -> Iterator[StopButton]:
+        with StopButton().taken_over() as stop, own_errors_as_one_line(activity):
+            self._tracking.close()  # a re-run is no part of the cell that asks for it
+            self._is_tracked = False
+            yield stop
 
     def stop(self) -> None:
         """End tracking, and let go of its log."""
         self._tracking.close()
         self._tracker, self._is_tracked, self._to_track = None, False, []
-
-
-def _show(reports: Iterator[Report], output: ReportOutput) -> None:
-    report = None
-    try:
-        for report in reports:
-            latest.remember(report)
-            if report.pending:
-                output.update(report)
-    finally:
-        if report is not None:
-            output.finish(report)

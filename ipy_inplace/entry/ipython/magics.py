@@ -6,6 +6,7 @@ import itertools
 import math
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,13 @@ from IPython.core.magic import cell_magic, line_magic, magics_class
 from ipy_inplace.entry import latest
 from ipy_inplace.entry.ipython.handler import Handler
 from ipy_inplace.entry.ipython.settings import Settings
-from ipy_inplace.records import Edit, Fix, source_label
+from ipy_inplace.records import Edit, Handover
+from ipy_inplace.report import Report
 
-_USAGE = "use %inplace [on | off | watch | replay [--budget SECONDS] [--allow PACKAGE…] | fix [N]]"
+_USAGE = (
+    "use %inplace [on | off | watch | apply [N] | undo | fix [N] | "
+    "(replay | check) [--budget SECONDS] [--allow PACKAGE…]]"
+)
 _STATUS = {
     "on": "ipy_inplace is on: a cell that fails with an in-place error gets a report.",
     "off": "ipy_inplace is off: only cells with %%gradcheck get a report.",
@@ -62,7 +67,10 @@ class InplaceMagics(Settings):
         %inplace watch                      track every cell, so that the lines need no re-run
         %inplace replay [--budget SECONDS]  re-run the last failure now
         %inplace replay --allow PACKAGE…    and let it call these packages for real
-        %inplace fix [N]                    hand over the patched code of fix N
+        %inplace apply [N]                  put fix N to work now, and keep the weights
+        %inplace undo                       take the last apply back
+        %inplace fix [N]                    only hand over the patched code of fix N
+        %inplace check                      compare your own edit with the code that failed
 
         Settings: %config InplaceMagics
         """
@@ -75,21 +83,26 @@ class InplaceMagics(Settings):
                 self.handler.mode = mode
                 print(_STATUS[mode])
             case ["replay", *options]:
-                self._replay(options)
-            case ["fix"]:
-                self._hand_over(1)
-            case ["fix", number]:
-                self._hand_over(_positive(number, int, "fix"))
+                self._replay(*self._rerun_options(options))
+            case ["check", *options]:
+                self.handler.check(*self._rerun_options(options))
+            case ["fix"] | ["fix", _] as words:
+                self._show_fix(*_chosen_fix(words))
+            case ["apply"] | ["apply", _] as words:
+                self._conclude(self.handler.applier.apply(*_chosen_fix(words)))
+            case ["undo"]:
+                self._conclude(self.handler.applier.undo())
             case _:
                 raise UsageError(f"{line.strip()!r} is not understood; {_USAGE}")
 
     def _show_again(self) -> None:
         if report := latest.last_report():
-            self.handler.new_output().finish(report)
+            self.handler.reporter.new_output().finish(report)
         else:
             print(_STATUS[self.handler.mode], "There is no report yet.")
 
-    def _replay(self, options: list[str]) -> None:
+    def _rerun_options(self, options: list[str]) -> tuple[float, list[str]]:
+        """The budget, and the packages to allow."""
         budget, allow = self.budget, list(self.allow)
         while options:
             match options:
@@ -101,33 +114,54 @@ class InplaceMagics(Settings):
                     options = rest[len(names) :]
                 case _:
                     raise UsageError(f"{' '.join(options)!r} is not understood; {_USAGE}")
+        return budget, allow
+
+    def _replay(self, budget: float, allow: list[str]) -> None:
         failure = self.handler.last_failure()
         if failure is None:
             print("The last error was no in-place error. Run the failing cell again.")
         else:
             self.handler.replay(*failure, budget, allow)
 
-    def _hand_over(self, number: int) -> None:
-        report = latest.last_report()
-        fixes = report.fixes if report else ()
-        if number > len(fixes):
-            have = f"the last report has {len(fixes)}" if report else "there is no report yet"
-            raise UsageError(f"there is no fix {number}: {have}")
-        fix = fixes[number - 1]
+    def _show_fix(self, report: Report, number: int) -> None:
+        from ipy_inplace.display import applying
+
+        fix = report.fixes[number - 1]
         print(f"Fix {number} ({fix.verdict}): {fix.title}.")
-        cells = [edit for edit in fix.edits if edit.cell is not None]
         for edit in fix.edits:
-            if edit.cell is None:
+            if edit.file:
                 _print_diff(edit)
+        self._hand_over([edit for edit in fix.edits if not edit.file], None)
+        print(applying.after_edit(fix))
+
+    def _conclude(self, handover: Handover) -> None:
+        if not handover.is_done:
+            raise UsageError(handover.said)  # so that Run All does not go on as if it had worked
+        print(handover.said)
+        self._hand_over(handover.edits, handover.code)
+        if handover.next_step:
+            print(handover.next_step)
+
+    def _hand_over(self, edits: Sequence[Edit], code: str | None) -> None:
+        from ipy_inplace.display import applying
+
         # A front end takes only one new cell per run.
-        for edit in cells[:-1]:
-            print(f"Replace {source_label(edit.cell, None)} with:\n\n{edit.source.rstrip()}\n")
-        if cells:
-            self.shell.set_next_input(cells[-1].source.rstrip("\n"), replace=False)
-            print(f"The new cell below replaces {source_label(cells[-1].cell, None)}.")
-        print(_next_step(fix))
-        if fix.rebuilds:
-            print("That builds the model anew, so save trained weights first.")
+        for edit in edits if code else edits[:-1]:
+            print(applying.printed_cell(edit))
+        if code or edits:
+            self.shell.set_next_input(code or edits[-1].source.rstrip("\n"), replace=False)
+        if edits and not code:
+            print(applying.new_cell(edits[-1]))
+
+
+def _chosen_fix(words: list[str]) -> tuple[Report, int]:
+    """For `fix` or `apply`, and perhaps a number."""
+    number = _positive(words[1], int, words[0]) if words[1:] else 1
+    report = latest.last_report()
+    if report is None or number > len(report.fixes):
+        have = f"the last report has {len(report.fixes)}" if report else "there is no report yet"
+        raise UsageError(f"there is no fix {number}: {have}")
+    return report, number
 
 
 def _positive(text: str, kind: Any, option: str) -> Any:
@@ -146,17 +180,11 @@ def _package(name: str) -> str:
 
 
 def _print_diff(edit: Edit) -> None:
-    from ipy_inplace.display.diff import unified_diff
+    from ipy_inplace.display.diff import printable_diff
 
     file = os.path.realpath(edit.file or "")
     # `git apply` counts paths from the top of a checkout, and from the working folder elsewhere.
     root = next((p for p in Path(file).parents if (p / ".git").exists()), None)
     root = root or (Path.cwd() if Path(file).is_relative_to(Path.cwd()) else Path(file).parent)
     print(f"Save this diff, and run `git apply` on it in {root}:\n")
-    print(unified_diff(edit, Path(file).relative_to(root).as_posix()))
-
-
-def _next_step(fix: Fix) -> str:
-    if any(edit.cell is None for edit in fix.edits):
-        return "Then reload the module or restart the kernel, and run the cells that use it again."
-    return f"Then run {', '.join(source_label(cell, None) for cell in fix.rerun)} again."
+    print(printable_diff(edit, Path(file).relative_to(root).as_posix()))

@@ -10,6 +10,8 @@ from typing import Any
 
 from IPython.core.getipython import get_ipython
 
+from ipy_inplace.display import story
+from ipy_inplace.display.button import OnButton
 from ipy_inplace.display.text import render_text, text_blocks
 from ipy_inplace.report import Report
 
@@ -21,9 +23,9 @@ class ReportOutput:
     it still reaches the user while the re-run's own output is captured.
     """
 
-    def __init__(self, widget: str, notebook: bool) -> None:
+    def __init__(self, widget: str, notebook: bool, on_button: OnButton | None = None) -> None:
         shell = get_ipython() if notebook else None
-        self._target = _Notebook(shell.display_pub, widget) if shell else _Terminal()
+        self._target = _Notebook(shell.display_pub, widget, on_button) if shell else _Terminal()
         self._lock = threading.Lock()
         self._report = Report()
         self._finished = False
@@ -44,10 +46,14 @@ class ReportOutput:
             self._finished = True
             self._target.finish(replace(report, pending=None))
 
+    def aside(self, prose: str) -> None:
+        """One quiet line, in place of a report."""
+        self._target.aside(prose)
+
 
 class _Notebook:
-    def __init__(self, publisher: Any, widget: str) -> None:
-        self._publisher = publisher
+    def __init__(self, publisher: Any, widget: str, on_button: OnButton | None) -> None:
+        self._publisher, self._on_button = publisher, on_button
         self._widget = widget
         self._display_id = uuid.uuid4().hex
         self._shown = False
@@ -55,8 +61,9 @@ class _Notebook:
     def show(self, report: Report, widget: str = "off") -> None:
         from ipy_inplace.display.html import render_html
 
+        html = render_html(report, widget=widget, report_id=self._display_id)
         self._publisher.publish(
-            {"text/plain": render_text(report), "text/html": render_html(report, widget=widget)},
+            {"text/plain": render_text(report), "text/html": html},
             metadata={},
             transient={"display_id": self._display_id},
             update=self._shown,
@@ -64,13 +71,21 @@ class _Notebook:
         self._shown = True
 
     def finish(self, report: Report) -> None:
-        self.show(report, self._widget)
-        if report.events and self._widget != "off":
+        widget = self._widget if report.events or story.can_apply(report) else "off"
+        self.show(report, widget)
+        if widget != "off":
             from ipy_inplace.display.widgets import widget_output
 
             # A second output: in one bundle, a widget without a kernel would hide the report.
-            data, metadata = widget_output(report, self._widget)
+            data, metadata = widget_output(report, widget, self._display_id, self._on_button)
             self._publisher.publish(data, metadata=metadata)
+
+    def aside(self, prose: str) -> None:
+        from ipy_inplace.display.html import render_aside
+
+        self._publisher.publish(
+            {"text/plain": prose, "text/html": render_aside(prose)}, metadata={}
+        )
 
 
 class _Terminal:
@@ -91,3 +106,6 @@ class _Terminal:
         self._stream.flush()
 
     finish = show
+
+    def aside(self, prose: str) -> None:
+        print(prose, file=self._stream)

@@ -1,0 +1,197 @@
+"""Run a diagnosis or a check, and show it under the cell as it grows."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from ipy_inplace.diagnosis.errors import Recognised
+from ipy_inplace.entry import latest
+from ipy_inplace.entry.ipython.applier import Applier
+from ipy_inplace.entry.ipython.history import CellHistory
+from ipy_inplace.entry.ipython.settings import Settings
+from ipy_inplace.entry.ipython.stop import StopButton
+from ipy_inplace.records import Finding
+from ipy_inplace.report import Report
+from ipy_inplace.run.cell_snapshot import CellRun
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+    from ipy_inplace.entry.ipython.output import ReportOutput
+    from ipy_inplace.fixes.baseline import Baseline
+    from ipy_inplace.investigate import Session
+    from ipy_inplace.observe.tracker import Tracker
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A cell that has ended, and what is known of it."""
+
+    run: CellRun
+    error: Recognised | None
+    tracker: Tracker | None = None
+    checked: bool = False
+
+
+class Reporter:
+    """Between reports it keeps texts and records, and none of the user's objects."""
+
+    def __init__(
+        self,
+        shell: InteractiveShell,
+        settings: Settings,
+        history: CellHistory,
+        applier: Applier,
+        track_next: Callable[[Sequence[CellRun]], None],
+    ) -> None:
+        self._shell, self._settings, self._history = shell, settings, history
+        self._applier, self._track_next = applier, track_next
+        self._baseline: Baseline | None = None
+        self._has_offered_check = False
+        self._shown_hazards: set[object] = set()
+
+    @property
+    def in_notebook(self) -> bool:
+        return hasattr(self._shell, "kernel")
+
+    def new_output(self) -> ReportOutput:
+        from ipy_inplace.entry.ipython.output import ReportOutput
+
+        return ReportOutput(self._settings.widget, self.in_notebook, self._applier.on_button)
+
+    def report(
+        self, subject: Subject, budget: float, allow: Sequence[str], stop: StopButton
+    ) -> None:
+        from ipy_inplace.display import notes
+        from ipy_inplace.investigate import investigate
+
+        output, history = self.new_output(), self._history.up_to(subject.run)
+        session = self._session(history, budget, allow, output, stop)
+        report, is_final = None, False
+        try:
+            # After a Stop that came before anything was known, the graph alone still tells much.
+            for each in (session, replace(session, budget=0, fixes=False)):
+                reports = investigate(each, subject.error, subject.tracker, checked=subject.checked)
+                with contextlib.suppress(KeyboardInterrupt), contextlib.closing(reports):  # type: ignore[type-var]
+                    while not is_final:
+                        with stop.interruptible():
+                            report = next(reports)
+                        is_final = not report.pending
+                        if not is_final:
+                            latest.remember(report := replace(report, has_magics=True))
+                            output.update(report)
+                if report is not None:
+                    break
+            stopped = not is_final or notes.INTERRUPTED in report.notes  # type: ignore[union-attr]
+            report = replace(report or Report(), pending=None, stopped=stopped, has_magics=True)
+            report = self._completed(report, subject)
+            self._keep_baseline(report, history, subject)
+        finally:
+            if report is not None:
+                latest.remember(report)
+                output.finish(report)
+
+    def _session(
+        self,
+        history: Sequence[CellRun],
+        budget: float,
+        allow: Sequence[str],
+        output: ReportOutput,
+        stop: StopButton,
+    ) -> Session:
+        from ipy_inplace.investigate import Session
+
+        def on_progress(prose: str) -> None:
+            with stop.held():
+                output.progress(prose)
+
+        return Session(
+            self._shell.user_ns,
+            history,
+            budget,
+            fixes=self._settings.fixes,
+            allowed=allow,
+            on_progress=on_progress,
+            track_next=self._track_next,
+            can_revise=self.in_notebook,
+        )
+
+    def _completed(self, report: Report, subject: Subject) -> Report:
+        if subject.error and report.fixes and not report.stopped:
+            from ipy_inplace.diagnosis.failure import Failure
+            from ipy_inplace.fixes.holdings import partial_gradients
+
+            names = partial_gradients(Failure(subject.error), self._shell.user_ns)
+            report = replace(report, partial_gradients=names)
+        return self._without_old_hazards(report, subject)
+
+    def _without_old_hazards(self, report: Report, subject: Subject) -> Report:
+        """A graph stays spoiled for as long as a variable holds it, but that is said once."""
+        from ipy_inplace.display import notes
+
+        def is_news(hazard: Finding) -> bool:
+            cells = [frame.cell for frame in hazard.written.stack[:1]] if hazard.written else []
+            return subject.run.unit.cell in cells or _place(hazard) not in self._shown_hazards
+
+        hazards = tuple(filter(is_news, report.hazards))
+        self._shown_hazards.update(map(_place, hazards))
+        if report.findings or hazards[:1] == report.hazards[:1]:
+            return replace(report, hazards=hazards)
+        # The fix and the advice were for the first hazard.
+        report = replace(report, hazards=hazards, fixes=(), advice=None)
+        if hazards or subject.tracker is None or subject.run.failed:
+            return report
+        tally = subject.tracker.tally
+        return replace(report, all_clear=notes.all_clear(tally["saved"], tally["written"]))
+
+    def _keep_baseline(self, report: Report, history: Sequence[CellRun], subject: Subject) -> None:
+        from ipy_inplace.fixes.baseline import Baseline
+
+        kinds = [finding.kind for finding in report.findings[:1]]
+        # Silent faults in an edit of the failing cell are what a check is there to measure.
+        is_workaround = self._baseline and self._baseline.is_failing_cell(subject.run.unit)
+        if kinds and (subject.error or (kinds == ["silent"] and not is_workaround)):
+            self._baseline, self._has_offered_check = Baseline(history, report), False
+
+    def offer_check(self, run: CellRun) -> None:
+        """After a cell that ended well. It costs nothing unless a failure is still open."""
+        baseline = self._baseline
+        if baseline is None or self._has_offered_check or not baseline.is_failing_cell(run.unit):
+            return
+        from ipy_inplace.display import checking
+
+        revisions = baseline.revisions(self._history.runs)
+        self._has_offered_check = bool(revisions)
+        offered = {edit.source.strip() for fix in baseline.report.fixes for edit in fix.edits}
+        is_own = any(revision.text.strip() not in offered for revision in revisions)
+        if is_own and not self._applier.is_applied(baseline.report):
+            self.new_output().aside(checking.OFFER)
+
+    def check(self, budget: float, allow: Sequence[str], stop: StopButton) -> None:
+        from ipy_inplace.display import checking
+
+        if (baseline := self._baseline) is None:
+            print(checking.NO_FAILURE)
+            return
+        if not (revisions := baseline.revisions(self._history.runs)):
+            print(checking.no_edit(baseline.cell.label))
+            return
+        from ipy_inplace.check import check
+
+        output = self.new_output()
+        session = self._session(self._history.runs, budget, allow, output, stop)
+        try:
+            with stop.interruptible():
+                report = replace(check(session, baseline, revisions), has_magics=True)
+            latest.remember(report)
+        except KeyboardInterrupt:
+            report = Report(stopped=True, is_check=True)
+        output.finish(report)
+
+
+def _place(hazard: Finding) -> object:
+    sites = filter(None, (hazard.saved, hazard.written))
+    return tuple(frame.place for site in sites for frame in site.own_frames)

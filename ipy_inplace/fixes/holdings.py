@@ -1,0 +1,76 @@
+"""What the user's variables hold: weights to keep, a graph to build again, gradients left over."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+
+from ipy_inplace.diagnosis.failure import Failure
+from ipy_inplace.diagnosis.names import LiveNames, reachable
+from ipy_inplace.torch_api import graph, internals
+
+
+class Holdings:
+    """Looks into each variable once. It holds the namespace, so it must not be kept."""
+
+    def __init__(self, namespace: Mapping[str, object]) -> None:
+        self._namespace = namespace
+        self._contents: dict[str, list[Any]] = {}
+
+    @property
+    def names(self) -> list[str]:
+        """IPython's own, which hold earlier outputs, start with an underscore."""
+        return [name for name in self._namespace if not name.startswith("_") and name != "Out"]
+
+    def instances(self, class_name: str) -> set[str]:
+        """The variables that hold one. By name, since running a cell again makes a second class."""
+        return self.holding(self.names, lambda value: is_a(value, class_name))
+
+    def contents(self, name: str) -> list[Any]:
+        if name not in self._contents:
+            scope = {"it": self._namespace.get(name)}
+            self._contents[name] = [value for _, value in reachable([scope], with_private=True)]
+        return self._contents[name]
+
+    def holding(self, names: Iterable[str], fits: Callable[[Any], bool]) -> set[str]:
+        with internals.unobserved():
+            return {name for name in names if any(map(fits, self.contents(name)))}
+
+    def models(self, names: Iterable[str]) -> set[str]:
+        """Those that hold weights or an optimizer."""
+        return self.holding(names, _is_trained)
+
+    def graphs(self, names: Iterable[str]) -> set[str]:
+        """Those that hold results of a forward pass, and are no model."""
+        found = self.holding(names, _is_result)
+        return found - self.models(found)
+
+
+def is_a(value: Any, class_name: str) -> bool:
+    return any(kind.__name__ == class_name for kind in type(value).__mro__)
+
+
+def _is_trained(value: Any) -> bool:
+    if issubclass(type(value), (torch.optim.Optimizer, torch.nn.Parameter)):
+        return True
+    return issubclass(type(value), torch.Tensor) and value.requires_grad and not _is_result(value)
+
+
+def _is_result(value: Any) -> bool:
+    return issubclass(type(value), torch.Tensor) and internals.grad_fn_of(value) is not None
+
+
+def partial_gradients(failure: Failure, namespace: Mapping[str, object]) -> tuple[str, ...]:
+    """The names of the leaves that backward reached before it failed."""
+    with internals.unobserved():
+        leaves = [leaf for leaf in graph.leaves(failure.nodes) if leaf.grad is not None]
+        if leaves and not failure.is_large and (raised := failure.raising_save.node):
+            # Later nodes run first, and a leaf gets its gradient once all its users have run.
+            start = internals.sequence_number(raised)
+            waiting = (n for n in failure.nodes if internals.sequence_number(n) <= start)
+            missed = {*map(id, graph.leaves(c for n in waiting for c in graph.children(n)))}
+            leaves = [leaf for leaf in leaves if id(leaf) not in missed]
+        names = LiveNames([namespace, *failure.own_locals])
+        return tuple(filter(None, map(names.name, leaves)))
