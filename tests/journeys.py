@@ -1,9 +1,11 @@
 """A user in front of a real kernel, who reads what the magics say and does just that."""
 
+import gc
 import re
 
+import pytest
 from casebook import Notebook
-from kernels import PRELUDE, TIME_LIMIT_S
+from real_kernel import PRELUDE, TIME_LIMIT_S
 
 # Starting a kernel and importing torch costs more than a whole case. Freezing what the earlier
 # cases imported keeps each search for objects as short as in a new kernel.
@@ -32,6 +34,19 @@ _MODELS = (
     "isinstance(value, __import__('torch').optim.Optimizer) or "
     "isinstance(value, __import__('torch').nn.Module) and list(value.parameters()))}"
 )
+
+
+@pytest.fixture(autouse=True)
+def small_heap():
+    """For a shell in this process: a re-run then searches only the objects of its own test."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+def run_as(shell, cell_id, text):
+    """In a shell of this process, as a front end that sends ids would."""
+    return shell.ipython.run_cell(text.strip("\n"), store_history=True, cell_id=cell_id)
 
 
 def start_over(kernel, folder):

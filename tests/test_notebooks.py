@@ -64,6 +64,9 @@ def run(notebook):
 def test_a_notebook_shows_its_fault_and_then_its_cure(name):
     notebook = stored(name)
     reported = run(notebook)
+    verdicts = [fix["verdict"] for _, report in reported for fix in report["fixes"]]
+    assert verdicts.count("differs") == (name == "tour")
+    reported = [pair for pair in reported if pair[0].source != "%inplace check"]
     *faults, (_, cured) = reported
     for (_, report), (listed, kind, write, save) in zip(faults, EXPECTED[name], strict=True):
         finding = report[listed][0]
@@ -88,7 +91,7 @@ def test_a_stored_notebook_reads_well_in_a_static_viewer(name):
     assert not re.findall(r"[\w/]*/(?:home|Users|tmp|root|lib)/[\w/]*", json.dumps(notebook))
     assert str(FOLDER.parent) not in json.dumps(notebook)
     page = BeautifulSoup(HTMLExporter().from_notebook_node(notebook)[0], "html.parser")
-    assert len(page.select(".ipi-report")) == len(EXPECTED[name]) + 1
+    assert len(page.select(".ipi-report")) == len(EXPECTED[name]) + 1 + (name == "tour")
     assert EXPECTED[name][0][2] in page.select_one(".ipi-rows").get_text()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +14,8 @@ from ipy_inplace.fixes.holdings import Holdings
 from ipy_inplace.records import Finding, Fix, NextRun
 from ipy_inplace.source import flow, versions
 from ipy_inplace.source.text import Source
+
+_EACH_STEP = re.compile(r".*\.(zero_grad\(.*\)|train\(\)|eval\(\)|grad = None)")
 
 
 @dataclass
@@ -107,8 +110,9 @@ def _skipped(
 
 def _prepares(statement: Any, models: set[str]) -> bool:
     """Like initialising or loading weights, adding a hook, or an earlier training."""
-    is_definition = isinstance(statement, flow.DEFINITIONS)
-    return not is_definition and bool(flow.used(statement) & models)
+    if isinstance(statement, flow.DEFINITIONS) or _EACH_STEP.fullmatch(ast.unparse(statement)):
+        return False
+    return bool(flow.used(statement) & models)
 
 
 def _statements_at(

@@ -9,7 +9,7 @@ WRITE = "path[day + 1] = tomorrow"
 
 
 def failing_cell(notebook):
-    return notebook.page.locator(".jp-Cell", has=notebook.page.locator(".ipi-timeline"))
+    return notebook.page.locator(".jp-Cell", has=notebook.page.locator(".ipi-copy"))
 
 
 def open_tour(open_notebook, server, name, **options):
@@ -39,11 +39,21 @@ def test_run_all_shows_the_report_and_the_table(tour_run_in, expect, app):
     expect(cell.locator(".ipi-grid [data-event=written]").last).to_contain_text(WRITE)
     expect(cell.locator(".ipi-no-widget")).to_be_hidden()
 
-    cell.get_by_role("button", name="Copy fix").click()
+    cell.get_by_role("button", name="Copy fix").first.click()
     expect(cell.get_by_role("button", name="Copied")).to_be_visible()
     assert "today = path[day].clone()" in notebook.page.evaluate("navigator.clipboard.readText()")
     cell.locator(".ipi-report").get_by_role("link").first.click()
     expect(notebook.page.locator(".jp-Cell", has_text="def forecast").first).to_be_in_viewport()
+
+
+def test_the_lines_the_fix_and_its_button_fit_on_one_screen(tour_run_in):
+    notebook = tour_run_in("lab")
+    size = notebook.page.viewport_size
+    notebook.page.set_viewport_size({"width": 900, "height": size["height"]})
+    report = failing_cell(notebook).locator(".ipi-report")
+    top, first_fold = (part.bounding_box()["y"] for part in (report, report.locator("summary").first))
+    notebook.page.set_viewport_size(size)
+    assert first_fold - top < 600
 
 
 def test_the_report_survives_a_reload_and_a_restart(tour_run_in, expect):
@@ -57,8 +67,9 @@ def test_the_report_survives_a_reload_and_a_restart(tour_run_in, expect):
     notebook.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
     notebook.load()
     expect(cell.locator(".ipi-report")).to_contain_text("Verified")
-    cell.locator("summary", has_text="Trace of").click()
     expect(cell.locator(".ipi-report td", has_text=WRITE).first).to_be_visible()
+    cell.get_by_role("button", name="Apply").first.click()
+    expect(cell.locator(".ipi-outcome").first).to_contain_text("Nothing was changed")
 
 
 def test_an_untrusted_notebook_keeps_the_layout_in_a_narrow_window(open_notebook, server, expect):

@@ -62,10 +62,30 @@ def test_the_marked_span_is_exact(source, span):
     assert words(page.select(".ipi-span")[2]) == " ".join(span.split())
 
 
-def test_the_timeline_ends_at_the_conflict_and_counts_what_it_leaves_out():
-    timeline = words(unfolded(decoder_report(100)).select_one(".ipi-timeline"))
-    assert timeline.startswith("184 more")
-    assert "saved at 99 ── ■ written, 99 → 100 ── ✕ backward fails" in timeline
+def test_the_trace_is_there_once_and_gives_way_to_the_widget():
+    page = parsed(render_html(decoder_report(), widget="rich", report_id="r"))
+    assert len(page.select("table")) == len(page.select(".ipi-no-widget details[open] table")) == 1
+
+
+@pytest.mark.parametrize(
+    ("verdict", "label"),
+    [("verified", "Apply"), ("runs", "Apply (not verified)"), ("untested", "Apply (untested)")],
+)
+def test_the_button_says_if_its_fix_is_not_verified(verdict, label):
+    report = decoder_report()
+    report = replace(report, fixes=(replace(report.fixes[0], verdict=verdict),), has_magics=True)
+    page = parsed(render_html(report, widget="rich", report_id="r"))
+    assert page.select_one("button.ipi-apply").get_text() == label
+    assert not parsed(render_html(report)).select("button.ipi-apply")
+
+
+def test_no_link_is_shown_where_it_leads_nowhere():
+    report = decoder_report()
+    assert not parsed(render_page(report)).select("a")
+    written = replace(report.findings[0].written, cell_id="vscode-notebook-cell:/a.ipynb#W1")
+    page = unfolded(with_finding(report, written=written))
+    assert "In[2]:6" in page.get_text()
+    assert not page.find("a", string="In[2]:6")
 
 
 def test_the_guilty_rows_are_in_the_report_itself():

@@ -20,6 +20,7 @@ from ipy_inplace.display import widgets
 from ipy_inplace.display.basic import BasicTable
 from ipy_inplace.entry.ipython import output
 from ipy_inplace.entry.ipython.output import ReportOutput
+from ipy_inplace.records import Handover
 from ipy_inplace.report import Report
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -108,6 +109,21 @@ def test_the_basic_table_filters_and_pages():
     table.tensor.label = "All tensors"
     assert steps(table) == [34, 35]
     assert "1,200 more events were dropped" in table.rows.value
+
+
+def test_the_basic_table_applies_the_first_fix_and_shows_the_new_text():
+    report, asked = replace(decoder_report(), has_magics=True), []
+
+    def on_button(fixes, number, is_undo, texts):
+        asked.append((number, is_undo))
+        return Handover("Done.", is_done=True, edits=fixes[0].edits)
+
+    table = BasicTable(report, on_button)
+    table.apply.click()
+    shown = BeautifulSoup(table.outcome.value, "html.parser").pre.get_text()
+    assert (table.apply.description, shown) == ("Undo", report.fixes[0].edits[0].source)
+    table.apply.click()
+    assert asked == [(1, False), (1, True)]
 
 
 @pytest.mark.parametrize("kind", ["rich", "basic"])
