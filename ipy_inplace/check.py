@@ -11,6 +11,7 @@ from ipy_inplace.diagnosis.fingerprint import MatchLevel
 from ipy_inplace.diagnosis.observer import Faults
 from ipy_inplace.diagnosis.reproduce import Reproduction
 from ipy_inplace.display import checking, notes, verdicts
+from ipy_inplace.fixes import compare
 from ipy_inplace.fixes.baseline import Baseline, Revision
 from ipy_inplace.fixes.live import users_functions
 from ipy_inplace.fixes.verify import Trial, Verifier
@@ -173,7 +174,28 @@ def _with_verdict(fix: Fix, verifier: Verifier, trial: Trial, baseline: Baseline
     if verifier.noise.is_too_large:
         return replace(fix, verdict="runs", check=verdicts.TOO_NOISY)
     differences = verifier.differences(trial)
+    measured = verdicts.measured(differences) if differences else None
+    if number := _same_as_offered(verifier, trial, baseline):
+        return replace(fix, verdict="runs", check=checking.same_as_fix(number), changes=measured)
     is_expected = any(offered.changes for offered in baseline.report.fixes[:1])
-    changes = [verdicts.measured(differences) if differences else None, checking.MAY_DIFFER * is_expected]
+    changes = [measured, checking.MAY_DIFFER * is_expected]
     said = " ".join(filter(None, changes)) or None
     return replace(fix, verdict="differs", check=checking.DIFFERS, changes=said)
+
+
+def _same_as_offered(verifier: Verifier, trial: Trial, baseline: Baseline) -> int | None:
+    """Where the bug is an old graph or a wrong order, the right fix is not like the reference."""
+    cells = {run.unit.cell: run.unit for run in verifier.runner.history}
+    for number, offered in enumerate(baseline.report.fixes, 1):
+        if offered.verdict != "runs" or not offered.changes:
+            continue
+        edits = {}
+        for edit in (part for each in offered.edits for part in (*each.older, each)):
+            source = Source(edit.original, file=edit.file) if edit.file else cells[edit.cell]
+            edits[source.key] = source.edited(edit.source)
+        theirs = verifier.run(edits)
+        if theirs and not theirs.faults and theirs.error == trial.error:
+            same = compare.compare(theirs.recording, trial.recording, verifier.noise)
+            if same and same.gradients:
+                return number
+    return None

@@ -19,6 +19,10 @@ def _forget(folder):
             del sys.modules[name]
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
+    for owner in (torch.nn.modules.module, sys.modules["torch.optim.optimizer"]):
+        for name, hooks in vars(owner).items():
+            if name.startswith("_global_") and isinstance(hooks, dict):
+                hooks.clear()
     torch.set_default_dtype(torch.float32)
     torch.set_grad_enabled(True)
     torch.set_anomaly_enabled(False)
@@ -51,7 +55,8 @@ def run_as(shell, cell_id, text):
 
 def start_over(kernel, folder):
     """As in a new kernel, whose working folder is `folder`."""
-    list(kernel.replies(kernel.send(f"{_FORGET}\n_forget({str(folder)!r})", silent=True)))
+    replies = kernel.replies(kernel.send(f"{_FORGET}\n_forget({str(folder)!r})", silent=True))
+    assert not [content for kind, content in replies if kind == "error"]
     kernel.runs.clear()
     kernel.cells.clear()
     kernel.ok(PRELUDE + '%config InplaceMagics.widget = "off"\n%xmode Minimal')

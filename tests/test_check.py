@@ -60,7 +60,7 @@ def test_keeping_the_graph_is_never_verified(shell):
     assert checked(shell).verdict == "runs"
 
 
-@pytest.mark.parametrize("reload", ["", "importlib.reload(net)"])
+@pytest.mark.parametrize("reload", ["", "importlib.reload(net)", f"net.{STEP}"])
 @pytest.mark.parametrize(("text", "verdict"), [(RIGHT, "verified"), (WRONG, "differs")])
 def test_an_edited_file(shell, tmp_path, reload, text, verdict):
     head = f"from torch import nn\n{BUILD}\n"
@@ -79,14 +79,18 @@ def test_an_applied_fix_gets_no_offer_and_can_be_checked(shell):
 
 
 def verdict_on(shell, tmp_path, case, edited):
-    """Edit the files, and run the cells from the first edited one up to the one that failed."""
+    """Edit the files, reload them, and run the cells again up to the one that failed."""
     end = next(n for n, text in enumerate(case.cells) if not run_as(shell, f"c{n}", text).success)
     for name, text in edited.files.items():
         (tmp_path / name).write_text(text)
-    changed = [n for n in range(end) if edited.cells[n] != case.cells[n]]
-    for n in range(min([*changed, end]), end + 1):
+        shell.run(f"import importlib, sys\nimportlib.reload(sys.modules[{name[:-3]!r}]);")
+    for n in range(end + 1):
         run_as(shell, f"c{n}", edited.cells[n])
     return checked(shell)
+
+
+# The bug is in the order of the steps, so the right fix changes the gradients too.
+REORDERED = {"gan-shared-score-d-step-first", "sac-twin-q-step-before-policy"}
 
 
 @pytest.mark.slow
@@ -96,8 +100,8 @@ def test_tempting_fixes_differ_and_right_ones_are_verified(shell, tmp_path, name
     case = Notebook.read(CASES / "core" / f"{name}.py")
     for file, text in case.files.items():
         (tmp_path / file).write_text(text)
-    shell.run("%config InplaceMagics.fixes = False\n%config InplaceMagics.budget = 200")
+    is_reordered = name in REORDERED or "copy-keeps-bug" in case.header["tags"]
+    shell.run(f"%config InplaceMagics.fixes = {is_reordered}\n%config InplaceMagics.budget = 200")
     fix = verdict_on(shell, tmp_path, case, Notebook.read(CASES / (version % name)))
-    # Where the bug is in the order of the steps, the right fix changes the gradients too.
-    is_same = "fixed" in version and "copy-keeps-bug" not in case.header["tags"]
-    assert fix.verdict == ("verified" if is_same else "differs"), (fix.check, fix.changes)
+    right = "runs" if is_reordered else "verified"
+    assert fix.verdict == (right if "fixed" in version else "differs"), (fix.check, fix.changes)

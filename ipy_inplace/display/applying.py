@@ -117,7 +117,7 @@ def next_step(left: NextRun, edited: Sequence[Edit]) -> str:
     """The one thing that is left to do."""
     cells, models = labels(left.cells), listing([*map(quoted, left.builds)])
     if left.code is not None:
-        anew = f"build {models} anew" if models else "define the model's class anew"
+        anew = f"build {models} anew" if models else "repeat what can be done only once"
         return f"Next: run the new cell, and not {cells}, which would {anew}. Your weights stay."
     reload = "reload the module, and " * left.reload
     text = ", with the new text" * any(edit.cell in left.cells for edit in edited)

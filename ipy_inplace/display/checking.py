@@ -39,6 +39,13 @@ def title(edits: Sequence[Edit]) -> str:
     return f"Your edit of {listing([*dict.fromkeys(edit.label for edit in edits)])}"
 
 
+def same_as_fix(number: int) -> str:
+    return (
+        f"It has the gradients and effects of the report's fix {number}, which changes the "
+        "training on purpose."
+    )
+
+
 def still_fails(finding: Finding) -> str:
     written = finding.written
     where = f", from {quoted(written.split()[1] or written.label)}" if written else ""

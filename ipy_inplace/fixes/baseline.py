@@ -28,7 +28,7 @@ class Revision(NamedTuple):
 class Baseline:
     """Texts and a report, but none of the user's objects."""
 
-    def __init__(self, runs: Sequence[CellRun], report: ReportData) -> None:
+    def __init__(self, runs: Sequence[CellRun], report: ReportData, last: Baseline | None) -> None:
         self.report = replace(report, events=(), sources={})
         self.cell = runs[-1].unit
         self._runs = [(run, run.unit) for run in runs]
@@ -40,7 +40,10 @@ class Baseline:
         for frame in frames:  # a script is among no modules
             if frame.file:
                 index.file(frame.file)
-        self._files = index.users_files()
+        # A file that was edited but not imported again has failed with the text that it had before.
+        stale = {frame.file for frame in frames if not frame.code}
+        earlier = {file.file: file for file in last._files if file.file in stale} if last else {}
+        self._files: list[Source] = [earlier.get(file.file, file) for file in index.users_files()]
 
     def history(self) -> list[CellRun]:
         """With the texts of then, which `%inplace apply` may have replaced since."""

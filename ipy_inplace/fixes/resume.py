@@ -59,8 +59,8 @@ def next_run(
         builds = tuple(models_built_by(ordered, holdings))
         return NextRun(cells=_numbers(ordered), builds=builds, reload=unfinished.reload)
     builds = tuple(name for s in skipped for name in sorted(holdings.models(flow.made(s))))
-    # A class that is defined again would no longer be that of its instances.
-    if not builds and not any(isinstance(s, ast.ClassDef) for s in skipped):
+    # Nor can a cell run as it is if it defines the model's class, or has deleted its own input.
+    if not builds and not any(isinstance(s, (ast.ClassDef, ast.Delete)) for s in skipped):
         return NextRun(cells=_numbers(ordered))
     parts = (_without(cell, skipped, is_first=cell is ordered[0]) for cell in ordered)
     code = "\n\n".join(filter(None, parts))
@@ -86,7 +86,13 @@ def _skipped(
     end = next((n for n, statement in enumerate(body) if statement in failing), len(body))
     renewed, skipped, has_begun = set(unfinished.definitions), [], False
     kept_models: set[str] = set()
+    gone = {name for statement in body[:end] for name in flow.deleted(statement)}
+    gone.difference_update(holdings.names)
     for statement in body[:end]:
+        if gone & (flow.used(statement) | flow.deleted(statement)) - flow.bound(statement):
+            skipped.append(statement)
+            continue
+        gone -= flow.bound(statement)
         reads, is_edited = definitions.reached(statement), statement in unfinished.statements
         if built := holdings.models(flow.made(statement)):
             if is_edited or reads & renewed or built & unfinished.variables:

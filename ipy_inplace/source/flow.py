@@ -39,6 +39,11 @@ def bound(statement: ast.AST) -> set[str]:
     return names
 
 
+def deleted(statement: ast.AST) -> set[str]:
+    names = (node for node in _at_once(statement, _OWN_SCOPES) if isinstance(node, ast.Name))
+    return {name.id for name in names if isinstance(name.ctx, ast.Del)}
+
+
 def made(statement: ast.AST) -> set[str]:
     """The names that get a new object, as in `model = Net()` but not in `model = model.cuda()`."""
     names = set()

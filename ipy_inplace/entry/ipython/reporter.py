@@ -85,7 +85,8 @@ class Reporter:
                             output.update(report)
                 if report is not None:
                     break
-            stopped = not is_final or notes.INTERRUPTED in report.notes  # type: ignore[union-attr]
+            stopped = each is not session or not is_final
+            stopped = stopped or notes.INTERRUPTED in report.notes  # type: ignore[union-attr]
             report = replace(report or Report(), pending=None, stopped=stopped, has_magics=True)
             report = self._completed(report, subject)
             self._keep_baseline(report, history, subject)
@@ -154,7 +155,8 @@ class Reporter:
         # Silent faults in an edit of the failing cell are what a check is there to measure.
         is_workaround = self._baseline and self._baseline.is_failing_cell(subject.run.unit)
         if kinds and (subject.error or (kinds == ["silent"] and not is_workaround)):
-            self._baseline, self._has_offered_check = Baseline(history, report), False
+            self._baseline = Baseline(history, report, self._baseline)
+            self._has_offered_check = False
 
     def offer_check(self, run: CellRun) -> None:
         """After a cell that ended well. It costs nothing unless a failure is still open."""
