@@ -141,7 +141,8 @@ def _programs(runner: Runner, baseline: Baseline, edits: Edits) -> Iterator[Cell
     def among(runs: Sequence[CellRun]) -> tuple[CellRun, ...]:
         return tuple(run for run in history if run in runs or run.unit.cell in graph)
 
-    related = related_runs(history, runner.namespace, ())
+    # The reference would get past an earlier failure, and the edited code would not.
+    related = related_runs(history, runner.namespace, [run for run in history if run.failed])
     edited = [run for run in history if run.unit.key in edits and not run.failed]
     *wider, narrowest = among([*related, *edited]), among(edited), among(())
     quick = [

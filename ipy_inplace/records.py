@@ -311,8 +311,11 @@ class NextRun:
 
     cells: tuple[int, ...] = ()
     code: str | None = None
-    """To be run in place of `cells`, which would make the variables in `builds` anew."""
+    """To be run in place of `cells`, where those cannot simply be run again."""
     builds: tuple[str, ...] = ()
+    """The models that running `cells` makes anew."""
+    keeps_weights: bool = False
+    """The code trains a model that exists already."""
     reload: bool = False
     """An edit of a file takes effect only when that is imported again."""
 

@@ -116,15 +116,14 @@ def _name(edit: Edit) -> str:
 def next_step(left: NextRun, edited: Sequence[Edit]) -> str:
     """The one thing that is left to do."""
     cells, models = labels(left.cells), listing([*map(quoted, left.builds)])
+    kept = " Your weights stay." * left.keeps_weights
     if left.code is not None:
-        anew = f"build {models} anew" if models else "repeat what can be done only once"
-        return f"Next: run the new cell, and not {cells}, which would {anew}. Your weights stay."
+        why = f"would build {models} anew" if models else "cannot simply be repeated"
+        return f"Next: run the new cell, and not {cells}, which {why}.{kept}"
     reload = "reload the module, and " * left.reload
     text = ", with the new text" * any(edit.cell in left.cells for edit in edited)
-    step = f"Next: {reload}run {cells or 'the code'} again{text}."
-    if left.builds:
-        return f"{step} This fix needs {models} built anew, so save trained weights first."
-    return f"{step} Your weights stay."
+    caution = f" That builds {models} anew, so save trained weights first." * bool(models)
+    return f"Next: {reload}run {cells or 'the code'} again{text}.{caution}{kept}"
 
 
 def printed_cell(edit: Edit) -> str:

@@ -19,7 +19,9 @@ SAME_AS_KEPT_GRAPH = (
     "It runs, with the gradients of keeping the old graph. That proves little: the graph was "
     "probably not meant to be used twice."
 )
-PARTLY_RUN = "The gradients are equal as far as it ran, but some edited lines did not run on the copy."
+PARTLY_RUN = (
+    "The gradients are equal as far as it ran, but some edited lines did not run on the copy."
+)
 HEADLINES = {
     "verified": "Your edit keeps the gradients",
     "differs": "Your edit does not compute what the failing code meant to",

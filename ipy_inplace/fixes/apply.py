@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -44,12 +43,12 @@ def apply(
 ) -> Applied:
     """All of it or nothing. From then on, `runs` have the edited cells' new text."""
     with _Change(fix.edits, runs, namespace) as change:
-        unfinished, switches = _unfinished(fix, change)
+        unfinished, switches = _unfinished(fix, findings, change)
         change.perform()
         for layer, name in switches:
             change.journal.set(layer, name, False)
-        cells = [run.unit for run in runs]
-        left = next_run(fix, findings, cells, unfinished, change.holdings)
+        sources = SourceIndex([run.unit for run in runs], namespace)
+        left = next_run(fix, findings, sources, unfinished, change.holdings)
     return Applied(fix, left, tuple((weakref.ref(layer), name) for layer, name in switches))
 
 
@@ -130,47 +129,45 @@ class _Change:
         return [(new.get(s, s), globals_of(s, self.namespace) or {}) for s in everything]
 
 
-def _unfinished(fix: Fix, change: _Change) -> tuple[Unfinished, list[layers.Switch]]:
+def _unfinished(
+    fix: Fix, findings: Sequence[Finding], change: _Change
+) -> tuple[Unfinished, list[layers.Switch]]:
     """Sort the edits that new code alone does not carry out: switches, and all the rest."""
     left, switches = Unfinished(), []
     everywhere, holdings = change.code_afterwards(), change.holdings
+    functions, is_setup_found = set(), False
     for update in change.updates:
         left.definitions |= update.missed
         left.reload |= bool(update.missed and update.old.file)
+        left.variables |= holdings.holding(holdings.names, partial(_runs_old_code, update))
         for old, new in update.changes:
             path, scope = update.path(old, new), update.scope or change.namespace
             found = layers.switches(layers.Edited(update.old, old, new, scope), everywhere)
-            if found is not None:
-                switches += found
-            elif isinstance(new, (*FUNCTIONS, *flow.IMPORTS)) or (path and new is None):
+            switches += found or []
+            if found is not None or isinstance(new, FUNCTIONS):
+                is_setup_found = True
+            elif new is None or isinstance(new, flow.IMPORTS):
                 continue
             elif not path and update.old.file:
                 left.reload |= update.scope is not None
-            elif not path and new is not None:
-                outermost = [new, *update.new.ancestors(new)][-2]
-                left.statements.add(outermost)
-            elif path[-1:] == ["__init__"]:
-                made = holdings.instances(path[-2])
-                left.variables |= made
+            elif not path:
+                left.statements.add([new, *update.new.ancestors(new)][-2])
+            elif path[1:] and path[-1] == "__init__":
+                is_setup_found = True
+                left.variables |= (made := holdings.instances(path[-2]))
                 left.definitions.update(path[:1] if made else ())
-            elif path and fix.edits_setup and not _has_setup_edit(change.updates):
-                left.definitions.add(path[0])
-                left.reload |= update.old.file is not None
-        left.variables |= holdings.holding(holdings.names, partial(_runs_old_code, update))
+            else:
+                functions.add((path[0], update.old.file))
+    if fix.edits_setup and not is_setup_found:  # then it is in a function that builds something
+        left.definitions.update(name for name, _ in functions)
+        left.reload |= any(file for _, file in functions)
+    if fix.edits_setup and any(finding.kind == "inference" for finding in findings):
+        left.variables |= holdings.holding(holdings.names, _is_inference_tensor)
     return left, switches
 
 
-def _has_setup_edit(updates: Sequence[Update]) -> bool:
-    """Whether some change is plainly the one that acts when things are built."""
-    return any(
-        isinstance(new, FUNCTIONS) or update.path(old, new)[-1:] == ["__init__"] or _is_switch(old)
-        for update in updates
-        for old, new in update.changes
-    )
-
-
-def _is_switch(statement: Any) -> bool:
-    return statement is not None and "inplace" in ast.unparse(statement)
+def _is_inference_tensor(value: Any) -> bool:
+    return issubclass(type(value), torch.Tensor) and value.is_inference()
 
 
 def _runs_old_code(update: Update, value: Any) -> bool:

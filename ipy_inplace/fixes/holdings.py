@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -46,6 +47,32 @@ class Holdings:
         """Those that hold results of a forward pass, and are no model."""
         found = self.holding(names, _is_result)
         return found - self.models(found)
+
+    def clean_up(self, names: Iterable[str], new_code: str) -> list[str]:
+        """Lines that end the failed step, for what would carry it into the next one.
+
+        A result that a model keeps is cut off its graph only if it was written into, or if the
+        fix detaches it as well. Any other may be the only way to some weight.
+        """
+        lines: dict[int, str] = {}
+        scope = {name: self._namespace[name] for name in sorted(names) if name in self._namespace}
+        with internals.unobserved():
+            for path, value in reachable([scope]):
+                path, attribute = re.sub(r"\.(\d+)\b", r"[\1]", path), path.rpartition(".")[2]
+                if is_a(value, "GradScaler") and vars(value).get("_per_optimizer_states"):
+                    lines.setdefault(id(value), f"{path}.update()")
+                if "." not in path or not attribute.isidentifier():
+                    continue
+                is_carried = re.search(rf"\.{attribute} = .*detach", new_code)
+                if _is_result(value) and (is_carried or _is_buffer(value)):
+                    lines.setdefault(id(value), f"{path} = {path}.detach()")
+                elif is_carried and type(value) is tuple and value and all(map(_is_result, value)):
+                    lines.setdefault(id(value), f"{path} = tuple(t.detach() for t in {path})")
+        return list(lines.values())
+
+
+def _is_buffer(result: torch.Tensor) -> bool:
+    return internals.base_of(result) is result and bool(internals.version(result))
 
 
 def is_a(value: Any, class_name: str) -> bool:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import re
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ipy_inplace.fixes.editing import SourceNode
@@ -13,9 +14,11 @@ from ipy_inplace.fixes.handover import models_built_by
 from ipy_inplace.fixes.holdings import Holdings
 from ipy_inplace.records import Finding, Fix, NextRun
 from ipy_inplace.source import flow, versions
+from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.source.text import Source
 
 _EACH_STEP = re.compile(r".*\.(zero_grad\(.*\)|train\(\)|eval\(\)|grad = None)")
+_CONVERSION = re.compile(r"[\w, ()]+ = .*\.(to|cuda|cpu|float|long|half|double)\(.*\)")
 
 
 @dataclass
@@ -34,41 +37,79 @@ class Unfinished:
 def next_run(
     fix: Fix,
     findings: Sequence[Finding],
-    cells: Sequence[Source],
+    sources: SourceIndex,
     unfinished: Unfinished,
     holdings: Holdings,
 ) -> NextRun:
-    """`cells` have the fix's text by now."""
-    shown = versions.on_screen(cells)
-
-    def current(numbers: Collection[int]) -> set[Source]:
-        return {versions.newest(cells, cell) for cell in cells if cell.cell in numbers}
-
-    chosen, by_hand = current(fix.graph_cells), current(fix.rerun)
-    edited = {cell for cell in shown if unfinished.statements.intersection(flow.statements(cell))}
-    if unfinished.definitions or edited - chosen:
-        chosen |= by_hand
-    for name in unfinished.variables:
-        binders = [c for c in shown if any(name in flow.bound(s) for s in flow.statements(c))]
-        chosen.update(binders[-1:])
-    ordered = [cell for cell in shown if cell in chosen]
+    """The cells of `sources` have the fix's text by now."""
+    shown = versions.on_screen(sources.cells)
     definitions = flow.Definitions(shown)
-    skipped = _skipped(ordered, findings, unfinished, definitions, holdings)
+    graph, by_hand = (
+        {versions.newest(sources.cells, cell) for cell in sources.cells if cell.cell in numbers}
+        for numbers in (fix.graph_cells, fix.rerun)
+    )
+    edited = {cell for cell in shown if unfinished.statements.intersection(flow.statements(cell))}
+    chosen = graph | by_hand if unfinished.definitions or edited - graph else graph
+    cells = _with_inputs(chosen, shown, unfinished.variables, holdings)
+    body = [statement for cell in cells for statement in flow.statements(cell)]
+    skipped = _skipped(cells, findings, unfinished, definitions, holdings)
     if skipped is None or unfinished.reload:
-        ordered = [cell for cell in shown if cell in chosen | by_hand]
-        builds = tuple(models_built_by(ordered, holdings))
-        return NextRun(cells=_numbers(ordered), builds=builds, reload=unfinished.reload)
+        cells = _with_dependents({*cells, *by_hand}, shown, holdings)
+        builds = tuple(models_built_by(cells, holdings))
+        return NextRun(cells=_numbers(cells), builds=builds, reload=unfinished.reload)
+    if builds := tuple(models_built_by(_scripts(findings, sources), holdings)):
+        return NextRun(cells=_numbers(cells), builds=builds)
+    kept = [statement for statement in body if statement not in skipped]
+    reached = {name for statement in kept for name in definitions.reached(statement)}
+    models = holdings.models(reached)
+    remade = {name for statement in kept for name in flow.made(statement, in_loops=True)}
+    left = NextRun(cells=_numbers(cells), keeps_weights=bool(models) and not models & remade)
+    rebound = {name for statement in kept for name in flow.bound(statement)}
+    cuts = holdings.clean_up(reached - rebound, "\n".join(edit.source for edit in fix.edits))
+    if not skipped and not cuts:
+        return left
     builds = tuple(name for s in skipped for name in sorted(holdings.models(flow.made(s))))
-    # Nor can a cell run as it is if it defines the model's class, or has deleted its own input.
-    if not builds and not any(isinstance(s, (ast.ClassDef, ast.Delete)) for s in skipped):
-        return NextRun(cells=_numbers(ordered))
-    parts = (_without(cell, skipped, is_first=cell is ordered[0]) for cell in ordered)
-    code = "\n\n".join(filter(None, parts))
-    return NextRun(cells=_numbers(ordered), code=code, builds=tuple(dict.fromkeys(builds)))
+    parts = [_without(cell, skipped, is_first=cell is cells[0] and not cuts) for cell in cells]
+    code = "\n\n".join(filter(None, ["\n".join(cuts), *parts]))
+    return replace(left, code=code, builds=tuple(dict.fromkeys(builds)))
 
 
 def _numbers(cells: Sequence[Source]) -> tuple[int, ...]:
     return tuple(cell.cell for cell in cells if cell.cell)
+
+
+def _scripts(findings: Sequence[Finding], sources: SourceIndex) -> list[Source]:
+    """Those that `%run` starts from their top."""
+    frames = [frame for f in findings[:1] if f.needed for frame in f.needed.own_frames]
+    files = (sources.file(frame.file) for frame in frames if frame.file and not frame.function)
+    return list(filter(None, files))
+
+
+def _with_inputs(
+    chosen: set[Source], shown: Sequence[Source], stale: set[str], holdings: Holdings
+) -> list[Source]:
+    """Also the cells that start what has gone stale, such as a state that now holds the graph."""
+    body = [s for cell in shown if cell in chosen for s in flow.statements(cell)]
+    others = [cell for cell in shown if cell not in chosen]
+    binders = []
+    for name in stale | holdings.graphs(flow.read_first(body)):
+        binders += [c for c in others if any(name in flow.bound(s) for s in flow.statements(c))][
+            -1:
+        ]
+    return [cell for cell in shown if cell in chosen or cell in binders]
+
+
+def _with_dependents(
+    chosen: set[Source], shown: Sequence[Source], holdings: Holdings
+) -> list[Source]:
+    """Also the optimizers of the models that are built anew, which would train the old ones."""
+    cells: list[Source] = []
+    for cell in shown:
+        built = set(models_built_by(cells, holdings))
+        makers = (s for s in flow.statements(cell) if holdings.models(flow.made(s)))
+        if cell in chosen or any(flow.used(statement) & built for statement in makers):
+            cells.append(cell)
+    return cells
 
 
 def _skipped(
@@ -78,47 +119,47 @@ def _skipped(
     definitions: flow.Definitions,
     holdings: Holdings,
 ) -> list[Any] | None:
-    """The statements that make or set up a model; None if the fix needs one of them to run."""
+    """The statements that must not run twice; None if the fix needs a model built anew."""
     involved = set(_statements_at(cells, findings))
     failing = set(_statements_at(cells[-1:], findings[:1], only_the_failure=True))
     body = [statement for cell in cells for statement in flow.statements(cell)]
     # What comes after the failure has never run.
-    end = next((n for n, statement in enumerate(body) if statement in failing), len(body))
-    renewed, skipped, has_begun = set(unfinished.definitions), [], False
+    done = list(itertools.takewhile(lambda statement: statement not in failing, body))
+    renewed, skipped, before_forward = set(unfinished.definitions), [], []
     kept_models: set[str] = set()
-    gone = {name for statement in body[:end] for name in flow.deleted(statement)}
-    gone.difference_update(holdings.names)
-    for statement in body[:end]:
-        if gone & (flow.used(statement) | flow.deleted(statement)) - flow.bound(statement):
-            skipped.append(statement)
-            continue
-        gone -= flow.bound(statement)
+    has_begun = False
+    for statement in done:
         reads, is_edited = definitions.reached(statement), statement in unfinished.statements
         if built := holdings.models(flow.made(statement)):
             if is_edited or reads & renewed or built & unfinished.variables:
                 return None
             skipped.append(statement)
             kept_models |= built
-            continue
-        names = flow.bound(statement) | flow.used(statement)
-        is_definition = isinstance(statement, flow.DEFINITIONS)
-        is_needed = is_edited or statement in involved or bool(names & unfinished.variables)
-        is_needed |= not is_definition and bool(holdings.graphs(names) or reads & renewed)
-        if is_edited and not is_definition:
-            renewed |= flow.bound(statement)
-        if isinstance(statement, ast.ClassDef):
+        elif isinstance(statement, ast.ClassDef):  # it would no longer be that of its instances
             skipped += [statement] if holdings.models(holdings.instances(statement.name)) else []
-        elif not (has_begun or is_needed) and _prepares(statement, kept_models):
-            skipped.append(statement)
-        has_begun |= is_needed and bool(holdings.models(reads))
-    return skipped
+        elif not isinstance(statement, (*flow.DEFINITIONS, *flow.IMPORTS)):
+            names = flow.bound(statement) | flow.used(statement)
+            is_stale = names & unfinished.variables or reads & renewed or holdings.graphs(names)
+            renewed |= flow.bound(statement) if is_edited else set()
+            if is_edited or is_stale or statement in involved:
+                has_begun |= bool(holdings.models(reads))
+            elif not has_begun and not _EACH_STEP.fullmatch(ast.unparse(statement)):
+                # Like initialising or loading weights, adding a hook, or an earlier training.
+                (skipped if flow.used(statement) & kept_models else before_forward).append(
+                    statement
+                )
+    return list(dict.fromkeys([*skipped, *_used_up(before_forward, holdings)]))
 
 
-def _prepares(statement: Any, models: set[str]) -> bool:
-    """Like initialising or loading weights, adding a hook, or an earlier training."""
-    if isinstance(statement, flow.DEFINITIONS) or _EACH_STEP.fullmatch(ast.unparse(statement)):
-        return False
-    return bool(flow.used(statement) & models)
+def _used_up(statements: Sequence[Any], holdings: Holdings) -> Sequence[Any]:
+    """Up to the last that has replaced or deleted an input of theirs, as `x = x.flatten(0, 1)`."""
+    inputs, end = flow.read_first(statements), 0
+    for number, statement in enumerate(statements, 1):
+        is_conversion = _CONVERSION.fullmatch(ast.unparse(statement))
+        replaced = set() if is_conversion else flow.bound(statement)
+        if inputs & (replaced | flow.deleted(statement).difference(holdings.names)):
+            end = number
+    return statements[:end]
 
 
 def _statements_at(

@@ -44,10 +44,10 @@ def deleted(statement: ast.AST) -> set[str]:
     return {name.id for name in names if isinstance(name.ctx, ast.Del)}
 
 
-def made(statement: ast.AST) -> set[str]:
+def made(statement: ast.AST, in_loops: bool = False) -> set[str]:
     """The names that get a new object, as in `model = Net()` but not in `model = model.cuda()`."""
     names = set()
-    for node in _at_once(statement, (*_OWN_SCOPES, *LOOPS)):
+    for node in _at_once(statement, _OWN_SCOPES if in_loops else (*_OWN_SCOPES, *LOOPS)):
         is_assignment = isinstance(node, (ast.Assign, ast.AnnAssign))
         if is_assignment and any(isinstance(part, ast.Call) for part in ast.walk(node)):
             names |= bound(node) - used(node)
@@ -60,6 +60,24 @@ def used(statement: ast.AST) -> set[str]:
     updated = {node.target for node in nodes if isinstance(node, ast.AugAssign)}
     names = (node for node in nodes if isinstance(node, ast.Name))
     return {name.id for name in names if isinstance(name.ctx, ast.Load) or name in updated}
+
+
+def read_first(body: Iterable[Any]) -> set[str]:
+    """The names that the statements read before they bind them."""
+    inputs: set[str] = set()
+    known: set[str] = set()
+    for node in (node for statement in body for node in _at_once(statement, DEFINITIONS)):
+        if isinstance(node, ast.stmt):
+            own = _bare(node) if hasattr(node, "body") else node
+            inner = {
+                n
+                for c in ast.walk(own)
+                if isinstance(c, ast.comprehension)
+                for n in bound(c.target)
+            }
+            inputs |= used(own) - known - inner
+            known |= bound(own)
+    return inputs
 
 
 def passed_on(statement: ast.AST) -> set[str]:
@@ -120,17 +138,18 @@ def _changed(old: list[Any], new: list[Any]) -> Iterator[tuple[Any, Any]]:
             continue
         for first, second in zip(before, after, strict=True):
             is_block = hasattr(first, "body") and type(first) is type(second)
-            if not is_block or _heading(first) != _heading(second):
+            if not is_block or ast.dump(_bare(first)) != ast.dump(_bare(second)):
                 yield from [(first, second)] if ast.dump(first) != ast.dump(second) else []
             if is_block:
                 for part in _BLOCKS:
                     yield from _changed(getattr(first, part, []), getattr(second, part, []))
 
 
-def _heading(statement: Any) -> str:
+def _bare(statement: Any) -> Any:
+    """Without the statements in it."""
     bare = copy.copy(statement)
-    vars(bare).update(dict.fromkeys(_BLOCKS, None))
-    return ast.dump(bare)
+    vars(bare).update({part: [] for part in _BLOCKS})
+    return bare
 
 
 def qualified_name(source: Source, node: ast.AST) -> list[str]:

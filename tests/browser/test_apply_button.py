@@ -5,13 +5,14 @@ import functools
 import pytest
 
 APPS = ["lab", "notebook"]
-START = "%load_ext ipy_inplace\n%xmode Minimal\nimport torch\nfrom torch import nn\nimport gate"
+# Each test starts with no history of cells.
+START = "%reset -f in\n%reload_ext ipy_inplace\n%xmode Minimal\nimport gate, torch"
 GATE = "def gate(x):\r\n    g = x.sigmoid()\r\n    g *= 2\r\n    return g\r\n"
 SCALE = "def scale(x):\n    k = x.exp()\n    k *= 2\n    return k"
 SHIFT = "def shift(x):\n    t = x.tanh()\n    t += 1\n    return t"
 FIXED_SCALE = SCALE.replace("k *= 2", "k = k * 2")
 FIXED_SHIFT = SHIFT.replace("t += 1", "t = t + 1")
-CELLS = [START, SCALE, SHIFT, "model = nn.Linear(2, 2)", "pass"]
+CELLS = [START, SCALE, SHIFT, "model = torch.nn.Linear(2, 2)", "pass"]
 TRAIN = 4
 _CELLS = "jupyterapp.shell.currentWidget.content.model.cells"
 
@@ -39,6 +40,7 @@ class Page:
         return self.notebook.cell(index).locator(".jp-Cell-outputArea")
 
     def fail(self, forward, before=""):
+        self.run(0)
         self.run(1, SCALE)
         self.run(2, SHIFT)
         self.run(TRAIN, f"{before}{forward}(model(torch.ones(2))).sum().backward()\nprint('done')")
@@ -111,7 +113,9 @@ def test_without_the_editor_it_copies_or_adds_and_says_which(page, expect):
     page.hide_the_editor()
     page.click("Apply", "was copied")
     assert browser.evaluate("navigator.clipboard.readText()") == FIXED_SCALE
-    browser.evaluate("() => { window.google = {colab: {notebook: {addCell: t => window.added = t}}} }")
+    browser.evaluate(
+        "() => { window.google = {colab: {notebook: {addCell: t => window.added = t}}} }"
+    )
     page.click("Undo", "a new cell has the text")
     assert (browser.evaluate("window.added"), page.texts()[1]) == (SCALE, SCALE)
 
@@ -135,7 +139,7 @@ def test_a_cell_that_was_typed_in_and_an_old_report_are_left_alone(page_in, expe
 
 def test_a_cell_that_builds_the_model_gets_another_to_go_on_with(page_in, expect):
     page = page_in("lab")
-    page.fail("scale", before="model = nn.Linear(2, 2)\n")
+    page.fail("scale", before="model = torch.nn.Linear(2, 2)\n")
     page.click("Apply", "Added a cell")
     assert page.texts()[TRAIN + 1] == page.texts()[TRAIN].partition("\n")[2]
     expect(page.run(TRAIN + 1)).to_have_text("done")

@@ -51,7 +51,9 @@ def test_the_lines_the_fix_and_its_button_fit_on_one_screen(tour_run_in):
     size = notebook.page.viewport_size
     notebook.page.set_viewport_size({"width": 900, "height": size["height"]})
     report = failing_cell(notebook).locator(".ipi-report")
-    top, first_fold = (part.bounding_box()["y"] for part in (report, report.locator("summary").first))
+    top, first_fold = (
+        part.bounding_box()["y"] for part in (report, report.locator("summary").first)
+    )
     notebook.page.set_viewport_size(size)
     assert first_fold - top < 600
 

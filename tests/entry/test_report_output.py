@@ -162,7 +162,9 @@ ReportOutput(%r, notebook=True).finish(report)
 @pytest.mark.parametrize("kind", ["rich", "basic"])
 def test_a_huge_report_adds_under_200_kb_with_widget_state_saved(kind):
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(HUGE % kind)])
-    NotebookClient(notebook, resources={"metadata": {"path": Path(__file__).parents[1] / "display"}}).execute()
+    NotebookClient(
+        notebook, resources={"metadata": {"path": Path(__file__).parents[1] / "display"}}
+    ).execute()
     model = notebook.cells[0].outputs[1].data[WIDGET]["model_id"]
     assert model in json.dumps(notebook.metadata.widgets)
     assert len(nbformat.writes(notebook).encode()) < 200_000

@@ -24,7 +24,9 @@ def stoppable():
         ("ipy_inplace.entry.ipython.reporter.Reporter.new_output", False),
     ],
 )
-def test_stop_shows_what_was_found_and_how_to_go_on(shell, monkeypatch, stoppable, during, is_named):
+def test_stop_shows_what_was_found_and_how_to_go_on(
+    shell, monkeypatch, stoppable, during, is_named
+):
     from pkgutil import resolve_name
 
     original = resolve_name(during)

@@ -230,6 +230,8 @@ def test_a_full_disk_leaves_the_file_and_the_code_as_they_were(shell, module, mo
     assert not shell.run("%inplace off", USE_GATE).success
 
 
-@pytest.mark.parametrize("line", ["apply", "apply 0", "apply one", "apply 1 2", "undo 1", "check x"])
+@pytest.mark.parametrize(
+    "line", ["apply", "apply 0", "apply one", "apply 1 2", "undo 1", "check x"]
+)
 def test_bad_input_is_a_usage_error(shell, line):
     assert refusal(shell, f"%inplace {line}")

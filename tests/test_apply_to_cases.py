@@ -1,0 +1,67 @@
+"""Each case with a verified fix, in a real kernel: apply, do as told, and undo."""
+
+import importlib.util
+
+import pytest
+from casebook import CASES, Notebook
+from journeys import apply_and_go_on, models, run_case, start_over
+from real_kernel import started_kernel
+
+pytestmark = pytest.mark.slow
+
+# After the undo, these cells cannot fail as before: their input is used up, or they are done.
+NOT_REPEATABLE = {
+    "del-frees-raw-data",
+    "lightning-residual",
+    "resblock-add-after-relu",
+    "video-summary-token-writeback",
+}
+# The fix is in a script that builds its own model, which the report has to say.
+BUILT_ANEW = {"run-magic-training-script"}
+
+
+def cases():
+    """Only these two families have a reference gradient."""
+    for folder in ("core", "variations", "field"):
+        for path in sorted((CASES / folder).glob("*.py")):
+            if not path.name.endswith(".fixed.py"):
+                header = Notebook.read(path).header
+                if header["family"] in ("saved", "silent") and "no-fix" not in header["tags"]:
+                    yield pytest.param(path, id=path.stem)
+
+
+@pytest.fixture(scope="module")
+def kernel(tmp_path_factory):
+    with started_kernel(tmp_path_factory.mktemp("kernel")) as started:
+        yield started
+
+
+@pytest.mark.parametrize("path", list(cases()))
+def test_apply_ends_the_error_and_undo_brings_it_back(kernel, tmp_path, path):
+    case = Notebook.read(path)
+    for name in case.header["needs"]:
+        if not importlib.util.find_spec(name.replace("-", "_")):
+            pytest.skip(f"needs {name}")
+    start_over(kernel, tmp_path)
+    failed = run_case(kernel, case, tmp_path)
+    fixes = kernel.report()["fixes"]
+    if not fixes or fixes[0]["verdict"] != "verified":
+        pytest.skip("the first fix is not a verified one")
+    before = models(kernel)
+    # Only cells under %%gradcheck get a report from here on, and that needs no re-run.
+    kernel.ok("%inplace off\n%config InplaceMagics.replay = False")
+
+    step, runs = apply_and_go_on(kernel)
+    assert runs
+    assert [run.error for run in runs] == [None] * len(runs)
+    assert failed.error or not kernel.report()["findings"]
+    is_kept = before.items() <= models(kernel).items()
+    assert ("save trained weights first" in step) == (not is_kept) == (path.stem in BUILT_ANEW)
+
+    kernel.ok("%inplace undo")
+    assert all((tmp_path / name).read_text() == text for name, text in case.files.items())
+    if path.stem not in NOT_REPEATABLE:
+        for number in fixes[0]["graph_cells"]:
+            again = kernel.run(kernel.runs[number].code, kernel.runs[number].cell_id)
+        assert (again.error or "")[:60] == (failed.error or "")[:60]
+        assert failed.error or kernel.report()["findings"]
