@@ -8,6 +8,7 @@ from types import MappingProxyType
 from typing import Any
 
 from ipy_inplace.diagnosis.fingerprint import MatchLevel
+from ipy_inplace.diagnosis.names import LiveNames
 from ipy_inplace.diagnosis.observer import Faults
 from ipy_inplace.diagnosis.reproduce import Reproduction
 from ipy_inplace.display import checking, notes, verdicts
@@ -68,11 +69,11 @@ def check(session: Session, baseline: Baseline, revisions: Sequence[Revision]) -
         sources.close()
         release_memory()
     aftercheck = runner.sandbox.aftercheck
-    unnamed = [None for _ in aftercheck.changed_tensors()]
+    tensors = [*map(LiveNames([session.namespace]).name, aftercheck.changed_tensors())]
     return Report(
         findings=baseline.report.findings,
         fixes=(fix,),
-        warning=notes.changed_state(unnamed, aftercheck.changed_files()),
+        warning=notes.changed_state(tensors, aftercheck.changed_files()),
         notes=tuple(notes.left_out(runner.left_out.reasons.values())),
         is_check=True,
     )
@@ -82,7 +83,7 @@ def _edits_and_reverts(revisions: Sequence[Revision], sources: SourceIndex) -> t
     """A live function may come from either text, and each run needs all of them from one."""
     edits, reverts = {}, {}
     for old, text, new, text_before in revisions:
-        if old.file and not _is_loaded(new, old, sources):
+        if old.file and not _is_loaded(new, old):
             sources.use_file(old)
         else:
             reverts[new.key] = new.edited(text_before)
@@ -90,13 +91,14 @@ def _edits_and_reverts(revisions: Sequence[Revision], sources: SourceIndex) -> t
     return edits, reverts
 
 
-def _is_loaded(new: Source, old: Source, sources: SourceIndex) -> bool:
+def _is_loaded(new: Source, old: Source) -> bool:
     """Whether some live function is from the file as it is now, and not as it was."""
     codes = [f.__code__ for f in users_functions() if f.__code__.co_filename == new.file]
-    before = SourceIndex()
+    now, before = SourceIndex(), SourceIndex()  # each knows one text of a file
     try:
-        return any(sources.twin(code, new) and not before.twin(code, old) for code in codes)
+        return any(now.twin(code, new) and not before.twin(code, old) for code in codes)
     finally:
+        now.close()
         before.close()
 
 
@@ -153,8 +155,8 @@ def _programs(runner: Runner, baseline: Baseline, edits: Edits) -> Iterator[Cell
 
 def _is_same(first: Finding, second: Finding) -> bool:
     """By the code, since a function that was taken back stands in another cell."""
-    ours, theirs = first.written, second.written
-    return first.kind == second.kind and (not (ours and theirs) or ours.code == theirs.code)
+    ours, theirs = (finding.written and finding.written.code for finding in (first, second))
+    return first.kind == second.kind and (ours == theirs or not (ours and theirs))
 
 
 def _with_verdict(fix: Fix, verifier: Verifier, trial: Trial, baseline: Baseline) -> Fix:

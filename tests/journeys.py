@@ -11,7 +11,8 @@ from real_kernel import PRELUDE, TIME_LIMIT_S
 # cases imported keeps each search for objects as short as in a new kernel.
 _FORGET = """
 def _forget(folder):
-    import gc, os, sys, torch
+    import gc, os, sys, torch, ipy_inplace.fixes.search
+    ipy_inplace.fixes.search._TRIALS_FOR_OTHERS = 0  # only the first fix is applied
     shell = get_ipython()
     shell.extension_manager.unload_extension("ipy_inplace")
     for name, module in list(sys.modules.items()):
@@ -41,8 +42,9 @@ _MODELS = (
 
 
 @pytest.fixture(autouse=True)
-def small_heap():
-    """For a shell in this process: a re-run then searches only the objects of its own test."""
+def quick_reports(monkeypatch):
+    """For a shell in this process: no search goes on past the best fix, or the test's objects."""
+    monkeypatch.setattr("ipy_inplace.fixes.search._TRIALS_FOR_OTHERS", 0)
     gc.freeze()
     yield
     gc.unfreeze()

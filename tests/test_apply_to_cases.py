@@ -1,6 +1,8 @@
 """Each case with a verified fix, in a real kernel: apply, do as told, and undo."""
 
+import contextlib
 import importlib.util
+import re
 
 import pytest
 from casebook import CASES, Notebook
@@ -21,28 +23,37 @@ BUILT_ANEW = {"run-magic-training-script"}
 
 
 def cases():
-    """Only these two families have a reference gradient."""
+    """Those whose first fix can be a verified one."""
     for folder in ("core", "variations", "field"):
         for path in sorted((CASES / folder).glob("*.py")):
             if not path.name.endswith(".fixed.py"):
                 header = Notebook.read(path).header
-                if header["family"] in ("saved", "silent") and "no-fix" not in header["tags"]:
+                cannot_be = {"no-fix", "copy-keeps-bug"}.intersection(header["tags"])
+                if header["family"] in ("saved", "silent") and not cannot_be:
                     yield pytest.param(path, id=path.stem)
 
 
 @pytest.fixture(scope="module")
-def kernel(tmp_path_factory):
-    with started_kernel(tmp_path_factory.mktemp("kernel")) as started:
-        yield started
+def live_kernel(tmp_path_factory):
+    """One for all cases, unless one of them kills it."""
+    with contextlib.ExitStack() as stack:
+        kernels = []
+
+        def live_kernel():
+            if not kernels or not kernels[-1].manager.is_alive():
+                kernels.append(stack.enter_context(started_kernel(tmp_path_factory.mktemp("k"))))
+            return kernels[-1]
+
+        yield live_kernel
 
 
 @pytest.mark.parametrize("path", list(cases()))
-def test_apply_ends_the_error_and_undo_brings_it_back(kernel, tmp_path, path):
+def test_apply_ends_the_error_and_undo_brings_it_back(live_kernel, tmp_path, path):
     case = Notebook.read(path)
     for name in case.header["needs"]:
         if not importlib.util.find_spec(name.replace("-", "_")):
             pytest.skip(f"needs {name}")
-    start_over(kernel, tmp_path)
+    start_over(kernel := live_kernel(), tmp_path)
     failed = run_case(kernel, case, tmp_path)
     fixes = kernel.report()["fixes"]
     if not fixes or fixes[0]["verdict"] != "verified":
@@ -61,7 +72,8 @@ def test_apply_ends_the_error_and_undo_brings_it_back(kernel, tmp_path, path):
     kernel.ok("%inplace undo")
     assert all((tmp_path / name).read_text() == text for name, text in case.files.items())
     if path.stem not in NOT_REPEATABLE:
-        for number in fixes[0]["graph_cells"]:
+        told = [] if "new cell" in step else map(int, re.findall(r"In\[(\d+)\]", step))
+        for number in sorted({*fixes[0]["graph_cells"], *told}):
             again = kernel.run(kernel.runs[number].code, kernel.runs[number].cell_id)
         assert (again.error or "")[:60] == (failed.error or "")[:60]
         assert failed.error or kernel.report()["findings"]

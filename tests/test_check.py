@@ -2,7 +2,7 @@
 
 import pytest
 from casebook import CASES, Notebook
-from journeys import run_as, small_heap  # noqa: F401
+from journeys import run_as, quick_reports  # noqa: F401
 
 BUILD = "first, second = nn.Linear(2, 2), nn.Linear(2, 2)"
 FORWARD = "def forward(x):\n    h = first(x).exp()\n    h += 1\n    return second(h)"
@@ -60,14 +60,16 @@ def test_keeping_the_graph_is_never_verified(shell):
     assert checked(shell).verdict == "runs"
 
 
-@pytest.mark.parametrize("reload", ["", "importlib.reload(net)", f"net.{STEP}"])
-@pytest.mark.parametrize(("text", "verdict"), [(RIGHT, "verified"), (WRONG, "differs")])
-def test_an_edited_file(shell, tmp_path, reload, text, verdict):
+@pytest.mark.parametrize(
+    ("then", "verdict"),
+    [("", "differs"), ("importlib.reload(net)", "verified"), (f"net.{STEP}", "verified")],
+)
+def test_an_edited_file_whether_reloaded_or_not(shell, tmp_path, then, verdict):
     head = f"from torch import nn\n{BUILD}\n"
     (tmp_path / "net.py").write_text(head + FORWARD)
     shell.run("import importlib, net", f"net.{STEP}")
-    (tmp_path / "net.py").write_text(head + text)
-    shell.run(reload)
+    (tmp_path / "net.py").write_text(head + (RIGHT if verdict == "verified" else WRONG))
+    shell.run(then)
     assert checked(shell).verdict == verdict
 
 

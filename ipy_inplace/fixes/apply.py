@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import re
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -22,6 +24,8 @@ from ipy_inplace.run.cell_snapshot import CellRun
 from ipy_inplace.source import flow, versions
 from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.source.text import FUNCTIONS, Source
+
+_HOOK = re.compile(r"\.register_\w*hook\(")
 
 
 class NotApplied(Exception):
@@ -144,6 +148,7 @@ def _unfinished(
             path, scope = update.path(old, new), update.scope or change.namespace
             found = layers.switches(layers.Edited(update.old, old, new, scope), everywhere)
             switches += found or []
+            left.has_old_hook |= bool(fix.edits_setup and old and _HOOK.search(ast.unparse(old)))
             if found is not None or isinstance(new, FUNCTIONS):
                 is_setup_found = True
             elif new is None or isinstance(new, flow.IMPORTS):

@@ -11,13 +11,15 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from types import CodeType, FunctionType
+from functools import cached_property
+from types import CodeType, FunctionType, MethodType
 from typing import Any, cast
 
+from ipy_inplace.diagnosis.names import reachable
 from ipy_inplace.journal import Journal
 from ipy_inplace.source import flow
 from ipy_inplace.source.index import SourceIndex, nested_code
-from ipy_inplace.source.ownership import is_library, module_globals, users_file
+from ipy_inplace.source.ownership import is_library, is_users_module, module_globals, users_file
 from ipy_inplace.source.text import FUNCTIONS, Source
 
 _WRAPPED = ("__wrapped__", "__func__", "func", "fget")
@@ -26,8 +28,21 @@ _serial = itertools.count(1)
 
 def users_functions() -> list[FunctionType]:
     """Wherever they are held: in an old class, a hook or a closure."""
-    functions = (each for each in gc.get_objects() if type(each) is FunctionType)
+    everything = [*gc.get_objects(), *(_from_modules() if gc.get_freeze_count() else ())]
+    functions = dict.fromkeys(each for each in everything if type(each) is FunctionType)
     return [function for function in functions if not is_library(function.__code__.co_filename)]
+
+
+def _from_modules() -> Iterator[object]:
+    """After `gc.freeze`, the collector lists no older object."""
+    scopes = [module_globals(m) for m in list(sys.modules.values()) if is_users_module(m)]
+    values = [value for _, value in reachable(scopes, with_private=True)]
+    kinds = {value if issubclass(type(value), type) else type(value) for value in values}
+    members = [member for kind in kinds for base in kind.__mro__ for member in vars(base).values()]
+    wrappers = (FunctionType, MethodType, staticmethod, classmethod, property, cached_property)
+    for value in (*values, *members):
+        if type(value) in wrappers:
+            yield from (value, _unwrapped(value))
 
 
 def globals_of(source: Source, namespace: dict[str, Any]) -> dict[str, Any] | None:

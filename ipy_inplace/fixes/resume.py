@@ -31,6 +31,8 @@ class Unfinished:
     """Functions and classes whose old code has made something that is still in use."""
     variables: set[str] = field(default_factory=set)
     """Those that hold such a thing."""
+    has_old_hook: bool = False
+    """The fix replaces a hook that the model still has."""
     reload: bool = False
 
 
@@ -50,15 +52,19 @@ def next_run(
     )
     edited = {cell for cell in shown if unfinished.statements.intersection(flow.statements(cell))}
     chosen = graph | by_hand if unfinished.definitions or edited - graph else graph
-    cells = _with_inputs(chosen, shown, unfinished.variables, holdings)
+    starts = _starts(chosen, shown, unfinished.variables, holdings)
+    cells = [cell for cell in shown if cell in chosen or cell in starts.values()]
     body = [statement for cell in cells for statement in flow.statements(cell)]
     skipped = _skipped(cells, findings, unfinished, definitions, holdings)
-    if skipped is None or unfinished.reload:
+    if skipped is None or unfinished.has_old_hook or unfinished.reload:
         cells = _with_dependents({*cells, *by_hand}, shown, holdings)
         builds = tuple(models_built_by(cells, holdings))
         return NextRun(cells=_numbers(cells), builds=builds, reload=unfinished.reload)
     if builds := tuple(models_built_by(_scripts(findings, sources), holdings)):
         return NextRun(cells=_numbers(cells), builds=builds)
+    # Of those cells nothing else may run: it might load the data again, or split it anew.
+    others = (s for cell in cells if cell not in chosen for s in flow.statements(cell))
+    skipped += [statement for statement in others if statement not in starts]
     kept = [statement for statement in body if statement not in skipped]
     reached = {name for statement in kept for name in definitions.reached(statement)}
     models = holdings.models(reached)
@@ -85,18 +91,17 @@ def _scripts(findings: Sequence[Finding], sources: SourceIndex) -> list[Source]:
     return list(filter(None, files))
 
 
-def _with_inputs(
+def _starts(
     chosen: set[Source], shown: Sequence[Source], stale: set[str], holdings: Holdings
-) -> list[Source]:
-    """Also the cells that start what has gone stale, such as a state that now holds the graph."""
+) -> dict[Any, Source]:
+    """Where other cells start what has gone stale, such as a state that now holds the graph."""
     body = [s for cell in shown if cell in chosen for s in flow.statements(cell)]
-    others = [cell for cell in shown if cell not in chosen]
-    binders = []
+    others = [(s, cell) for cell in shown if cell not in chosen for s in flow.statements(cell)]
+    starts: dict[Any, Source] = {}
     for name in stale | holdings.graphs(flow.read_first(body)):
-        binders += [c for c in others if any(name in flow.bound(s) for s in flow.statements(c))][
-            -1:
-        ]
-    return [cell for cell in shown if cell in chosen or cell in binders]
+        binders = [(s, cell) for s, cell in others if name in flow.bound(s) - flow.read_first([s])]
+        starts.update(binders[-1:])
+    return starts
 
 
 def _with_dependents(

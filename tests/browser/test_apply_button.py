@@ -4,6 +4,8 @@ import functools
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 APPS = ["lab", "notebook"]
 # Each test starts with no history of cells.
 START = "%reset -f in\n%reload_ext ipy_inplace\n%xmode Minimal\nimport gate, torch"
@@ -131,7 +133,7 @@ def test_a_cell_that_was_typed_in_and_an_old_report_are_left_alone(page_in, expe
     page.type(1, SCALE + "  # mine")
     page.click("Apply", "has changed in the meantime")
     assert page.texts()[1] == SCALE + "  # mine"
-    expect(page.run(2, "shift(model(torch.ones(2))).sum().backward()")).to_contain_text("Verified")
+    expect(page.run(2, "shift(model(torch.ones(2))).sum().backward()")).to_contain_text("overwrites")
     page.type(1, SCALE)
     page.click("Apply", "no longer the latest")
     assert page.texts()[1] == SCALE

@@ -3,7 +3,7 @@
 import signal
 
 import pytest
-from journeys import small_heap  # noqa: F401
+from journeys import quick_reports  # noqa: F401
 
 FAULT = "w = torch.randn(3, requires_grad=True)\ny = w.exp()\ny += 1\ny.sum().backward()"
 

@@ -6,7 +6,7 @@ import subprocess
 import weakref
 
 import pytest
-from journeys import run_as, small_heap  # noqa: F401
+from journeys import run_as, quick_reports  # noqa: F401
 from shells import place
 
 GATE = "def gate(x):\n    g = x.sigmoid()\n    g *= 2\n    return g\n"
@@ -52,6 +52,11 @@ def test_the_instance_keeps_its_weights_and_undo_brings_the_error_back(shell):
     assert "nothing to undo" in refusal(shell, "%inplace undo")
 
 
+def test_a_frozen_heap_hides_no_method(shell):
+    shell.run(NET, BUILD, STEP, "import gc\ngc.freeze()")
+    assert shell.run("%inplace off", "%inplace apply", STEP).success
+
+
 def test_a_later_fault_is_named_in_the_new_text_and_fixed_on_top(shell):
     second = GATE.replace("g *= 2", "g[0] = 0").replace("gate", "first")
     shell.run(f"{second}\n{GATE}", USE_GATE.replace("gate", "first"), "%inplace apply")
@@ -69,6 +74,14 @@ def test_a_cell_that_builds_the_model_is_handed_over_without_that(shell):
     shell.run(f"{NET}\n{BUILD}\n{setup}\n{STEP}\nlater = nn.Linear(1, 1)", "%inplace apply")
     assert "would build `model` and `opt` anew" in shell.printed
     assert shell.ipython.rl_next_input == f"scale = 2\n{STEP}\nlater = nn.Linear(1, 1)"
+
+
+def test_a_state_that_holds_the_failed_graph_is_started_again_and_nothing_else(shell):
+    setup = "cell = nn.Linear(2, 2)\nstate = torch.zeros(2)\ndata = torch.randn(2)"
+    loop = "for _ in range(2):\n    state = cell(state + data).tanh()\n    state.sum().backward()"
+    shell.run(setup, loop, "%inplace apply")
+    assert shell.ipython.rl_next_input.startswith(f"state = torch.zeros(2)\n\n{loop[:18]}")
+    assert shell.run(shell.ipython.rl_next_input).success
 
 
 LAYERS = """
@@ -128,8 +141,8 @@ def test_a_cache_that_the_fix_removes_is_gone_from_the_instance(shell):
         BUILD.replace("Net()", "Net(2, 2)"),
         loop := "for _ in range(3):\n    " + STEP.replace("\n", "\n    "),
     )
-    number = next(n for n, fix in enumerate(shell.report.fixes, 1) if "cache" in fix.title)
-    assert shell.run(f"%inplace apply {number}", loop).success
+    assert "cache" in shell.report.fixes[0].title
+    assert shell.run("%inplace apply", loop).success
     assert not shell.run("%inplace off", "%inplace undo", loop).success
 
 
