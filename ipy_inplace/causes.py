@@ -149,3 +149,101 @@ class Obstacle(Enum):
     NO_MATCH = auto()
     OTHER_PATH = auto()
     INTERRUPTED = auto()
+
+
+# The gradients themselves are wrong or missing.
+
+
+class CutBy(Enum):
+    DETACH = auto()
+    NUMBER = auto()
+    """`.item()` and its like."""
+    REWRAP = auto()
+    CHECKPOINT = auto()
+    GRADIENT = auto()
+    """`autograd.grad` without `create_graph`."""
+    NO_GRAD = auto()
+    LEFT_OFF = auto()
+    STEP_FUNCTION = auto()
+    FREEZE = auto()
+
+
+GRADIENT_KINDS = ("cut", "nonfinite", "derivative")
+"""Their findings have one line, the culprit, where the others have a save and a write."""
+
+
+@dataclass(frozen=True)
+class UnknownCut(Cause):
+    """Torch says that there is no path, and the cut has not been seen."""
+
+    is_unused_input: bool = False
+
+
+@dataclass(frozen=True)
+class Cut(Cause):
+    by: CutBy
+    operation: str = ""
+    starved: tuple[str, ...] = ()
+    """The names of what gets no gradient."""
+    forced_at: Frame | None = None
+    """Where the loss was told to require grad, which hides torch's error."""
+    is_doubtful: bool = False
+    """Code that freezes a part on purpose looks the same."""
+    others: tuple[str, ...] = ()
+    """The labels of further lines that cut a path to the same loss."""
+    resume_at: Frame | None = None
+    """For grad mode that was left off, where the forward pass begins."""
+
+
+class Unused(Enum):
+    SIBLING = auto()
+    """It was made from something that the output uses, but is not used itself."""
+    LATE = auto()
+    APART = auto()
+
+
+@dataclass(frozen=True)
+class UnusedInput(Cause):
+    """`autograd.grad` was asked about a tensor that the output was not computed from."""
+
+    reason: Unused
+
+
+@dataclass(frozen=True)
+class Nonfinite(Cause):
+    """Without an `operation`, its birth was not seen."""
+
+    operation: str | None = None
+    is_nan: bool = True
+    inputs: tuple[tuple[float, float], ...] = ()
+    """The least and greatest value of each; they are equal where the very element is known."""
+    call: int = 1
+    """Which backward call from its place was the first to be hit."""
+    is_loss_finite: bool = False
+    in_backward: bool = False
+    is_given: bool = False
+    """The value was in a tensor before any tracked operation."""
+    mask: str | None = None
+    """The label of the line whose infinity the operation turned into NaN."""
+    was_skipped: bool = False
+
+
+@dataclass(frozen=True)
+class WrongDerivative(Cause):
+    function: str
+    element: tuple[int, ...]
+    value: float
+    """Of the input there."""
+    returned: float
+    expected: float
+    others: tuple[str, ...] = ()
+    """Further inputs whose gradient is wrong."""
+    ignores_incoming: bool = False
+    is_swapped: bool = False
+    is_doubtful: bool = False
+    """It passes the gradient through, or clips it, as surrogate gradients do."""
+
+
+@dataclass(frozen=True)
+class SharedGradientWrite(Cause):
+    pass

@@ -11,9 +11,12 @@ from ipy_inplace.causes import Obstacle
 from ipy_inplace.diagnosis.diagnose import diagnose
 from ipy_inplace.diagnosis.errors import Recognised
 from ipy_inplace.diagnosis.failure import Failure
+from ipy_inplace.diagnosis.gradients.derivatives import check_derivatives
+from ipy_inplace.diagnosis.gradients.faults import checks_of
 from ipy_inplace.diagnosis.names import LiveNames
 from ipy_inplace.diagnosis.reproduce import Reproducer
 from ipy_inplace.display import notes, verdicts
+from ipy_inplace.fixes.candidates import rules_for
 from ipy_inplace.fixes.search import Search, first_guess
 from ipy_inplace.fixes.verify import widest_verifier
 from ipy_inplace.observe.tracker import Tracker
@@ -24,7 +27,7 @@ from ipy_inplace.run.budget import Budget
 from ipy_inplace.run.cell_snapshot import CellRun
 from ipy_inplace.run.runner import Runner
 from ipy_inplace.run.steps import block_at
-from ipy_inplace.sandbox import release_memory
+from ipy_inplace.sandbox import Sandbox, release_memory
 from ipy_inplace.source.index import SourceIndex
 
 
@@ -75,10 +78,25 @@ def investigate(
         builder.is_clear = ended_well
         builder.obstacle = session.explain(Obstacle.UNSEEN if tracker else Obstacle.NOT_RERUN)
         builder.next_step = notes.TRACK_BY_HAND if session.track_next else ""
+        if (checks := checks_of(tracker)) and checks.functions.calls:
+            sandbox = Sandbox(session.namespace, session.allowed)
+            builder.add_derivatives(
+                check_derivatives(checks.functions, sandbox, sources, session.cell)
+            )
+            del sandbox  # it holds every tensor
         may_guess = session.fixes
+        # The run that made a NaN cannot be had again, and these kinds have no edit to try.
+        is_final = bool(seen.faults) and seen.faults[0].finding.kind in ("nonfinite", "derivative")
+        if is_final:
+            builder.obstacle, builder.next_step = session.explain(Obstacle.UNSEEN), ""
         if failure and failure.is_strict_stop:
             failure.end_at_own_code()
-        elif seen.faults and session.budget and (session.fixes or not seen.is_complete):
+        elif (
+            seen.faults
+            and not is_final
+            and session.budget
+            and (session.fixes or not seen.is_complete)
+        ):
             rerun = _Rerun(session, sources, failure, builder, was_tracked=tracker is not None)
             yield from rerun.reports()
             may_guess &= not rerun.has_tried_fixes
@@ -125,7 +143,7 @@ class _Rerun:
             block = block_at(*session.block, self._runner.sources) if session.block else None
             reproducer = Reproducer(self._runner, self._failure, builder.diagnosis, block)
             self._reproduce(reproducer)
-            if reproducer.best and session.fixes:
+            if reproducer.best and session.fixes and rules_for(builder.diagnosis.faults[0]):
                 if session.can_revise:
                     yield builder.report(notes.LOOKING_FOR_A_FIX)
                 self._find_fixes(reproducer)
@@ -147,7 +165,9 @@ class _Rerun:
         builder.add_look_alikes(reproducer.look_alikes)
         if builder.diagnosis.is_complete:
             builder.notes.append(builder.obstacle)
-        elif session.track_next and not self._was_tracked:
+        elif session.track_next and not (
+            self._was_tracked or builder.diagnosis.faults[0].is_of_gradients
+        ):
             session.track_next(reproducer.cells_of_graph)
             builder.next_step = notes.run_again([r.unit.cell for r in reproducer.cells_of_graph])
 

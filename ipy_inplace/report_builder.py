@@ -8,8 +8,10 @@ from dataclasses import replace
 
 from ipy_inplace.diagnosis.context import Fault
 from ipy_inplace.diagnosis.diagnose import Diagnosis, folded
+from ipy_inplace.diagnosis.gradients.derivatives import Derivatives
+from ipy_inplace.diagnosis.gradients.faults import checks_of
 from ipy_inplace.diagnosis.reproduce import Reproduction
-from ipy_inplace.display import notes
+from ipy_inplace.display import gradients, notes
 from ipy_inplace.display.causes import wording
 from ipy_inplace.observe.tracker import Tracker
 from ipy_inplace.records import Finding, Fix, GradientError
@@ -37,6 +39,9 @@ class ReportBuilder:
         self._further: list[Finding] = []
         self._rerun_notes: list[str] = []
         self._tally = tracker.tally if tracker else Counter()
+        checks = checks_of(tracker)
+        self._backwards = checks.calls.total() if checks else None
+        self._right_functions: list[str] = []
         if tracker:
             self.notes += [notes.not_tracked(*missing) for missing in tracker.missing.items()]
             self.notes += [notes.tracking_error(tracker.own_error)] if tracker.own_error else []
@@ -53,7 +58,7 @@ class ReportBuilder:
         runs = found.program.runs if isinstance(found.program, Cells) else ()
         skipped = [f"{run.unit.label}:{line}" for run in runs for line in run.unit.plain.skipped]
         self._rerun_notes = [
-            notes.rerun(found.program.description, found.match.name, ours.kind == "silent"),
+            notes.rerun(found.program.description, found.match.name, found.is_silent),
             *found.notes,
             *notes.skipped_magics(skipped),
         ]
@@ -65,6 +70,12 @@ class ReportBuilder:
             finding = replace(theirs, needed=ours.needed, backward=ours.backward)
             faults = [replace(first, finding=finding), *others]
             self.diagnosis = replace(found.diagnosis, faults=faults, hazards=seen.hazards)
+
+    def add_derivatives(self, found: Derivatives) -> None:
+        self.diagnosis.faults += found.faults
+        self.diagnosis.hazards += found.hazards
+        self._right_functions = found.right
+        self.notes += gradients.derivative_notes(found.surrogates, found.unchecked)
 
     def add_look_alikes(self, faults: Iterable[Fault]) -> None:
         findings = folded([fault for fault in faults if fault.finding.written])
@@ -92,7 +103,6 @@ class ReportBuilder:
         sites = {id(event.site): event.site for event in diagnosis.events if event.site}
         shown = {sources.unit(frame) for site in sites.values() for frame in site.own_frames}
         is_clear = self.is_clear and not findings and not hazards
-        all_clear = notes.all_clear(self._tally["saved"], self._tally["written"])
         changed = map(notes.changed_file, sorted(sources.changed_files))
         return Report(
             findings=tuple(findings),
@@ -100,13 +110,19 @@ class ReportBuilder:
             fixes=tuple(self.fixes),
             warning=self.warning,
             advice=None if pending or self.fixes else self._advice(),
-            all_clear=all_clear if is_clear else None,
+            all_clear=self._all_clear() if is_clear else None,
             notes=(*self._rerun_notes, *self.notes, *changed),
             pending=pending,
             events=tuple(diagnosis.events),
             dropped_events=diagnosis.dropped_events,
             sources={source.file or source.label: source.text for source in shown},
         )
+
+    def _all_clear(self) -> str:
+        counts = self._tally["saved"], self._tally["written"]
+        if self._backwards is None:
+            return notes.all_clear(*counts)
+        return gradients.all_clear(*counts, self._backwards, self._right_functions)
 
     def _advice(self) -> str | None:
         fault = self.first_fault

@@ -9,7 +9,14 @@ from typing import Any
 
 import torch
 
-from ipy_inplace.causes import Cause, InferenceTensor, InferenceUse, UnknownWrite, UnsupportedWrite
+from ipy_inplace.causes import (
+    GRADIENT_KINDS,
+    Cause,
+    InferenceTensor,
+    InferenceUse,
+    UnknownWrite,
+    UnsupportedWrite,
+)
 from ipy_inplace.diagnosis import names
 from ipy_inplace.diagnosis.failure import Failure
 from ipy_inplace.observe.log import Log, LogEntry, StorageHistory, origin_of
@@ -51,8 +58,13 @@ class Fault:
     @property
     def is_complete(self) -> bool:
         """Whether all of its lines are known."""
-        has_no_origin = isinstance(self.cause, UnsupportedWrite)
+        has_no_origin = isinstance(self.cause, UnsupportedWrite) or self.is_of_gradients
         return bool(self.finding.written and (self.finding.saved or has_no_origin))
+
+    @property
+    def is_of_gradients(self) -> bool:
+        """Such a fault has one line. It stands in `written` until the report makes it `culprit`."""
+        return self.finding.kind in GRADIENT_KINDS
 
     @property
     def is_optimizer_step(self) -> bool:
@@ -84,9 +96,11 @@ class DiagnosisContext:
 
     def site(self, event: Any) -> Site | None:
         """Of an entry or a origin."""
-        if event is None:
+        return None if event is None else self.site_of_stack(event.stack)
+
+    def site_of_stack(self, stack: Stack | None) -> Site | None:
+        if stack is None:
             return None
-        stack = event.stack
         if stack not in self._sites:
             self._sites[stack] = self.sources.site(stack.instructions, stack.cell)
         return self._sites[stack]

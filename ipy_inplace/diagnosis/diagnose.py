@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from ipy_inplace.diagnosis import causes, refused, silent, stale, trace
 from ipy_inplace.diagnosis.context import DiagnosisContext, Fault
 from ipy_inplace.diagnosis.failure import Failure
+from ipy_inplace.diagnosis.gradients.faults import fault_of_cut, faults_and_hazards
+from ipy_inplace.display import gradients as _sentences  # noqa: F401  (it registers them)
 from ipy_inplace.display.causes import explained
 from ipy_inplace.observe.tracker import OverwriteError, Tracker
 from ipy_inplace.records import Event, Evidence, Finding
@@ -54,6 +56,8 @@ def diagnose(
         ):
             for fault in faults:
                 fault.backward_call = context.site(calls[-1])
+        checked, doubts = faults_and_hazards(context, has_failed=failure is not None)
+        faults, hazards = faults + checked, hazards + (doubts if with_hazards else [])
         for fault in (*faults, *hazards):
             if fault.finding.kind == "saved":
                 fault.cause = causes.cause_of_overwrite(fault, sources)
@@ -70,6 +74,8 @@ def _faults_of(context: DiagnosisContext, failure: Failure) -> list[Fault]:
         return [silent.fault_of_strict_stop(context, failure.error.save)]
     if failure.kind == "saved":
         return stale.faults_of_failure(context, failure)
+    if failure.kind == "cut":
+        return [fault_of_cut(context, failure)]
     if failure.kind == "twice":
         return [refused.fault_of_second_backward(context, failure)]
     return [refused.fault_of_refusal(context, failure)]
@@ -95,6 +101,7 @@ def folded(faults: Sequence[Fault]) -> list[Finding]:
         merged = replace(
             first.finding,
             culprit=first.finding.culprit or first.finding.written,
+            written=None if first.is_of_gradients else first.finding.written,
             count=sum(finding.count for finding in found),
             also_saved=tuple(saves.values()),
             wrong_gradients=tuple(wrong.values()),

@@ -1,4 +1,4 @@
-"""Recognise torch's in-place errors by their text. This runs on every failing cell, so no torch."""
+"""Recognise autograd's errors by their text. This runs on every failing cell, so no torch."""
 
 from __future__ import annotations
 
@@ -44,6 +44,8 @@ _PHRASES: tuple[tuple[str, Kind, Cause], ...] = (
     ("modified by an inplace operation", "saved", causes.UnknownWrite()),
     (STRICT_PHRASE, "saved", causes.UnknownWrite()),
     ("backward through the graph a second time", "twice", causes.SecondBackward()),
+    ("does not require grad and does not have a grad_fn", "cut", causes.UnknownCut()),
+    ("appears to not have been used in the graph", "cut", causes.UnknownCut(is_unused_input=True)),
     ("a leaf Variable that requires grad", "leaf", causes.LeafWrite()),
     ("leaf variable has been moved into the graph interior", "leaf", causes.LeafWrite()),
     ("more than one element of the written-to tensor", "overlap", causes.Overlap(True)),

@@ -27,13 +27,13 @@ class LiveNames:
     """Searches breadth first, and runs none of the user's code: no property, no `__iter__`."""
 
     def __init__(self, scopes: Iterable[Mapping[str, object]]) -> None:
-        self._scopes = list(scopes)
+        self.scopes = list(scopes)
 
     @cached_property
     def tensors(self) -> list[tuple[str, torch.Tensor]]:
         """Shortest paths first."""
         found: dict[int, tuple[str, Any]] = {}
-        for path, value in reachable(self._scopes):
+        for path, value in reachable(self.scopes):
             if issubclass(type(value), torch.Tensor):
                 found.setdefault(id(value), (path, value))
         return list(found.values())

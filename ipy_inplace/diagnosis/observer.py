@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ipy_inplace.causes import SilentWrite, Unnoticed
+from ipy_inplace.causes import SharedGradientWrite, SilentWrite, Unnoticed
 from ipy_inplace.diagnosis.context import Fault
 from ipy_inplace.diagnosis.diagnose import Diagnosis, diagnose
 from ipy_inplace.diagnosis.errors import recognise
@@ -34,6 +34,10 @@ class Faults(Observer[Sighting]):
     def __init__(self, known: Sequence[Fault], *, thorough: bool, is_large: bool = False) -> None:
         is_silent = any(fault.finding.kind == "silent" for fault in known)
         self.needs_values = is_silent or (thorough and not is_large)
+        first = known[0] if known else None
+        self.needs_gradients = bool(
+            first and (first.is_of_gradients or first.cause == SharedGradientWrite())
+        )
         self._thorough = thorough
         outside = (f.finding for f in known if f.cause == SilentWrite(Unnoticed.NUMPY))
         self._suspects = {finding.saved.place for finding in outside if finding.saved}
@@ -54,6 +58,8 @@ class Faults(Observer[Sighting]):
         failure = Failure(recognised) if recognised else None
         where = live.sources, live.namespace, live.cell
         diagnosis = diagnose(failure, *where, live.tracker, "reproduced", with_trace=self._thorough)
+        # A fix is for one fault, and need not also cure a NaN that the code has anyway.
+        diagnosis.faults = [f for f in diagnosis.faults if f.finding.kind != "nonfinite"]
         with internals.unobserved():
             fingerprint = (
                 FailureFingerprint.of(failure, live.sources, live.cell) if failure else None

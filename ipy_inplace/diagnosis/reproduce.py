@@ -46,6 +46,7 @@ class Reproduction:
     notes: tuple[str, ...]
     is_certain: bool
     """Whether the original run is known to have made the same write."""
+    is_silent: bool = False
 
     @property
     def rank(self) -> tuple[bool, bool, MatchLevel]:
@@ -234,7 +235,8 @@ class Reproducer:
                 program = replace(program, passes=run.passes + (2 if is_training else 0))
             is_certain = self._is_certain(seen.diagnosis, match, run[lines] or Coverage())
             calls = seen.backward_calls if self.failure else 1
-            return Reproduction(program, seen.diagnosis, match, calls, run.notes, is_certain)
+            rest = calls, run.notes, is_certain, self.failure is None
+            return Reproduction(program, seen.diagnosis, match, *rest)
         causes = [why for key, why in runner.left_out.reasons.items() if key not in left_out]
         runner.left_out.reasons = left_out
         if seen and seen.diagnosis.faults and isinstance(program, Cells):
@@ -265,7 +267,8 @@ class Reproducer:
         if self._original:
             rerun = seen.fingerprint
             return self._original.match(rerun, STUB_NODE) if rerun else MatchLevel.OTHER
-        ours, theirs = (d.faults[0].finding.saved for d in (self.known, seen.diagnosis))
+        firsts = (d.faults[0].finding for d in (self.known, seen.diagnosis))
+        ours, theirs = (f.written if f.kind == "cut" else f.saved for f in firsts)
         is_same = ours and theirs and ours.place == theirs.place
         return MatchLevel.SAME_VALUES if is_same else MatchLevel.OTHER
 
@@ -274,6 +277,6 @@ class Reproducer:
         if seen and finding.written:
             return seen.place == finding.written.place or finding.kind == "silent"
         producer = (self.failure and self.failure.fields.producer) or ""
-        if match is MatchLevel.SAME_VALUES:
+        if match is MatchLevel.SAME_VALUES or finding.kind == "cut":
             return True
         return not has_rival(finding, producer, coverage, self.runner.sources)

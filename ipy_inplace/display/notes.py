@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from ipy_inplace.causes import Obstacle
+from ipy_inplace.causes import GRADIENT_KINDS, Obstacle
 from ipy_inplace.records import Declined, Ending, Finding, OutOfTime, Raised, quoted, source_label
 
 LOOKING_FOR_A_FIX = "Looking for a fix…"
@@ -62,6 +62,8 @@ def obstacle(what: Obstacle | Ending, budget: float, has_magics: bool) -> str:
 
 
 def unknown(finding: Finding, reason: str, next_step: str) -> str:
+    if finding.kind in GRADIENT_KINDS:
+        return f"It is not known which line is to blame. {reason} {next_step}".strip()
     origin = "saved" if finding.kind in ("saved", "silent", "twice") else "made"
     sites = (("wrote to", finding.written), (origin, finding.saved))
     missing = " or ".join(verb for verb, site in sites if not site)
@@ -81,7 +83,7 @@ TRACK_BY_HAND = (
 
 
 def rerun(description: str, match: str, is_silent: bool) -> str:
-    outcome = "the same save was spoiled" if is_silent else _MATCHES[match]
+    outcome = "the same fault showed" if is_silent else _MATCHES[match]
     return f"Re-ran {description} on a copy: {outcome}."
 
 

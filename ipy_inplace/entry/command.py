@@ -28,11 +28,17 @@ SILENT_FAULT_STATUS = 3
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m ipy_inplace",
-        usage="%(prog)s [--fix] [--html FILE] [--json FILE] (SCRIPT | -m MODULE) [ARGS ...]",
+        usage="%(prog)s [--gradients] [--fix] [--html FILE] [--json FILE] "
+        "(SCRIPT | -m MODULE) [ARGS ...]",
         description="Run a script, and name the lines behind its in-place faults.",
         epilog=f"The exit status is the script's, or {SILENT_FAULT_STATUS} if it ended well but "
         "some gradients were silently wrong. Under torchrun, each rank writes FILE.rankN.",
         allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--gradients",
+        action="store_true",
+        help="also look for cut graphs, non-finite gradients and wrong derivatives",
     )
     parser.add_argument(
         "--fix", action="store_true", help="check fixes on a copy, and print a diff"
@@ -116,7 +122,9 @@ def main() -> Any:
     sys.modules["__main__"] = module
     source = Source.read(code.co_filename) if options.fix else None
     script = CellRun.before(source, source.names, vars(module)) if source else None
-    watch = Watch(namespace=vars(module), fix=options.fix, script=script)
+    watch = Watch(
+        namespace=vars(module), gradients=options.gradients, fix=options.fix, script=script
+    )
     started = time.monotonic()
     status: Any = 0
     error_text = ""

@@ -30,6 +30,7 @@ class Watch:
         strict: bool = False,
         namespace: dict[str, Any] | None = None,
         *,
+        gradients: bool = False,
         fix: bool = False,
         script: CellRun | None = None,
     ) -> None:
@@ -41,7 +42,7 @@ class Watch:
         self.report: Report | None = None
         """Set when the block is left."""
         self._namespace = namespace
-        self._strict = strict
+        self._strict, self._gradients = strict, gradients
         self._tracker: Tracker | None = None
         self._tracking = contextlib.ExitStack()
 
@@ -54,7 +55,8 @@ class Watch:
             from ipy_inplace.observe.tracking import track
 
             tracker = Tracker()
-            self._tracking.enter_context(track(tracker, values=True, strict=self._strict))
+            tracking = track(tracker, values=True, strict=self._strict, gradients=self._gradients)
+            self._tracking.enter_context(tracking)
             self._tracker = tracker
         return self
 
@@ -76,6 +78,8 @@ class Watch:
 
         namespace = self._namespace or {**caller.f_globals, **caller.f_locals}
         recognised = recognise(error)
+        if recognised and recognised.kind == "cut" and not self._gradients:
+            recognised = None
         session = Session(namespace, [self._script] if self._script else runs_of_current_shell())
         if self._fix and self._script:
             session = replace(session, budget=BUDGET)
@@ -91,7 +95,7 @@ class Watch:
             error.add_note(f"\n{self.report}")
 
 
-def watch(*, strict: bool = False, fix: bool = False) -> Watch:
+def watch(*, strict: bool = False, gradients: bool = False, fix: bool = False) -> Watch:
     """Track a block of code as `%%gradcheck` tracks a cell.
 
         with ipy_inplace.watch() as w:
@@ -101,8 +105,10 @@ def watch(*, strict: bool = False, fix: bool = False) -> Watch:
 
     An in-place error leaves the block with the report attached as a note. With `strict`, the
     write itself raises. With `fix`, the failing step is run again on a copy, to check fixes.
+    With `gradients`, it also looks for cut graphs, non-finite gradients, wrong derivatives and
+    writes to shared gradients.
     """
-    return Watch(strict, fix=fix)
+    return Watch(strict, gradients=gradients, fix=fix)
 
 
 def process_rank() -> int | None:

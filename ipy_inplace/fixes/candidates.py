@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from ipy_inplace import causes
-from ipy_inplace.causes import ViewOrigin
+from ipy_inplace.causes import CutBy, ViewOrigin
 from ipy_inplace.diagnosis.context import Fault
 from ipy_inplace.fixes.editing import Candidate, CannotEdit, FixContext, applied
-from ipy_inplace.fixes.rules import hooks, old_graph, order, origin, save, views, write
+from ipy_inplace.fixes.rules import gradients, hooks, old_graph, order, origin, save, views, write
 from ipy_inplace.own_errors import own_errors_as_one_line
 from ipy_inplace.source.text import Source
 
@@ -57,12 +57,27 @@ _TWICE: list[Rule] = [
     order.keep_graph,
     order.forward_again,
 ]
+_CUTS: dict[CutBy, list[Rule]] = {
+    CutBy.DETACH: [gradients.keep_the_tensor],
+    CutBy.NUMBER: [gradients.keep_the_tensor],
+    CutBy.REWRAP: [gradients.keep_the_tensor],
+    CutBy.CHECKPOINT: [gradients.set_keyword],
+    CutBy.GRADIENT: [gradients.set_keyword],
+    CutBy.NO_GRAD: [gradients.leave_no_grad],
+    CutBy.LEFT_OFF: [gradients.turn_grad_mode_on],
+}
 _CRUTCHES = (".data", ".contiguous()")
 _MANY_SITES = 3
 
 
 def rules_for(fault: Fault) -> list[Rule]:
     match fault.cause:
+        case causes.Cut(by, is_doubtful=False):
+            return _CUTS.get(by, [])
+        case causes.SharedGradientWrite():
+            return [gradients.new_gradient]
+        case _ if fault.is_of_gradients:
+            return []
         case causes.OldGraph() | causes.SecondBackward(in_every_step=True):
             return _OLD_GRAPH
         case causes.SecondBackward():

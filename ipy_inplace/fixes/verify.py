@@ -9,13 +9,15 @@ from functools import cached_property
 
 import torch
 
-from ipy_inplace.causes import SilentWrite, Unnoticed
+from ipy_inplace.causes import SharedGradientWrite, SilentWrite, Unnoticed
 from ipy_inplace.diagnosis.context import Fault
 from ipy_inplace.diagnosis.errors import is_in_place_message
 from ipy_inplace.diagnosis.observer import Faults
 from ipy_inplace.diagnosis.reproduce import Reproducer, Reproduction
 from ipy_inplace.fixes import compare
 from ipy_inplace.fixes.compare import Noise
+from ipy_inplace.fixes.joined import first_differences
+from ipy_inplace.fixes.own_gradients import OwnGradients
 from ipy_inplace.fixes.recording import Gradients, Recording
 from ipy_inplace.fixes.reference import LossWithoutGrad, SavesAsTheyWere
 from ipy_inplace.observe.progress import Coverage, Line, Lines
@@ -94,7 +96,8 @@ class Verifier:
         calls = self.reproduction.backward_calls
         saves = SavesAsTheyWere(self._eager, keeps_graphs=self._faults[0].finding.kind == "twice")
         gradients = Gradients(calls, None, self._is_large, self.until_step)
-        run = self.runner.run(self.reproduction.program, observers=[gradients, saves])
+        own = [OwnGradients()] if self._faults[0].cause == SharedGradientWrite() else []
+        run = self.runner.run(self.reproduction.program, observers=[gradients, saves, *own])
         if (recording := self._recording(run, gradients)) is None:
             return None
         if not run[saves]:
@@ -149,7 +152,8 @@ class Verifier:
         if trial.edits_raised:
             return False
         if trial.error is None:
-            return True
+            is_cut = self._faults[0].finding.kind == "cut"
+            return not is_cut or bool(trial.faults or self._joined(trial).gained)
         return bool(reference and reference.error == trial.error and self.agreement(trial))
 
     def keeps_forward(self, trial: Trial, baseline: Trial | None) -> bool:
@@ -177,7 +181,20 @@ class Verifier:
         agreement = self.agreement(trial) if is_sound else None
         return agreement if agreement and agreement.gradients else None
 
+    @cached_property
+    def _as_written(self) -> Recording:
+        gradients = Gradients(self.reproduction.backward_calls, None, self._is_large, True)
+        return (
+            self.runner.run(self.reproduction.program, observers=[gradients])[gradients]
+            or Recording()
+        )
+
+    def _joined(self, trial: Trial) -> Differences:
+        return first_differences(self._as_written, trial.recording)
+
     def differences(self, trial: Trial) -> Differences | None:
+        if self._faults[0].finding.kind == "cut":
+            return self._joined(trial)
         if self.reference is None:
             return None
         return compare.differences(self.reference.recording, trial.recording, self.noise)

@@ -146,6 +146,9 @@ def new_leaves(tracker: Tracker) -> Iterator[None]:
             leaf = original(cls, *args, **kwargs)
             if not is_compiling() and (name == "Parameter" or leaf.requires_grad):
                 tracker.guarded(tracker.note_origin, leaf, name, sys._getframe(1))
+            if tracker.checks and args and not is_compiling():
+                check = tracker.checks.after_new_leaf
+                tracker.guarded(check, name, args[0], leaf, sys._getframe(1))
             return leaf
 
         return make

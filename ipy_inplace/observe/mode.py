@@ -77,6 +77,9 @@ class TrackingMode(TorchFunctionMode):
         if not is_plain:
             caller = sys._getframe(1)
             tracker.guarded(self._after, traits, targets or [], args, kwargs, result, caller)
+        if tracker.checks is not None:
+            check = tracker.checks.after_operation
+            tracker.guarded(check, traits.name, args, kwargs, result, sys._getframe(1))
         if tracker.saves is not None:
             if tracker.has_new_nodes or tracker.saves.region.reads is not None:
                 tracker.guarded(self._note_saves, args, kwargs, result, sys._getframe(1))

@@ -33,6 +33,8 @@ class Observer(Generic[T]):
 
     needs_values = False
     """Whether the tracker has to note every save, and compare its values."""
+    needs_gradients = False
+    """Whether it has to run the gradient checks."""
 
     def watch(self, live: LiveRun) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from types import CodeType, FrameType
 from typing import Any, TypeVar
@@ -31,6 +32,24 @@ class OverwriteError(RuntimeError):
     save: Save
 
 
+class Checks(ABC):
+    """Further checks that want to see every operation."""
+
+    @property
+    @abstractmethod
+    def has_faults(self) -> bool: ...
+
+    @abstractmethod
+    def after_operation(
+        self, name: str, args: Sequence[Any], kwargs: Any, result: Any, caller: FrameType
+    ) -> None: ...
+
+    @abstractmethod
+    def after_new_leaf(
+        self, name: str, source: Any, leaf: torch.Tensor, caller: FrameType
+    ) -> None: ...
+
+
 class Tracker:
     """What the mode and the hooks report to. Its log carries over from one `track` to the next.
 
@@ -46,6 +65,7 @@ class Tracker:
         """The mode that feeds this tracker, while `track` lasts."""
         self.poller = LinePoller(self.log, self.stacks, self._spoiled)
         self.saves: SaveWatcher | None = None
+        self.checks: Checks | None = None
         self.is_suspect: Callable[[Stack], bool] = lambda _: False
         """Whether saves from this place are worth polling for writes outside torch."""
         self.write_listeners: list[Callable[[StorageHistory], None]] = []
@@ -70,7 +90,7 @@ class Tracker:
     @property
     def has_faults(self) -> bool:
         """Whether the latest `track` saw a fault that raises no error."""
-        return bool(self.saves and self.saves.changes)
+        return bool((self.saves and self.saves.changes) or (self.checks and self.checks.has_faults))
 
     def begin(self, cell: int | None, values: bool, strict: bool) -> None:
         self.stacks.enter_cell(cell)

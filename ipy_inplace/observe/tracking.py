@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 
 from ipy_inplace.observe import hooks
+from ipy_inplace.observe.gradients.checks import GradientChecks
 from ipy_inplace.observe.mode import TrackingMode
 from ipy_inplace.observe.tracker import Tracker
 from ipy_inplace.torch_api import internals
@@ -26,6 +27,7 @@ def track(
     """
     tracker.begin(cell, values, strict)
     tracker.mode = TrackingMode(tracker)
+    checks = tracker.checks = GradientChecks(tracker) if gradients else None
     with contextlib.ExitStack() as undo:
         undo.enter_context(tracker.anomaly.on())
         for hook, feature in (hooks.HOOKS | (hooks.VALUE_HOOKS if values else {})).items():
@@ -33,6 +35,8 @@ def track(
                 undo.enter_context(hook(tracker))
             except internals.MissingInternal as missing:
                 tracker.missing[feature] = str(missing)
+        if checks:
+            undo.enter_context(checks.hooks())
         undo.callback(tracker.poller.stop)
         undo.callback(internals.remove_mode, tracker.mode)
         undo.callback(setattr, tracker, "running", False)

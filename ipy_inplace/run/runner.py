@@ -149,8 +149,9 @@ class Runner:
         tracker = Tracker(ENTRY)
         live = LiveRun(self.namespace, self.sources, self.cell, tracker, on_copy.stop)
         values = any(observer.needs_values for observer in observers)
+        gradients = any(observer.needs_gradients for observer in observers)
         with contextlib.ExitStack() as watching:
-            watching.enter_context(track(tracker, self.cell, values=values))
+            watching.enter_context(track(tracker, self.cell, values=values, gradients=gradients))
             for observer in observers:
                 watching.enter_context(observer.watch(live))
             error = execution.perform(on_copy)

@@ -1,0 +1,218 @@
+"""Compare a custom Function's backward with finite differences of its forward.
+
+An element counts only where the slopes to the left and to the right agree at two step sizes. That
+leaves out kinks, jumps and rounding noise, whatever precision the Function works in.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from ipy_inplace.run.cell_snapshot import RandomStates
+from ipy_inplace.torch_api import gradients
+from ipy_inplace.torch_api.operations import tensors_in
+
+_ELEMENTS, _FEWER_ELEMENTS, _LARGE = 12, 4, 1 << 18
+_STEPS = (1e-6, 1e-3, 1e-2)
+"""Relative to the input. The larger ones serve a Function that computes in single precision."""
+_TOLERANCE = 0.02
+_FLOOR = 1e-4
+"""Relative to the input's largest gradient."""
+
+
+class Mismatch(NamedTuple):
+    position: int
+    """Of the argument."""
+    element: tuple[int, ...]
+    value: float
+    returned: float
+    expected: float
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Plain data. Without mismatches, the backward is right or is a surrogate by design."""
+
+    mismatches: tuple[Mismatch, ...] = ()
+    is_surrogate: bool = False
+    """The forward is flat or the identity, so the backward is not meant to be its derivative."""
+    ignores_incoming: bool = False
+    is_swapped: bool = False
+    is_doubtful: bool = False
+
+
+def compare(function: Any, arguments: Sequence[Any], wanted: Sequence[int]) -> Comparison | None:
+    """None if no element could be compared. It runs the user's code, so only on a copy."""
+    for dtype in (torch.float64, torch.float32, None):
+        try:
+            return _Check(function, arguments, wanted, dtype).run()
+        except (RuntimeError, TypeError, AssertionError):  # it insists on its own precision
+            continue
+    return None
+
+
+class _Check:
+    """Of one call, along one random incoming gradient."""
+
+    def __init__(
+        self, function: Any, arguments: Sequence[Any], wanted: Sequence[int], dtype: Any
+    ) -> None:
+        self._function, self._wanted = function, wanted
+        self._arguments = [_cast(value, dtype) for value in arguments]
+        self._random = RandomStates.now()
+        self._generator = torch.Generator().manual_seed(0)
+        _, outputs = self._forward(with_grad=True)
+        self._kept = [i for i, output in enumerate(outputs) if output.requires_grad]
+        self._outputs = [outputs[i].detach() for i in self._kept]
+        self._incoming = [self._noise(output) for output in self._outputs]
+
+    def run(self) -> Comparison | None:
+        if not self._outputs or not all(map(gradients.is_readable, self._outputs)):
+            return None
+        inputs = [self._arguments[position] for position in self._wanted]
+        if all(any(_are_equal(output, x) for x in inputs) for output in self._outputs):
+            return Comparison(is_surrogate=True)
+        if self._change(self._wanted[0], None) != 0:  # it has a state, or its own random numbers
+            return None
+        returned = self._backward(1)
+        slopes = {position: self._slopes(position, returned[position]) for position in self._wanted}
+        if not any(slopes.values()):
+            return None
+        if any(_is_flat(slopes[position], returned[position]) for position in self._wanted):
+            return Comparison(is_surrogate=True)
+        found = [m for p in self._wanted if (m := self._mismatch(p, slopes[p], returned[p]))]
+        if not found:
+            return Comparison()
+        position = found[0].position
+        ours, opposite, larger = (g[position] for g in (returned, *map(self._backward, (-1, 8))))
+        ignores = bool(ours.any()) and _are_close(opposite, ours)
+        is_linear = _are_close(opposite, -ours) and _are_close(larger, 8 * ours)
+        passes_through = len(self._wanted) == 1 and _are_close(ours, self._incoming[0])
+        is_swapped = any(
+            other.shape == ours.shape and not self._mismatch(position, slopes[position], other)
+            for other in (returned[m.position] for m in found[1:])
+        )
+        is_doubtful = passes_through or not (is_linear or ignores)
+        return Comparison(tuple(found), False, ignores, is_swapped, is_doubtful)
+
+    def _forward(
+        self, with_grad: bool, changed: dict[int, torch.Tensor] | None = None
+    ) -> tuple[list[Any], list[torch.Tensor]]:
+        arguments = [
+            _cast(v, None) for v in (dict(enumerate(self._arguments)) | (changed or {})).values()
+        ]
+        leaves = [arguments[position].requires_grad_(with_grad) for position in self._wanted]
+        self._random.restore()
+        with torch.enable_grad():
+            for position in self._wanted:  # a Function may write to its input, but not to a leaf
+                arguments[position] = arguments[position].clone()
+            return leaves, tensors_in([self._function.apply(*arguments)])
+
+    def _backward(self, factor: int) -> dict[int, torch.Tensor]:
+        leaves, outputs = self._forward(with_grad=True)
+        incoming = [factor * each for each in self._incoming]
+        kept = [outputs[i] for i in self._kept]
+        found = torch.autograd.grad(kept, leaves, incoming, materialize_grads=True)
+        return {p: gradient.to_dense() for p, gradient in zip(self._wanted, found, strict=True)}
+
+    def _change(self, position: int, moved: torch.Tensor | None) -> float:
+        """Of the outputs, weighted by the incoming gradient."""
+        _, outputs = self._forward(True, None if moved is None else {position: moved})
+        total = 0.0
+        for i, before, weights in zip(self._kept, self._outputs, self._incoming, strict=True):
+            after = outputs[i].detach()
+            if after.shape != before.shape:
+                return math.nan
+            total += float((torch.where(after == before, 0, after - before) * weights).sum())
+        return total
+
+    def _slopes(self, position: int, returned: torch.Tensor) -> dict[tuple[int, ...], float]:
+        """Half of them where the backward says the most, and half anywhere."""
+        x = self._arguments[position]
+        half = min(x.numel(), _FEWER_ELEMENTS if x.numel() > _LARGE else _ELEMENTS)
+        largest = returned.abs().flatten().nan_to_num(0).topk(half).indices.cpu()
+        anywhere = torch.randint(x.numel(), (half,), generator=self._generator, device="cpu")
+        indices = torch.unravel_index(torch.cat([largest, anywhere]).unique(), x.shape)
+        elements = zip(*(each.tolist() for each in indices), strict=True) if x.dim() else [()]
+        typical = float(x[x.isfinite()].abs().mean().nan_to_num(0)) or 1.0
+        found = {element: self._slope(position, element, typical) for element in elements}
+        return {element: slope for element, slope in found.items() if slope is not None}
+
+    def _slope(self, position: int, element: tuple[int, ...], typical: float) -> float | None:
+        x = self._arguments[position]
+        is_precise = x.dtype is torch.float64 and self._outputs[0].dtype is torch.float64
+        size = max(abs(float(x[element])), typical / 10)
+        for relative in _STEPS if is_precise else _STEPS[1:]:
+            estimates = []
+            for step in (relative, -relative, relative / 3, -relative / 3):
+                moved = x.clone()
+                moved[element] += step * size
+                if _is_symmetric(x):  # a Function of such a matrix may read only one triangle
+                    moved[_mirrored(element)] = moved[element]
+                distance = float(moved[element] - x[element])
+                estimates.append(self._change(position, moved) / distance if distance else math.nan)
+            mean = sum(estimates) / len(estimates)
+            if not math.isfinite(mean):
+                continue
+            if not any(estimates):
+                return 0.0
+            if max(estimates) - min(estimates) <= _TOLERANCE / 2 * abs(mean):
+                return mean
+        return None
+
+    def _mismatch(
+        self, position: int, slopes: dict[tuple[int, ...], float], returned: torch.Tensor
+    ) -> Mismatch | None:
+        """The worst one. Where the forward is flat, a backward may well pass a gradient on."""
+        x, found = self._arguments[position], []
+        floor = _FLOOR * max(map(abs, slopes.values()), default=0)
+        for element, slope in slopes.items():
+            ours = float(returned[element])
+            if _is_symmetric(x) and element != _mirrored(element):
+                ours += float(returned[_mirrored(element)])
+            if slope and abs(ours - slope) > _TOLERANCE * max(abs(ours), abs(slope)) + floor:
+                found.append(Mismatch(position, element, float(x[element]), ours, slope))
+        return max(found, key=lambda m: abs(m.returned - m.expected), default=None)
+
+    def _noise(self, like: torch.Tensor) -> torch.Tensor:
+        values = torch.randn(like.shape, generator=self._generator, device="cpu")
+        return (values + values.sign() / 2).to(like)
+
+
+def _cast(value: Any, dtype: Any) -> Any:
+    """A copy, since the Function may write to it."""
+    if type(value) in (list, tuple):
+        return type(value)(_cast(item, dtype) for item in value)
+    if not isinstance(value, torch.Tensor):
+        return value
+    return value.detach().to(
+        dtype if dtype and value.is_floating_point() else value.dtype, copy=True
+    )
+
+
+def _is_flat(slopes: dict[tuple[int, ...], float], returned: torch.Tensor) -> bool:
+    return bool(slopes) and not any(slopes.values()) and bool(returned.any())
+
+
+def _is_symmetric(x: torch.Tensor) -> bool:
+    return x.dim() > 1 and x.shape[-1] == x.shape[-2] > 1 and torch.allclose(x, x.mT)
+
+
+def _mirrored(element: tuple[int, ...]) -> tuple[int, ...]:
+    return (*element[:-2], element[-1], element[-2])
+
+
+def _are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
+    is_alike = first.numel() == second.numel()
+    return is_alike and torch.equal(first.flatten(), second.flatten().to(first))
+
+
+def _are_close(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if first.shape != second.shape:
+        return False
+    return torch.allclose(first, second.to(first), 1e-3, 1e-5 * float(first.abs().max()))

@@ -1,0 +1,233 @@
+"""Notice a NaN or an infinity in the gradients, and find the operation where it was born."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from ipy_inplace.observe.gradients.readings import (
+    Extremes,
+    Reading,
+    Readings,
+    extremes_of,
+    reading_of_node,
+    values_at_fault,
+)
+from ipy_inplace.observe.log import StorageHistory, origin_of
+from ipy_inplace.observe.stacks import Stack
+from ipy_inplace.observe.tracker import Tracker
+from ipy_inplace.torch_api import gradients, graph, internals
+from ipy_inplace.torch_api.internals import BackwardCall, Node
+from ipy_inplace.torch_api.operations import tensors_in
+
+_STEEP = re.compile(
+    r"R?[sS]qrt|Pow|Log(?!Softmax|Sigmoid)|Xlog|Special|Div|Reciprocal|Exp(?!and)|A(cos|sin|tan)|Tan"
+    r"Backward|Norm|Std|Linalg|Cholesky|Cdist|Pdist|Euclidean|Angle|Erfinv|[LD]i?gamma|Hypot|Prod|"
+    r"Cumprod|Ctc|BinaryCross"
+)
+"""Nodes whose derivative can be infinite at a finite input."""
+_ELEMENTWISE = re.compile(r"(R?[sS]qrt|Pow|Log\d*p?|Div|Reciprocal|A(cos|sin|tan)\w?)Backward\d")
+_MASKING = re.compile(r"Relu|Threshold|Where|MaskedFill|Clamp|Hardtanh|NanToNum|Tri[lu]B|IndexPut")
+"""Nodes that put zeros in the place of some gradients, however bad those are."""
+_NORMALISING = re.compile(r"softmax|logsumexp|attention|cross_entropy")
+_MOST_BAD_CALLS = 40
+_HOPELESS = 20
+"""A loss scaler that has halved its scale this many times in a row is not going to recover."""
+
+
+@dataclass
+class BadGradient:
+    """A backward that left a gradient non-finite."""
+
+    backward: Stack
+    number: int
+    """Of this call, among those from its place."""
+    leaves: list[StorageHistory]
+    steps: int
+    """The optimizer steps before it."""
+    is_loss_finite: bool
+    birth: Reading | None = None
+    in_backward: bool = False
+    """The forward pass of `birth` was finite."""
+    mask: Reading | None = None
+    """Where the infinity came from that `birth` turned into NaN."""
+    was_skipped: bool = False
+    """Training went on, and its gradients were finite again."""
+
+
+class _Passage(NamedTuple):
+    """The gradients that went into a node and came out of it."""
+
+    node: Node
+    incoming: list[Extremes]
+    outgoing: list[Extremes]
+    saved: list[Extremes]
+    made_by: Reading | None
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class NonfiniteWatcher:
+    """Reads the gradients once after each backward, which is its only wait for a device."""
+
+    def __init__(self, tracker: Tracker) -> None:
+        self.readings = Readings(tracker)
+        self.bad: list[BadGradient] = []
+        self.steps = self.checked = 0
+        self.has_scaler = False
+        self._tracker = tracker
+        self._bad_in_a_row = 0
+        self._number = 0
+        self._nodes: list[Node] = []
+        self._passages: list[_Passage] = []
+
+    @property
+    def is_certain(self) -> bool:
+        """Whether some bad gradient was neither skipped nor a loss scaler's business."""
+        if self.has_scaler:
+            return self._bad_in_a_row >= _HOPELESS
+        return any(not bad.was_skipped for bad in self.bad)
+
+    def before_backward(
+        self,
+        call: BackwardCall,
+        nodes: list[Node],
+        number: int,
+        unhook: contextlib.ExitStack,
+        is_nested: bool,
+    ) -> None:
+        if not self.readings.is_on:
+            return
+        if not is_nested:
+            self._number = number
+            unhook.callback(self._nodes.clear)
+            unhook.callback(self._passages.clear)
+        self._nodes += nodes
+        # Any node can overflow, but most do so only in half precision.
+        is_thorough = number == 1 or any(r.dtype is torch.float16 for r in tensors_in(call.roots))
+        for node in nodes:
+            if _is_steep(type(node)) or (is_thorough and not graph.is_leaf(node)):  # type: ignore[arg-type]
+                hook = functools.partial(self._tracker.guarded, self._after_node, node)
+                unhook.callback(node.register_hook(hook).remove)
+
+    def _after_node(self, node: Node, outgoing: Sequence[Any], incoming: Sequence[Any]) -> None:
+        found = [(t, extremes) for t in _readable(outgoing) if (extremes := extremes_of(t))]
+        if not found:
+            return
+        before = [extremes for t in _readable(incoming) if (extremes := extremes_of(t))]
+        gradient, name = found[0][0], type(node).__name__
+        if gradient.is_cpu and before:
+            return
+        slots = internals.slots(node) if _is_steep(type(node)) else []  # type: ignore[arg-type]
+        slots.sort(key=lambda slot: (slot.name.startswith("result"), slot.name != "self"))
+        saved = [slot.content for slot in slots if not slot.hooked and slot.content is not None]
+        values = values_at_fault(saved[:1], gradient if _ELEMENTWISE.fullmatch(name) else None)
+        made_by = self.readings.of(gradient) if internals.is_custom(node) else None
+        after, form = [extremes for _, extremes in found], (tuple(gradient.shape), gradient.dtype)
+        self._passages.append(_Passage(node, before, after, values, made_by, *form))
+
+    def after_backward(self, call: BackwardCall, stack: Stack) -> None:
+        if not self.readings.is_on or gradients.is_transformed() or gradients.has_dispatch_mode():
+            return
+        leaves = [node for node in self._nodes if graph.is_leaf(node)]
+        results = _readable(call.results or [node.variable.grad for node in leaves])
+        if not results or gradients.is_capturing(results[0]):
+            return
+        self.checked += 1
+        if _are_finite(results):
+            self._bad_in_a_row = 0
+            for bad in self.bad:
+                bad.was_skipped |= bad.backward is stack and self.steps > bad.steps
+        else:
+            self._bad_in_a_row += 1
+            if len(self.bad) < _MOST_BAD_CALLS:
+                self.bad.append(self._explain(call, stack, leaves))
+            self.readings.is_on = self._bad_in_a_row < _MOST_BAD_CALLS
+        self.readings.forget_finite()
+
+    def _explain(self, call: BackwardCall, stack: Stack, leaves: list[Node]) -> BadGradient:
+        if not call.results:
+            leaves = [n for n in leaves if not _are_finite(_readable([n.variable.grad]))]
+        histories = [h for n in leaves if (h := self._tracker.log.history(n.variable))]
+        roots = [root for root in _readable(call.roots) if not _are_finite([root])]
+        bad = BadGradient(stack, self._number, histories, self.steps, is_loss_finite=not roots)
+        if not (roots and _trace_back(bad, self.readings.of(roots[0]))):
+            self._search_backward(bad, [] if call.results else leaves)
+        return bad
+
+    def _search_backward(self, bad: BadGradient, leaves: list[Node]) -> None:
+        """Of the nodes that made a bad gradient, the one that no mask shields the leaves from."""
+        ends = leaves or self._nodes
+        upstream = graph.leading_to(ends, self._nodes)
+        unmasked = [n for n in self._nodes if not _MASKING.match(type(n).__name__)]
+        unshielded = graph.leading_to(leaves or filter(graph.is_leaf, ends), unmasked)
+        births = [
+            passage
+            for passage in self._passages[::-1]
+            if passage.node in upstream and _any_bad(passage.outgoing)
+            if not _any_bad(passage.incoming)
+        ]
+        births.sort(key=lambda passage: passage.node not in unshielded)
+        if not births:  # a plain node that multiplies by a bad value of the forward pass
+            readings = (reading_of_node(node) for node in self._nodes if node in upstream)
+            any(_trace_back(bad, reading) for reading in readings)
+            return
+        node, _, outgoing, saved, made_by, shape, dtype = births[0]
+        if _trace_back(bad, made_by) or _trace_back(bad, reading_of_node(node)):
+            return
+        if origin := origin_of(node):
+            name = type(node).__name__.partition("Backward")[0]
+            name = name if internals.is_custom(node) else _snake_case(name)
+            extremes = next(each for each in outgoing if _any_bad([each]))
+            bad.birth = Reading(origin.stack, name, extremes, shape, dtype, inputs=saved)
+            bad.in_backward = True
+
+
+def _trace_back(bad: BadGradient, reading: Reading | None) -> bool:
+    """Blame the operation that made a bad value of the forward pass, unless that is a mask."""
+    if reading is None or not reading.is_bad:
+        return False
+    chain = reading.chain()
+    root, nans = chain[-1], [each for each in chain if each.has_nan]
+    if root.has_lost_parents or (root.is_mask and not nans):
+        return False
+    bad.birth = root
+    if nans and nans[-1] is not root:
+        fed = chain[chain.index(nans[-1]) + 1]
+        is_empty_row = _NORMALISING.search(nans[-1].operation) and fed.has_only_minus_infinity
+        if root.is_mask or (is_empty_row and not root.has_graph):
+            bad.birth, bad.mask = nans[-1], root
+    return True
+
+
+@functools.cache
+def _is_steep(kind: type) -> bool:
+    is_custom = issubclass(kind, torch.autograd.function.BackwardCFunction)
+    return is_custom or bool(_STEEP.match(kind.__name__))
+
+
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+
+
+def _readable(values: Sequence[Any]) -> list[torch.Tensor]:
+    tensors = (gradients.dense_part(v) for v in values if isinstance(v, torch.Tensor))
+    return [tensor for tensor in tensors if gradients.is_readable(tensor)]
+
+
+def _any_bad(extremes: Sequence[Extremes]) -> bool:
+    return not all(math.isfinite(float(bound)) for pair in extremes for bound in pair)
+
+
+def _are_finite(tensors: Sequence[torch.Tensor]) -> bool:
+    bounds = [bound for tensor in tensors for bound in extremes_of(tensor) or ()]
+    if not bounds or not all(isinstance(bound, torch.Tensor) for bound in bounds):
+        return not bounds
+    return bool(torch.stack([bound.to(bounds[0].device) for bound in bounds]).isfinite().all())

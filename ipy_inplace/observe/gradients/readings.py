@@ -1,0 +1,228 @@
+"""Note which results hold a NaN or an infinity, and which inputs they got it from.
+
+On the CPU each result is read at once, and only a bad one leaves a record. On a device that would
+mean waiting, so there every result leaves its extremes behind, to be read if a gradient is bad.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from types import FrameType
+from typing import Any
+
+import torch
+
+from ipy_inplace.observe.log import StorageHistory
+from ipy_inplace.observe.stacks import Stack
+from ipy_inplace.observe.tracker import Tracker
+from ipy_inplace.torch_api import gradients, internals, operations
+from ipy_inplace.torch_api.internals import Node
+from ipy_inplace.torch_api.operations import tensors_in
+
+Extremes = tuple[Any, Any]
+"""The least and the greatest value, as numbers or as tensors that have not been read yet."""
+
+_LONGEST_CHAIN = 5_000
+_READING = "ipy_inplace.reading"
+_NO_NEW_VALUES = (operations.VIEWS - {"__getitem__", "contiguous", "flatten", "reshape"}) | {
+    "grad",
+    "requires_grad_",
+}
+_ELEMENTWISE = frozenset(
+    """acos acosh add arccos arcsin asin atan2 atanh cosh div divide exp exp2 expm1 float_power half
+    log log10 log1p log2 logit mul multiply pow reciprocal rsqrt sinh sqrt square sub tan to
+    true_divide truediv xlogy""".split()  # noqa: SIM905
+)
+_REVERSED = {"rdiv": "div", "rtruediv": "div", "rpow": "pow", "rsub": "sub"}
+
+
+@dataclass(eq=False)
+class Reading:
+    """One result, or with `given`, an input that no tracked operation made."""
+
+    stack: Stack
+    operation: str
+    extremes: Extremes
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    parents: Sequence[Reading] = ()
+    inputs: Sequence[Extremes] = ()
+    """Their values at the first bad element, or where that is not known, their extremes."""
+    is_literal: bool = False
+    """The code spells the infinity out, as it does for a mask."""
+    given: StorageHistory | None = None
+    has_graph: bool = False
+    depth: int = 0
+
+    @cached_property
+    def _bounds(self) -> tuple[float, float]:
+        return float(self.extremes[0]), float(self.extremes[1])
+
+    @property
+    def is_bad(self) -> bool:
+        return not all(map(math.isfinite, self._bounds))
+
+    @property
+    def has_nan(self) -> bool:
+        return math.isnan(self._bounds[0])
+
+    @property
+    def has_only_minus_infinity(self) -> bool:
+        return self._bounds[0] == -math.inf and self._bounds[1] < math.inf
+
+    @property
+    def is_mask(self) -> bool:
+        """An infinity that is there on purpose."""
+        is_given_mask = self.given is not None and self.has_only_minus_infinity
+        return not self.has_nan and (self.is_literal or is_given_mask)
+
+    def chain(self) -> list[Reading]:
+        """From this one back to the operation that made the bad value out of good ones."""
+        chain = [self]
+        while bad := [parent for parent in chain[-1].parents if parent.is_bad]:
+            chain.append(min(bad, key=lambda parent: (not parent.has_nan, parent.is_mask)))
+        return chain
+
+    @property
+    def has_lost_parents(self) -> bool:
+        return self.depth < 0
+
+
+def extremes_of(tensor: torch.Tensor) -> Extremes | None:
+    """None for a tensor that is known to be finite."""
+    values = tensor.detach()
+    if not values.is_cpu:
+        return tuple(torch.aminmax(values))
+    # A sum is quicker, but may overflow, as it does for a mask of the least finite number.
+    if math.isfinite(values.sum().item()):
+        return None
+    low, high = (bound.item() for bound in torch.aminmax(values))
+    return None if math.isfinite(low) and math.isfinite(high) else (low, high)
+
+
+def values_at_fault(inputs: Sequence[Any], result: torch.Tensor | None) -> list[Extremes]:
+    """Each input where an elementwise `result` is first bad; without one, its extremes."""
+    found: list[Extremes] = []
+    for value in inputs:
+        if type(value) in (int, float):
+            found.append((value, value))
+        elif isinstance(value, torch.Tensor) and gradients.is_readable(value):
+            values = value.detach()
+            if result is not None and result.is_cpu and _broadcasts(values, result):
+                position = int((~result.detach().isfinite()).flatten().byte().argmax())
+                values = values.expand(result.shape).flatten()[position]
+            bounds = torch.aminmax(values)
+            found.append((bounds[0].item(), bounds[1].item()) if values.is_cpu else tuple(bounds))
+    return found
+
+
+def _broadcasts(values: torch.Tensor, result: torch.Tensor) -> bool:
+    sizes = zip(values.shape[::-1], result.shape[::-1], strict=False)
+    return values.dim() <= result.dim() and all(ours in (1, theirs) for ours, theirs in sizes)
+
+
+def reading_of_node(node: Node) -> Reading | None:
+    return node.metadata.get(_READING)
+
+
+class Readings:
+    """The readings of the tensors that are alive, by their storage, so that views share them."""
+
+    def __init__(self, tracker: Tracker) -> None:
+        self.is_on = True
+        self._tracker = tracker
+        self._by_storage: weakref.WeakKeyDictionary[Any, Reading] = weakref.WeakKeyDictionary()
+
+    def of(self, tensor: torch.Tensor) -> Reading | None:
+        storage = internals.storage_of(tensor) if self._by_storage else None
+        return None if storage is None else self._by_storage.get(storage)
+
+    def forget_finite(self) -> None:
+        """A device's readings have served their step, and an optimizer writes unseen."""
+        for storage, reading in list(self._by_storage.items()):
+            if isinstance(reading.extremes[0], torch.Tensor):
+                del self._by_storage[storage]
+
+    def after_operation(
+        self, name: str, args: Sequence[Any], kwargs: Any, result: Any, caller: FrameType
+    ) -> None:
+        if name in _NO_NEW_VALUES or not self.is_on:
+            return
+        if name == "__setitem__":
+            result = args[0]
+            if result.is_cpu and not _may_be_bad(args[2]):  # the target may be a large buffer
+                return
+        elif isinstance(result, tuple) and result:
+            result = result[0]
+        if not isinstance(result, torch.Tensor) or not gradients.is_readable(result):
+            return
+        if name in operations.VIEWS and internals.base_of(result) is not result:
+            return
+        if gradients.has_dispatch_mode():  # it may count on seeing the same operations again
+            return
+        if (extremes := extremes_of(result)) is not None:
+            self._note(name, [*args, *kwargs.values()], result, extremes, caller)
+
+    def _note(
+        self,
+        name: str,
+        args: list[Any],
+        result: torch.Tensor,
+        extremes: Extremes,
+        caller: FrameType,
+    ) -> None:
+        storage = internals.storage_of(result)
+        if storage is None or (name in ("to", "float", "contiguous") and result is args[0]):
+            return
+        stack, operation = self._tracker.stacks.take(caller), name.strip("_")
+        if operation in _REVERSED:
+            operation, args = _REVERSED[operation], args[::-1]
+        tensors = [t for t in tensors_in(args) if gradients.is_readable(t)]
+        others = [t for t in tensors if internals.storage_of(t) is not storage]
+        parents = [parent for t in others if (parent := self._parent(t, stack, operation))]
+        is_in_place = len(others) < len(tensors)
+        if is_in_place and (before := self.of(result)):
+            parents.append(before)
+        if result.is_cpu and (carrier := next((p for p in parents if p.has_nan), None)):
+            reading = carrier  # a NaN is only handed on
+        else:
+            reading = Reading(
+                stack, operation, extremes, tuple(result.shape), result.dtype, parents
+            )
+            reading.is_literal = any(type(a) is float and math.isinf(a) for a in args)
+            reading.is_literal |= operation == "tensor" and not tensors
+            reading.has_graph = result.requires_grad
+            is_elementwise = operation in _ELEMENTWISE
+            if not result.is_cpu:
+                numbers = [(a, a) for a in args if type(a) in (int, float) and is_elementwise]
+                reading.inputs = [*(parent.extremes for parent in parents), *numbers]
+            elif not is_in_place:
+                shown = args if is_elementwise else tensors
+                reading.inputs = values_at_fault(shown, result if is_elementwise else None)
+            reading.depth = 1 + max((parent.depth for parent in parents), default=0)
+            if reading.depth > _LONGEST_CHAIN:
+                reading.parents, reading.depth = (), -1
+        self._by_storage[storage] = reading
+        if (node := internals.grad_fn_of(result)) is not None:
+            node.metadata[_READING] = reading
+
+    def _parent(self, tensor: torch.Tensor, stack: Stack, operation: str) -> Reading | None:
+        known = self.of(tensor)
+        if known and not tensor.is_cpu:
+            return known
+        if (extremes := extremes_of(tensor)) is None:
+            return None
+        if known and (known.has_nan or not math.isnan(extremes[0])):
+            return known
+        history = self._tracker.log.history(tensor)
+        return Reading(stack, operation, extremes, tuple(tensor.shape), tensor.dtype, given=history)
+
+
+def _may_be_bad(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return gradients.is_readable(value) and extremes_of(value) is not None
+    return type(value) is float and not math.isfinite(value)

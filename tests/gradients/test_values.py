@@ -1,0 +1,150 @@
+"""Non-finite gradients, wrong derivatives and writes to shared gradients."""
+
+import pytest
+from marked import blamed, run
+
+NONFINITE = {
+    "where does not protect": """
+        def loss_of():
+            out = head(body(x))
+            root = out.sqrt()  # culprit
+            return torch.where(out > 0, root, 0).mean()
+        train(loss_of)
+        """,
+    "acos at its end": """
+        def loss_of():
+            h = F.normalize(body(x))
+            safe = head(h).relu().sqrt().mean()
+            angle = (h @ h.T * 1.01).clamp(-1, 1).mul(1).acos()
+            steep = (h - h.detach() + 1).acos()  # culprit
+            return safe + angle.mean() + steep.mean()
+        train(loss_of)
+        """,
+    "constant feature standardised": """
+        x[:, 2] = 1
+        scaled = (x - x.mean(0)) / x.std(0)  # culprit
+        train(lambda: F.mse_loss(head(body(scaled)), y))
+        """,
+    "missing labels masked too late": """
+        y = torch.from_numpy(np.array([[1.0], [np.nan]] * 4, dtype="float32"))
+        def loss_of():
+            error = head(body(x)) - y  # culprit
+            return error.square()[~y.isnan()].mean()
+        train(loss_of)
+        """,
+    "zero times a masked logit": """
+        def loss_of():
+            logp = body(x).masked_fill(torch.arange(6) == 0, -torch.inf).log_softmax(1)
+            return (logp.exp() * logp).sum()  # culprit
+        train(loss_of)
+        """,
+    "late in a long run": """
+        floors = iter(torch.linspace(300, -1, 302).tolist())
+        def loss_of():
+            out = head(body(x)).square().mean()
+            return out * torch.tensor(next(floors)).log()  # culprit
+        opt.param_groups[0]["lr"] = 1e-4
+        train(loss_of, steps=302)
+        """,
+}
+FUNCTION = """
+class Op(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, h):
+        ctx.save_for_backward(h)
+        return {forward}
+    @staticmethod
+    def backward(ctx, g):
+        (h,) = ctx.saved_tensors
+        return {backward}  # culprit
+train(lambda: F.mse_loss(head(Op.apply(body(x))), y))
+"""
+WRONG = {
+    "missing factor": ("h**3", "g * h**2"),
+    "softmax as if elementwise": ("h.softmax(1)", "g * h.softmax(1) * (1 - h.softmax(1))"),
+    "wrong on one side": ("F.leaky_relu(h, 0.2)", "g * torch.where(h > 0, 1, 0.1)"),
+    "through NumPy": ("torch.from_numpy(np.sin(h.detach().numpy()))", "-g * h.cos()"),
+    "in single precision": ("h.float().exp()", "g * h.exp() * 1.1"),
+}
+RIGHT = {
+    "cumulative sum": ("h.cumsum(1)", "g.flip(1).cumsum(1).flip(1)"),
+    "single precision": ("(h.float() + 30).log()", "g / (h + 30)"),
+    "half precision": ("h.half().tanh().float()", "g * (1 - h.tanh() ** 2)"),
+    "spike with a surrogate": ("(h > 0).float()", "g / (1 + 5 * h.abs()) ** 2"),
+    "clamp passed through": ("h.clamp(-0.5, 0.5)", "g"),
+    "fine quantiser": ("(h * 32767).round() / 32767", "g"),
+    "guided backpropagation": ("h.relu()", "g.clamp(min=0) * (h > 0)"),
+    "clipped gradient": ("h.clone()", "g.clamp(-0.01, 0.01)"),
+    "noise": ("h + torch.randn_like(h)", "g"),
+}
+SHARED = {
+    "residual": """
+        def loss_of():
+            h = body(x)
+            branch = h.tanh()
+            branch.register_hook(lambda g: g.mul_(0.5))  # culprit
+            return F.mse_loss(head(h + branch), y)
+        train(loss_of)
+        """,
+    "hook that returns nothing": """
+        def mask(g):
+            g[:, 0] = 0  # culprit
+        def loss_of():
+            left, right = body(x).tanh(), body(x).sin()
+            right.register_hook(mask)
+            return F.mse_loss(head(left + right), y)
+        train(loss_of)
+        """,
+}
+CORRECT = {
+    "write to a gradient of its own": """
+        def loss_of():
+            left, right = body(x).tanh(), body(x).sin()
+            right.register_hook(lambda g: g.mul_(0.5))
+            return head(torch.cat([left, right]) * 2).mean()
+        train(loss_of)
+        """,
+    "bad batch skipped by hand": """
+        for scale in (1.0, float("nan"), 1.0):
+            opt.zero_grad()
+            loss = head(body(x * scale)).square().mean()
+            loss.backward()
+            if loss.isfinite():
+                opt.step()
+        """,
+}
+
+
+@pytest.mark.parametrize("name", NONFINITE)
+def test_names_the_birth_of_a_bad_value(shell, name):
+    assert run(shell, NONFINITE[name]) == blamed(shell)
+    assert shell.finding.kind == "nonfinite"
+
+
+@pytest.mark.parametrize("name", WRONG)
+def test_names_a_wrong_backward(shell, name):
+    forward, backward = WRONG[name]
+    assert run(shell, FUNCTION.format(forward=forward, backward=backward)) == blamed(shell)
+    assert (shell.finding.kind, shell.finding.tensor.name) == ("derivative", "h")
+
+
+@pytest.mark.parametrize("name", RIGHT)
+def test_right_or_deliberate_backward_is_no_finding(shell, name):
+    forward, backward = RIGHT[name]
+    run(shell, FUNCTION.format(forward=forward, backward=backward))
+    assert shell.result.success
+    assert shell.report.findings == ()
+
+
+@pytest.mark.parametrize("name", SHARED)
+def test_names_a_write_to_a_shared_gradient_and_verifies_the_fix(shell, name):
+    assert run(shell, SHARED[name]) == blamed(shell)
+    assert shell.finding.kind == "silent"
+    assert shell.report.fixes[0].verdict == "verified"
+
+
+@pytest.mark.parametrize("name", CORRECT)
+def test_correct_code_is_left_alone(shell, name):
+    run(shell, CORRECT[name])
+    assert shell.result.success
+    assert shell.report.findings == ()
