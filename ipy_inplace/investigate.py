@@ -78,12 +78,7 @@ def investigate(
         builder.is_clear = ended_well
         builder.obstacle = session.explain(Obstacle.UNSEEN if tracker else Obstacle.NOT_RERUN)
         builder.next_step = notes.TRACK_BY_HAND if session.track_next else ""
-        if (checks := checks_of(tracker)) and checks.functions.calls:
-            sandbox = Sandbox(session.namespace, session.allowed)
-            builder.add_derivatives(
-                check_derivatives(checks.functions, sandbox, sources, session.cell)
-            )
-            del sandbox  # it holds every tensor
+        _check_functions(session, tracker, sources, builder)
         may_guess = session.fixes
         # The run that made a NaN cannot be had again, and these kinds have no edit to try.
         is_final = bool(seen.faults) and seen.faults[0].finding.kind in ("nonfinite", "derivative")
@@ -105,6 +100,22 @@ def investigate(
         yield builder.report()
     finally:
         sources.close()
+
+
+def _check_functions(
+    session: Session, tracker: Tracker | None, sources: SourceIndex, builder: ReportBuilder
+) -> None:
+    """Finite differences call the user's custom Functions, so they too run on a copy."""
+    if (checks := checks_of(tracker)) and checks.functions.calls:
+        sandbox = Sandbox(session.namespace, session.allowed)
+        builder.add_derivatives(check_derivatives(checks.functions, sandbox, sources, session.cell))
+        builder.warning = _changed_state(sandbox, session)
+
+
+def _changed_state(sandbox: Sandbox, session: Session) -> str | None:
+    live = LiveNames([session.namespace])
+    tensors = [live.name(tensor) for tensor in sandbox.aftercheck.changed_tensors()]
+    return notes.changed_state(tensors, sandbox.aftercheck.changed_files())
 
 
 class _Rerun:
@@ -153,7 +164,7 @@ class _Rerun:
         finally:
             release_memory()
         builder.notes += notes.left_out(self._runner.left_out.reasons.values())
-        self._check_real_state()
+        builder.warning = builder.warning or _changed_state(self._runner.sandbox, session)
 
     def _reproduce(self, reproducer: Reproducer) -> None:
         session, builder = self._session, self._builder
@@ -188,8 +199,3 @@ class _Rerun:
             has_magics = self._session.track_next is not None
             builder.no_fix = verdicts.no_fix(search.trials, search.stopped_by, has_magics)
             builder.notes += [builder.no_fix] if search.stopped_by else []
-
-    def _check_real_state(self) -> None:
-        aftercheck, live = self._runner.sandbox.aftercheck, LiveNames([self._session.namespace])
-        tensors = [live.name(tensor) for tensor in aftercheck.changed_tensors()]
-        self._builder.warning = notes.changed_state(tensors, aftercheck.changed_files())

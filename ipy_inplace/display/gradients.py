@@ -100,12 +100,14 @@ def _unknown_cut(cause: causes.UnknownCut, finding: Finding) -> Wording:
     headline = "The loss has no graph, so there is nothing to differentiate"
     if cause.is_unused_input:
         headline = "The output was not computed from one of the tensors in `inputs`"
+    unused = " If it is unused on purpose, pass `allow_unused=True`." * cause.is_unused_input
     return Wording(
         "cut-graphs",
         headline,
         "Either a line on the way left the graph, or the tensors never required grad.",
         "Look for `.detach()`, `.item()`, `.data`, NumPy, `torch.tensor(…)`, `argmax` and "
-        "`no_grad` in the forward pass, and check that what you train has `requires_grad=True`.",
+        "`no_grad` in the forward pass, and check that what you train has `requires_grad=True`."
+        + unused,
     )
 
 

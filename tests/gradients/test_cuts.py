@@ -1,7 +1,9 @@
 """Cut graphs, with and without torch's error."""
 
 import pytest
+import torch
 from marked import added_lines, blamed, run
+from shells import place
 
 RAISING = {
     "numpy round trip": (
@@ -171,6 +173,19 @@ CORRECT = {
             return (body(x) - teacher(x).detach()).square().mean()
         train(loss_of)
         """,
+    "codebook replaced by its moving average": """
+        class Codes(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.book = nn.Parameter(torch.randn(5, 6))
+            def forward(self, h):
+                chosen = self.book[torch.cdist(h, self.book).argmin(1)]
+                self.book = nn.Parameter(0.9 * self.book.detach() + 0.1 * h.detach().mean(0))
+                return h + (chosen - h).detach()
+        codes = Codes()
+        opt.add_param_group({"params": codes.parameters()})
+        train(lambda: F.mse_loss(head(codes(body(x))), y))
+        """,
     "saliency of features": """
         features = body(x).detach().requires_grad_()
         head(features).sum().backward()
@@ -180,8 +195,6 @@ CORRECT = {
 
 @pytest.fixture(autouse=True)
 def grad_mode_restored():
-    import torch
-
     with torch.enable_grad():
         yield
 
@@ -202,3 +215,51 @@ def test_correct_code_is_left_alone(shell, name):
     run(shell, CORRECT[name])
     assert shell.result.success
     assert shell.report.findings == ()
+
+
+def test_fix_says_which_gradients_it_brings(shell):
+    run(shell, SILENT["long run"][0])
+    assert "a new gradient for `body." in shell.report.fixes[0].changes
+    assert "`body.weight` and `body.bias`" in shell.finding.headline
+
+
+def test_no_grad_around_a_part_that_the_optimizer_holds_is_a_hazard(shell):
+    (marked,) = run(
+        shell,
+        """
+        def loss_of():
+            with torch.no_grad():  # culprit
+                h = body(x)
+            return F.mse_loss(head(h), y)
+        train(loss_of)
+        """,
+    )
+    assert shell.report.findings == ()
+    assert [place(hazard.culprit) for hazard in shell.report.hazards] == [marked]
+
+
+def test_cut_in_an_earlier_checked_cell(shell):
+    marked = run(shell, "features = body(x).detach()  # culprit")
+    shell.run("%%gradcheck\ntrain(lambda: F.mse_loss(head(features), y))")
+    assert blamed(shell) == marked
+
+
+def test_part_that_an_earlier_cell_has_trained_is_finished(shell):
+    run(shell, "train(lambda: body(x).square().mean())\nfeatures = body(x).detach()")
+    shell.run("%%gradcheck\ntrain(lambda: F.mse_loss(head(features), y))")
+    assert shell.report.all_clear
+
+
+def test_unused_parameter_is_blamed_on_the_call(shell):
+    marked = run(
+        shell, "torch.autograd.grad(body(x).sum(), [body.weight, head.bias])  # culprit", ""
+    )
+    assert blamed(shell) == marked
+    assert "`head.bias`" in shell.finding.headline
+    assert "allow_unused" in shell.report.advice
+
+
+def test_loss_that_never_required_grad_names_no_line(shell):
+    run(shell, "(x * 2).sum().backward()", header="")
+    assert blamed(shell) == [None]
+    assert "not known" in shell.finding.unknown

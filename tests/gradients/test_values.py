@@ -1,6 +1,7 @@
 """Non-finite gradients, wrong derivatives and writes to shared gradients."""
 
 import pytest
+import torch
 from marked import blamed, run
 
 NONFINITE = {
@@ -148,3 +149,66 @@ def test_correct_code_is_left_alone(shell, name):
     run(shell, CORRECT[name])
     assert shell.result.success
     assert shell.report.findings == ()
+
+
+def test_report_gives_the_input_value_and_the_step(shell):
+    run(
+        shell,
+        """
+        w = torch.tensor([3.0, 7.0], requires_grad=True)
+        for shift in range(5):
+            (w - shift).sqrt().sum().backward()
+        """,
+    )
+    assert "`sqrt` got 0." in shell.finding.why
+    assert "backward call 4 " in shell.finding.why
+    assert [wrong.name for wrong in shell.finding.wrong_gradients] == ["w"]
+
+
+def test_data_spoiled_in_an_earlier_checked_cell(shell):
+    marked = run(shell, "x[:, 0] = 0\nx = x / x.abs().amax(0)  # culprit")
+    shell.run("%%gradcheck\ntrain(lambda: F.mse_loss(head(body(x)), y))")
+    assert blamed(shell) == marked
+
+
+def test_weights_that_were_spoiled_before_are_said_to_be(shell):
+    shell.run("w = nn.Parameter(torch.tensor([1.0, float('nan')]))")
+    run(shell, "w.square().sum().backward()")
+    assert "reads `w`, which already holds NaN" in shell.finding.headline
+
+
+def test_loss_scaler_that_never_recovers_is_a_finding(shell):
+    marked = run(
+        shell,
+        """
+        scaler = torch.amp.GradScaler("cpu")
+        for _ in range(25):
+            opt.zero_grad()
+            loss = (body(x) * 0).sqrt().sum()  # culprit
+            scaler.scale(loss).backward()
+            scaler.step(opt)
+            scaler.update()
+        """,
+    )
+    assert blamed(shell) == marked
+
+
+def test_finite_differences_leave_no_trace(shell):
+    code = """
+        calls = []
+        class Noisy(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, h):
+                calls.append(print("forward"))
+                ctx.keep = torch.rand_like(h) > 0.5
+                return h * ctx.keep
+            @staticmethod
+            def backward(ctx, g):
+                return g * ctx.keep
+        Noisy.apply(body(x)).sum().backward()
+        state = torch.get_rng_state()
+        """
+    run(shell, code)
+    assert "`Noisy` agrees with finite differences" in shell.report.all_clear
+    assert shell.printed.count("forward") == len(shell.variables["calls"]) == 1
+    assert torch.equal(shell.variables["state"], torch.get_rng_state())

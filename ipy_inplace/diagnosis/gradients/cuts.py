@@ -35,6 +35,7 @@ class _Line:
     first: Site
     """Its first operation, which for grad mode is at another line."""
     leaves: int = 0
+    marks: int = 0
     is_target: bool = True
 
     @property
@@ -76,13 +77,23 @@ class CutFinder:
                 if line.by is CutBy.FREEZE or not starved:
                     continue
                 blamed |= starved
-                is_usual = line.by is CutBy.NO_GRAD or line.is_target or line.is_in_library
-                is_sure = reach.starts_at_leaf or bool(starved & whole or (meant and not is_usual))
+                is_plain = bool(meant) and not self._may_be_meant(line, starved, reach)
+                is_sure = reach.starts_at_leaf or bool(starved & whole) or is_plain
                 forced = self._site(reach.forced_by)
                 cause = self._cause(line, starved, needed, forced)
                 blank = Finding(kind="cut", evidence=self._context.evidence, tensor=TensorInfo())
                 blank = replace(blank, needed=needed)
                 yield self._fault(blank, line, replace(cause, is_doubtful=not is_sure)), is_sure
+
+    def _may_be_meant(self, line: _Line, starved: int, reach: Reach) -> bool:
+        """Whether correct code commonly cuts in this way."""
+        tracer = self._tracer
+        assert tracer is not None
+        named = tracer.bits_of(self._named_leaves.values())
+        is_replaced = named & tracer.fed and not named & starved  # only the optimizer still has it
+        is_probe = line.by is CutBy.DETACH and line.marks & reach.restarted and not tracer.starved
+        is_frozen = line.by is CutBy.NO_GRAD or line.is_target or line.is_in_library
+        return bool(is_frozen or is_replaced or is_probe)
 
     def _loss_without_graph(self, finding: Finding) -> Fault | None:
         tracer, needed = self._tracer, finding.backward or finding.needed
@@ -125,8 +136,10 @@ class CutFinder:
         built = max((origin.step for n in nodes if (origin := origin_of(n))), default=0)
         if made and (is_sibling or made.step > built):
             reason, site = Unused.SIBLING if is_sibling else Unused.LATE, self._context.site(made)
-        else:
+        elif made and made.stack.cell == self._context.cell:  # so its every use was seen
             reason, site = Unused.APART, finding.backward or finding.needed
+        else:
+            return None
         if site is None:
             return None
         name = None if reason is Unused.APART else self._context.assigned_name(site)
@@ -151,6 +164,7 @@ class CutFinder:
                     by, site = CutBy.LEFT_OFF, switch
             line = lines.setdefault((site.place, by), _Line(site, by, mark.operation, first))
             line.leaves |= mark.leaves
+            line.marks |= bit
             line.is_target &= bool(bit & self._tracer.targets)
 
         def order(line: _Line) -> tuple[object, ...]:
@@ -219,10 +233,13 @@ class CutFinder:
         return meant & ~by_hand, whole
 
     def _is_updated(self, leaf: torch.Tensor) -> bool:
-        history, calls = self._context.log.known(leaf), self._context.backwards_since(0)
-        return bool(
-            history and history.writes and calls and history.writes[-1].step > calls[0].step
-        )
+        history, start = self._context.log.known(leaf), self._tracer and self._tracer.first_backward
+        for write in history.writes if history and start else ():
+            callers = {code.co_name for code, _ in write.stack.instructions}
+            is_in_training = write.step > (start or 0) or "forward" in callers
+            if is_in_training and not ("__init__" in callers or write.operation.endswith(".step")):
+                return True
+        return False
 
     @cached_property
     def _beside_fed_ones(self) -> int:

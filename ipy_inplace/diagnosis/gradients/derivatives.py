@@ -109,7 +109,7 @@ def _backward_line(function: Any, sources: SourceIndex, cell: int | None) -> Sit
     code = inspect.unwrap(function.vjp if "vjp" in defined else function.backward).__code__
     last = [step for step in dis.get_instructions(code) if step.opname.startswith("RETURN")]
     site = sources.site([(code, last[-1].offset)], cell) if last else None
-    node = site and sources.node(site)
+    node = sources.node(site) if site else None
     if site is None or node is None:
         return site
     unit = sources.unit(site)

@@ -1,6 +1,6 @@
 """Compare a custom Function's backward with finite differences of its forward.
 
-An element counts only where the slopes to the left and to the right agree at two step sizes. That
+An element counts only where the slopes to the left and to the right agree at several distances. That
 leaves out kinks, jumps and rounding noise, whatever precision the Function works in.
 """
 
@@ -17,9 +17,11 @@ from ipy_inplace.run.cell_snapshot import RandomStates
 from ipy_inplace.torch_api import gradients
 from ipy_inplace.torch_api.operations import tensors_in
 
-_ELEMENTS, _FEWER_ELEMENTS, _LARGE = 12, 4, 1 << 18
-_STEPS = (1e-6, 1e-3, 1e-2)
+_ELEMENTS, _FEWER_ELEMENTS, _LARGE = 10, 3, 1 << 18
+_STEPS = (1e-6, 1e-3, 1e-2, 1e-1)
 """Relative to the input. The larger ones serve a Function that computes in single precision."""
+_SHARES = (1, -1, 0.73, -0.59, 0.41, -0.31)
+"""Of a step. They are no multiples of each other, so that rounding cannot make them agree."""
 _TOLERANCE = 0.02
 _FLOOR = 1e-4
 """Relative to the input's largest gradient."""
@@ -140,30 +142,36 @@ class _Check:
         indices = torch.unravel_index(torch.cat([largest, anywhere]).unique(), x.shape)
         elements = zip(*(each.tolist() for each in indices), strict=True) if x.dim() else [()]
         typical = float(x[x.isfinite()].abs().mean().nan_to_num(0)) or 1.0
-        found = {element: self._slope(position, element, typical) for element in elements}
+        found = {e: self._slope(position, e, typical, _claim(x, returned, e)) for e in elements}
         return {element: slope for element, slope in found.items() if slope is not None}
 
-    def _slope(self, position: int, element: tuple[int, ...], typical: float) -> float | None:
+    def _slope(
+        self, position: int, element: tuple[int, ...], typical: float, claim: float
+    ) -> float | None:
+        """One that bears the `claim` out, at any step size; else the first that is steady."""
         x = self._arguments[position]
         is_precise = x.dtype is torch.float64 and self._outputs[0].dtype is torch.float64
-        size = max(abs(float(x[element])), typical / 10)
+        size, steady = max(abs(float(x[element])), typical / 10), None
         for relative in _STEPS if is_precise else _STEPS[1:]:
-            estimates = []
-            for step in (relative, -relative, relative / 3, -relative / 3):
-                moved = x.clone()
-                moved[element] += step * size
-                if _is_symmetric(x):  # a Function of such a matrix may read only one triangle
-                    moved[_mirrored(element)] = moved[element]
-                distance = float(moved[element] - x[element])
-                estimates.append(self._change(position, moved) / distance if distance else math.nan)
-            mean = sum(estimates) / len(estimates)
-            if not math.isfinite(mean):
-                continue
-            if not any(estimates):
-                return 0.0
-            if max(estimates) - min(estimates) <= _TOLERANCE / 2 * abs(mean):
-                return mean
-        return None
+            steps = [share * relative * size for share in _SHARES]
+            estimates = [self._quotient(position, element, step) for step in steps[:2]]
+            mean = sum(estimates) / 2
+            if math.isclose(mean, claim, rel_tol=_TOLERANCE):
+                return steady if steady == 0 else mean
+            if steady is None and math.isclose(*estimates, rel_tol=_TOLERANCE / 2):
+                estimates += [self._quotient(position, element, step) for step in steps[2:]]
+                if all(math.isclose(e, mean, rel_tol=_TOLERANCE / 4) for e in estimates):
+                    steady = mean if math.isfinite(mean) else None
+        return steady
+
+    def _quotient(self, position: int, element: tuple[int, ...], step: float) -> float:
+        x = self._arguments[position]
+        moved = x.clone()
+        moved[element] += step
+        if _is_symmetric(x):  # a Function of such a matrix may read only one triangle
+            moved[_mirrored(element)] = moved[element].clone()
+        distance = float(moved[element] - x[element])
+        return self._change(position, moved) / distance if distance else math.nan
 
     def _mismatch(
         self, position: int, slopes: dict[tuple[int, ...], float], returned: torch.Tensor
@@ -172,9 +180,7 @@ class _Check:
         x, found = self._arguments[position], []
         floor = _FLOOR * max(map(abs, slopes.values()), default=0)
         for element, slope in slopes.items():
-            ours = float(returned[element])
-            if _is_symmetric(x) and element != _mirrored(element):
-                ours += float(returned[_mirrored(element)])
+            ours = _claim(x, returned, element)
             if slope and abs(ours - slope) > _TOLERANCE * max(abs(ours), abs(slope)) + floor:
                 found.append(Mismatch(position, element, float(x[element]), ours, slope))
         return max(found, key=lambda m: abs(m.returned - m.expected), default=None)
@@ -193,6 +199,12 @@ def _cast(value: Any, dtype: Any) -> Any:
     return value.detach().to(
         dtype if dtype and value.is_floating_point() else value.dtype, copy=True
     )
+
+
+def _claim(x: torch.Tensor, returned: torch.Tensor, element: tuple[int, ...]) -> float:
+    """The slope that the backward gives for a change of one element."""
+    moved = {element, _mirrored(element)} if _is_symmetric(x) else {element}
+    return sum(float(returned[each]) for each in moved)
 
 
 def _is_flat(slopes: dict[tuple[int, ...], float], returned: torch.Tensor) -> bool:

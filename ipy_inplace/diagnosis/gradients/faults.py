@@ -67,9 +67,9 @@ def _nonfinite(
 
 
 def _bad_gradient(context: DiagnosisContext, bad: BadGradient, was_skipped: bool) -> Fault:
-    birth, wrong = bad.birth, _named(context, bad.leaves)
+    birth, wrong = bad.birth, _named(context, (history for history, _ in bad.leaves))
     site = context.site(birth)
-    name = (site and context.assigned_name(site)) or (wrong[0].name if wrong else "the gradient")
+    name = (site and context.assigned_name(site)) or (site.split()[1] if site else "the gradient")
     tensor, cause = TensorInfo(name), Nonfinite(call=bad.number, was_skipped=was_skipped)
     if birth and site:
         operation, is_given = birth.operation, birth.given is not None

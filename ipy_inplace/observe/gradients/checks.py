@@ -16,6 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from ipy_inplace.observe.gradients.cuts import CutTracer
 from ipy_inplace.observe.gradients.functions import FunctionCalls
 from ipy_inplace.observe.gradients.nonfinite import NonfiniteWatcher
+from ipy_inplace.observe.gradients.readings import Readings
 from ipy_inplace.observe.gradients.shared import SharedGradients
 from ipy_inplace.observe.stacks import Stack
 from ipy_inplace.observe.tracker import Checks, Tracker
@@ -28,9 +29,16 @@ class GradientChecks(Checks):
     """The four checks of one `track`. None of them runs the user's code, or keeps a graph alive."""
 
     def __init__(self, tracker: Tracker) -> None:
-        self.cuts = CutTracer(tracker)
-        self.nonfinite = NonfiniteWatcher(tracker)
-        self.shared = SharedGradients(tracker)
+        earlier = tracker.checks if isinstance(tracker.checks, GradientChecks) else None
+        # One cell may cut a tensor or spoil the data, and the next one train on it.
+        self.cuts: CutTracer = (
+            earlier.cuts if earlier and earlier.cuts.has_room else CutTracer(tracker)
+        )
+        self.cuts.begin_cell()
+        readings = earlier.nonfinite.readings if earlier else Readings(tracker)
+        self.nonfinite: NonfiniteWatcher = NonfiniteWatcher(tracker, readings)
+        self.shared: SharedGradients = SharedGradients(tracker)
+        self.shared.has_hooks = bool(earlier and earlier.shared.has_hooks)
         self.functions = FunctionCalls(tracker)
         self.calls: Counter[Stack] = Counter()
         """The backward calls from each place."""
@@ -45,6 +53,7 @@ class GradientChecks(Checks):
     def hooks(self) -> Iterator[None]:
         tracker = self._tracker
         with contextlib.ExitStack() as undo:
+            undo.callback(tracker.guarded, self.nonfinite.settle)
             undo.enter_context(register_optimizer_step_pre_hook(self._before_step))
             for feature, hook in (
                 ("gradients", lambda: around_backward(self._backward)),

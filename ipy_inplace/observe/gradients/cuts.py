@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ipy_inplace.causes import CutBy
-from ipy_inplace.observe.log import origin_of
+from ipy_inplace.observe.log import origin_of, tick
 from ipy_inplace.observe.stacks import Stack
 from ipy_inplace.observe.tracker import Tracker
 from ipy_inplace.torch_api import gradients, graph, internals
@@ -70,6 +70,8 @@ class Reach:
     starts_at_leaf: bool = False
     """The loss has no graph, and requires grad only because it was told to."""
     forced_by: Stack | None = None
+    restarted: int = 0
+    """The marks on its leaves: values that were cut, and then told to require grad."""
 
 
 class CutTracer:
@@ -78,23 +80,36 @@ class CutTracer:
     def __init__(self, tracker: Tracker) -> None:
         self.is_awake = True
         self.marks: dict[Mark, int] = {}
-        self.reaches: dict[Stack, Reach] = {}
-        self.latest = Reach()
         self.targets = 0
         """The marks that came into a loss function as its target."""
         self.fed = 0
         """The leaves that some backward has reached."""
-        self.starved: dict[int, tuple[int, bool]] = {}
-        """By optimizer: the leaves that had no gradient at any step, and whether that is all."""
-        self.switch: Stack | None = None
-        self._switches = 0
         self._tracker = tracker
         self._token = object()
-        """Tells our notes on a node from those of an earlier `track`."""
+        """Tells our notes on a node from those of another tracer."""
         self._marked: weakref.WeakKeyDictionary[Any, dict[int, int]] = weakref.WeakKeyDictionary()
+        self._mark_count = 0
         self._leaves: dict[tuple[int, int], int] = {}
         self._escapes: dict[Stack, int] = {}
-        self._backwards_left, self._operations_left = _TRACED_BACKWARDS, _MOST_OPERATIONS
+        self.begin_cell()
+
+    @property
+    def has_room(self) -> bool:
+        """Whether it can serve another cell, which may use what this one has cut."""
+        return self._mark_count + len(self._leaves) < _MOST_MARKS // 2
+
+    def begin_cell(self) -> None:
+        # What an earlier cell has trained and then cut off is a finished part.
+        self.marks = {m._replace(leaves=m.leaves & ~self.fed): bit for m, bit in self.marks.items()}
+        self.fed = 0
+        self.reaches: dict[Stack, Reach] = {}
+        self.latest = Reach()
+        self.starved: dict[int, tuple[int, bool]] = {}
+        """By optimizer: the leaves that had no gradient at any step, and whether that is all."""
+        self.first_backward: int | None = None
+        self.switch: Stack | None = None
+        self._switches = 0
+        self._wake()
 
     def marks_in(self, bits: int) -> Iterator[tuple[Mark, int]]:
         """Oldest first."""
@@ -159,7 +174,7 @@ class CutTracer:
                 inputs = inputs[1:]
             self._pass_on(name, inputs, results, caller)
             self._operations_left -= 1
-            self.is_awake = self._operations_left > 0 and len(self.marks) < _MOST_MARKS
+            self.is_awake = self._operations_left > 0 and self._mark_count < _MOST_MARKS
 
     def after_new_leaf(
         self, name: str, source: torch.Tensor, leaf: torch.Tensor, caller: FrameType
@@ -173,7 +188,7 @@ class CutTracer:
     def before_backward(
         self, call: BackwardCall, nodes: list[Node], stack: Stack, number: int
     ) -> None:
-        self.latest = Reach()
+        self.latest, self.first_backward = Reach(), self.first_backward or tick()
         if self.is_awake:
             self._collect(call, stack)
             self.fed |= self.bits_of(graph.leaves(nodes))
@@ -198,7 +213,7 @@ class CutTracer:
 
     def _wake(self) -> None:
         self._backwards_left, self._operations_left = _TRACED_BACKWARDS, _MOST_OPERATIONS
-        self.is_awake = len(self.marks) < _MOST_MARKS
+        self.is_awake = self._mark_count < _MOST_MARKS
 
     def _collect(self, call: BackwardCall, stack: Stack) -> None:
         roots, nodes = tensors_in(call.roots), graph.walk(graph.root_nodes(call.roots))
@@ -207,7 +222,8 @@ class CutTracer:
         if latest.starts_at_leaf and roots and (history := self._tracker.log.known(roots[0])):
             latest.forced_by = history.origin.stack if history.origin else None
         for tensor in (*roots, *graph.leaves(nodes)):
-            latest.marks |= self._marks_of(tensor)
+            latest.restarted |= self._marks_of(tensor)
+        latest.marks = latest.restarted
         for node in nodes:
             latest.marks |= self._noted(node, _CUTS) or 0
             if self._escapes and (origin := origin_of(node)) and not graph.is_leaf(node):
@@ -215,6 +231,7 @@ class CutTracer:
         if not call.inputs or not call.keeps_graph:  # else it is a part of a forward pass
             reach = self.reaches.setdefault(stack, Reach(starts_at_leaf=True))
             reach.marks |= latest.marks
+            reach.restarted |= latest.restarted
             reach.operations |= latest.operations
             reach.forced_by = latest.forced_by
             reach.starts_at_leaf &= latest.starts_at_leaf
@@ -266,7 +283,10 @@ class CutTracer:
         return self._tracker.stacks.take(caller)
 
     def _bit(self, mark: Mark) -> int:
-        return self.marks.setdefault(mark, 1 << len(self.marks))
+        if mark not in self.marks:
+            self.marks[mark] = 1 << self._mark_count
+            self._mark_count += 1
+        return self.marks[mark]
 
     def _noted(self, node: Node, key: str) -> int | None:
         token, bits = node.metadata.get(key, (None, None))

@@ -19,7 +19,7 @@ from ipy_inplace.torch_api.internals import Node
 from ipy_inplace.torch_api.operations import tensors_in
 from ipy_inplace.torch_api.patching import replaced
 
-MOST_ELEMENTS = 1 << 23
+_MOST_ELEMENTS = 1 << 23
 _MOST_PLACES = 2
 
 
@@ -35,7 +35,7 @@ class FunctionCalls:
 
     def __init__(self, tracker: Tracker) -> None:
         self.calls: dict[Any, dict[tuple[Stack, bool], FunctionCall]] = {}
-        self.too_large: set[Any] = set()
+        """A Function whose inputs were too large to copy has none."""
         self._tracker = tracker
         self._counts: Counter[tuple[Any, Stack]] = Counter()
 
@@ -67,9 +67,7 @@ class FunctionCalls:
         is_due = not count & (count - 1)  # a power of two
         if not is_due or len({stack, *(place for place, _ in calls)}) > _MOST_PLACES:
             return
-        if sum(tensor.numel() for tensor in tensors_in(arguments)) > MOST_ELEMENTS:
-            self.too_large.add(function)
-        else:
+        if sum(tensor.numel() for tensor in tensors_in(arguments)) <= _MOST_ELEMENTS:
             calls[stack, count > 1] = FunctionCall(tuple(map(_copied, arguments)), wanted)
 
 

@@ -49,7 +49,7 @@ class BadGradient:
     backward: Stack
     number: int
     """Of this call, among those from its place."""
-    leaves: list[StorageHistory]
+    leaves: list[tuple[StorageHistory, torch.dtype]]
     steps: int
     """The optimizer steps before it."""
     is_loss_finite: bool
@@ -58,8 +58,12 @@ class BadGradient:
     """The forward pass of `birth` was finite."""
     mask: Reading | None = None
     """Where the infinity came from that `birth` turned into NaN."""
+    was_returned: bool = False
+    """By `autograd.grad`, to code that may deal with it."""
+    has_recovered: bool = False
+    """A later backward from the same place was finite."""
     was_skipped: bool = False
-    """Training went on, and its gradients were finite again."""
+    """Training went on, and the weights stayed finite."""
 
 
 class _Passage(NamedTuple):
@@ -77,8 +81,8 @@ class _Passage(NamedTuple):
 class NonfiniteWatcher:
     """Reads the gradients once after each backward, which is its only wait for a device."""
 
-    def __init__(self, tracker: Tracker) -> None:
-        self.readings = Readings(tracker)
+    def __init__(self, tracker: Tracker, readings: Readings) -> None:
+        self.readings, readings.is_on = readings, True
         self.bad: list[BadGradient] = []
         self.steps = self.checked = 0
         self.has_scaler = False
@@ -144,7 +148,7 @@ class NonfiniteWatcher:
         if _are_finite(results):
             self._bad_in_a_row = 0
             for bad in self.bad:
-                bad.was_skipped |= bad.backward is stack and self.steps > bad.steps
+                bad.has_recovered |= bad.backward is stack
         else:
             self._bad_in_a_row += 1
             if len(self.bad) < _MOST_BAD_CALLS:
@@ -152,12 +156,25 @@ class NonfiniteWatcher:
             self.readings.is_on = self._bad_in_a_row < _MOST_BAD_CALLS
         self.readings.forget_finite()
 
+    def settle(self) -> None:
+        """At the end: which of the bad gradients have done no harm."""
+        is_finite = functools.cache(_is_memory_finite)
+        for bad in self.bad:
+            went_on = self.steps > bad.steps
+            went_on |= bad.has_recovered and bool(self.steps or bad.was_returned)
+            memory = [(storage, dtype) for h, dtype in bad.leaves if (storage := h()) is not None]
+            # Weights that are gone cannot be looked at.
+            is_known = bool(memory) or bad.has_recovered
+            bad.was_skipped = went_on and is_known and all(is_finite(*each) for each in memory)
+
     def _explain(self, call: BackwardCall, stack: Stack, leaves: list[Node]) -> BadGradient:
         if not call.results:
             leaves = [n for n in leaves if not _are_finite(_readable([n.variable.grad]))]
-        histories = [h for n in leaves if (h := self._tracker.log.history(n.variable))]
+        tensors, log = graph.leaves(leaves), self._tracker.log
+        histories = [(h, leaf.dtype) for leaf in tensors if (h := log.history(leaf))]
         roots = [root for root in _readable(call.roots) if not _are_finite([root])]
         bad = BadGradient(stack, self._number, histories, self.steps, is_loss_finite=not roots)
+        bad.was_returned = bool(call.results)
         if not (roots and _trace_back(bad, self.readings.of(roots[0]))):
             self._search_backward(bad, [] if call.results else leaves)
         return bad
@@ -211,6 +228,12 @@ def _trace_back(bad: BadGradient, reading: Reading | None) -> bool:
 def _is_steep(kind: type) -> bool:
     is_custom = issubclass(kind, torch.autograd.function.BackwardCFunction)
     return is_custom or bool(_STEEP.match(kind.__name__))
+
+
+def _is_memory_finite(storage: torch.UntypedStorage, dtype: torch.dtype) -> bool:
+    return _are_finite(
+        _readable([torch.empty(0, dtype=dtype, device=storage.device).set_(storage)])
+    )
 
 
 def _snake_case(name: str) -> str:

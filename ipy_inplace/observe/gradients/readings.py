@@ -96,7 +96,8 @@ def extremes_of(tensor: torch.Tensor) -> Extremes | None:
     """None for a tensor that is known to be finite."""
     values = tensor.detach()
     if not values.is_cpu:
-        return tuple(torch.aminmax(values))
+        bounds = torch.aminmax(values)
+        return bounds.min, bounds.max
     # A sum is quicker, but may overflow, as it does for a mask of the least finite number.
     if math.isfinite(values.sum().item()):
         return None
@@ -115,8 +116,8 @@ def values_at_fault(inputs: Sequence[Any], result: torch.Tensor | None) -> list[
             if result is not None and result.is_cpu and _broadcasts(values, result):
                 position = int((~result.detach().isfinite()).flatten().byte().argmax())
                 values = values.expand(result.shape).flatten()[position]
-            bounds = torch.aminmax(values)
-            found.append((bounds[0].item(), bounds[1].item()) if values.is_cpu else tuple(bounds))
+            low, high = torch.aminmax(values)
+            found.append((low.item(), high.item()) if values.is_cpu else (low, high))
     return found
 
 
