@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
 
@@ -152,7 +153,9 @@ def _nonfinite(cause: causes.Nonfinite, finding: Finding) -> Wording:
         )
     else:
         what = f"has {'a NaN' if cause.is_nan else 'an infinite'} derivative"
-        headline = f"{_line(finding)} {what if cause.in_backward else f'makes {value}'}"
+        # A long chain of calls is cut short before the one that counts.
+        subject = quoted(operation) if _line(finding).endswith("…`") else _line(finding)
+        headline = f"{subject} {what if cause.in_backward else f'makes {value}'}"
         headline += ", which reaches the gradients"
         inputs = listing([_values(*pair) for pair in cause.inputs])
         sentences += [f"{quoted(operation)} got {inputs}."] if inputs else []
@@ -253,6 +256,7 @@ def _names(names: Sequence[str]) -> str:
 
 
 def _values(low: float, high: float) -> str:
-    if low != low:
+    if math.isnan(low):
         return "NaN"
+    low, high = low + 0.0, high + 0.0  # no negative zero
     return f"{low:.4g}" if low == high else f"values from {low:.4g} to {high:.4g}"

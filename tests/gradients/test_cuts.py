@@ -3,7 +3,7 @@
 import pytest
 import torch
 from marked import added_lines, blamed, run
-from shells import place
+from shells import place, span
 
 RAISING = {
     "numpy round trip": (
@@ -263,3 +263,20 @@ def test_loss_that_never_required_grad_names_no_line(shell):
     run(shell, "(x * 2).sum().backward()", header="")
     assert blamed(shell) == [None]
     assert "not known" in shell.finding.unknown
+
+
+def test_second_stage_on_a_trained_part_is_a_hazard(shell):
+    run(shell, "train(lambda: body(x).square().mean())")
+    shell.run("%%gradcheck\ntrain(lambda: F.mse_loss(head(body(x).detach()), y))")
+    assert (len(shell.report.findings), len(shell.report.hazards)) == (0, 1)
+
+
+def test_detach_that_silences_the_in_place_error_on_the_same_model(shell):
+    step = "h = body(x).tanh(){}\nh += 1\ntrain(lambda: head(h).sum(), steps=1)"
+    run(shell, step.format(""))
+    assert shell.finding.kind == "saved"
+    shell.run("%%gradcheck\n" + step.format(".detach()"))
+    assert [span(finding.culprit) for finding in shell.report.findings] == [
+        "body(x).tanh().detach()"
+    ]
+    assert [added_lines(fix)[0] for fix in shell.report.fixes[:1]] == ["h = body(x).tanh()"]

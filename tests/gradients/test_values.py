@@ -212,3 +212,8 @@ def test_finite_differences_leave_no_trace(shell):
     assert "`Noisy` agrees with finite differences" in shell.report.all_clear
     assert shell.printed.count("forward") == len(shell.variables["calls"]) == 1
     assert torch.equal(shell.variables["state"], torch.get_rng_state())
+
+
+def test_forgotten_mask_is_a_hazard_rather_than_all_clear(shell):
+    run(shell, FUNCTION.format(forward="h.relu()", backward="g"))
+    assert [hazard.kind for hazard in shell.report.hazards] == ["derivative"]

@@ -93,7 +93,15 @@ class CutFinder:
         is_replaced = named & tracer.fed and not named & starved  # only the optimizer still has it
         is_probe = line.by is CutBy.DETACH and line.marks & reach.restarted and not tracer.starved
         is_frozen = line.by is CutBy.NO_GRAD or line.is_target or line.is_in_library
-        return bool(is_frozen or is_replaced or is_probe)
+        stepped = tracer.bits_of(filter(self._was_stepped, self._named_leaves.values()))
+        is_second_stage = not starved & ~(tracer.trained_before | stepped)
+        return bool(is_frozen or is_replaced or is_probe or is_second_stage)
+
+    def _was_stepped(self, leaf: torch.Tensor) -> bool:
+        history = self._context.log.known(leaf)
+        return any(
+            write.operation.endswith(".step") for write in (history.writes if history else ())
+        )
 
     def _loss_without_graph(self, finding: Finding) -> Fault | None:
         tracer, needed = self._tracer, finding.backward or finding.needed

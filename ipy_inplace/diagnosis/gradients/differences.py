@@ -89,7 +89,11 @@ class _Check:
             return Comparison(is_surrogate=True)
         found = [m for p in self._wanted if (m := self._mismatch(p, slopes[p], returned[p]))]
         if not found:
-            return Comparison()
+            # A forgotten mask looks just like a gradient that is passed through on purpose.
+            leaks = (
+                self._mismatch(p, slopes[p], returned[p], where_flat=True) for p in self._wanted
+            )
+            return Comparison(tuple(filter(None, leaks)), is_doubtful=True)
         position = found[0].position
         ours, opposite, larger = (g[position] for g in (returned, *map(self._backward, (-1, 8))))
         ignores = bool(ours.any()) and _are_close(opposite, ours)
@@ -157,7 +161,7 @@ class _Check:
             estimates = [self._quotient(position, element, step) for step in steps[:2]]
             mean = sum(estimates) / 2
             if math.isclose(mean, claim, rel_tol=_TOLERANCE):
-                return steady if steady == 0 else mean
+                return mean
             if steady is None and math.isclose(*estimates, rel_tol=_TOLERANCE / 2):
                 estimates += [self._quotient(position, element, step) for step in steps[2:]]
                 if all(math.isclose(e, mean, rel_tol=_TOLERANCE / 4) for e in estimates):
@@ -174,14 +178,21 @@ class _Check:
         return self._change(position, moved) / distance if distance else math.nan
 
     def _mismatch(
-        self, position: int, slopes: dict[tuple[int, ...], float], returned: torch.Tensor
+        self,
+        position: int,
+        slopes: dict[tuple[int, ...], float],
+        returned: torch.Tensor,
+        where_flat: bool = False,
     ) -> Mismatch | None:
-        """The worst one. Where the forward is flat, a backward may well pass a gradient on."""
+        """The worst one, among the elements where the forward is flat, or among the others."""
         x, found = self._arguments[position], []
         floor = _FLOOR * max(map(abs, slopes.values()), default=0)
         for element, slope in slopes.items():
             ours = _claim(x, returned, element)
-            if slope and abs(ours - slope) > _TOLERANCE * max(abs(ours), abs(slope)) + floor:
+            allowed = _TOLERANCE * max(abs(ours), abs(slope)) + (
+                100 * floor if where_flat else floor
+            )
+            if (slope == 0) == where_flat and abs(ours - slope) > allowed:
                 found.append(Mismatch(position, element, float(x[element]), ours, slope))
         return max(found, key=lambda m: abs(m.returned - m.expected), default=None)
 

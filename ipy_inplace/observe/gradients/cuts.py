@@ -106,6 +106,8 @@ class CutTracer:
         self.latest = Reach()
         self.starved: dict[int, tuple[int, bool]] = {}
         """By optimizer: the leaves that had no gradient at any step, and whether that is all."""
+        self.trained_before = 0
+        """The starved leaves that their optimizer has a state for."""
         self.first_backward: int | None = None
         self.switch: Stack | None = None
         self._switches = 0
@@ -207,6 +209,7 @@ class CutTracer:
             p for group in optimizer.param_groups for p in group["params"] if p.requires_grad
         ]
         starved = [p for p in trained if p.grad is None]
+        self.trained_before |= self.bits_of(p for p in starved if optimizer.state.get(p))
         bits, is_all = known or (-1, True)
         is_all &= len(starved) == len(trained)
         self.starved[id(optimizer)] = bits & self.bits_of(starved), is_all

@@ -154,7 +154,7 @@ class NonfiniteWatcher:
             if len(self.bad) < _MOST_BAD_CALLS:
                 self.bad.append(self._explain(call, stack, leaves))
             self.readings.is_on = self._bad_in_a_row < _MOST_BAD_CALLS
-        self.readings.forget_finite()
+        self.readings.forget_step()
 
     def settle(self) -> None:
         """At the end: which of the bad gradients have done no harm."""

@@ -142,7 +142,7 @@ class Readings:
         storage = internals.storage_of(tensor) if self._by_storage else None
         return None if storage is None else self._by_storage.get(storage)
 
-    def forget_finite(self) -> None:
+    def forget_step(self) -> None:
         """A device's readings have served their step, and an optimizer writes unseen."""
         for storage, reading in list(self._by_storage.items()):
             if isinstance(reading.extremes[0], torch.Tensor):
@@ -156,6 +156,8 @@ class Readings:
         if name == "__setitem__":
             result = args[0]
             if result.is_cpu and not _may_be_bad(args[2]):  # the target may be a large buffer
+                if (known := self.of(result)) and "empty" in known.operation:
+                    self._forget(result)
                 return
         elif isinstance(result, tuple) and result:
             result = result[0]
@@ -167,6 +169,13 @@ class Readings:
             return
         if (extremes := extremes_of(result)) is not None:
             self._note(name, [*args, *kwargs.values()], result, extremes, caller)
+        elif args and result is args[0] and internals.base_of(result) is result:
+            self._forget(result)
+
+    def _forget(self, tensor: torch.Tensor) -> None:
+        """It has been overwritten, as the rubbish in a new parameter is."""
+        if self.of(tensor):
+            del self._by_storage[internals.storage_of(tensor)]
 
     def _note(
         self,

@@ -1,0 +1,46 @@
+"""On a device the checks may not wait for each operation, so they take another route."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SCRIPT = """
+import sys
+sys.path.insert(0, {folder!r})
+import fakegpu, torch, ipy_inplace
+from torch import nn
+
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3)).to("fakegpu")
+x = torch.randn(5, 4).to("fakegpu")
+
+def check(loss_of):
+    with ipy_inplace.watch(gradients=True) as watched:
+        for _ in range(3):
+            model.zero_grad()
+            loss_of(model(x)).backward()
+    assert not watched.report.notes, watched.report.notes
+    return [(f.culprit.split()[1], f.why) for f in watched.report.findings]
+
+with torch.autograd.profiler.profile() as profile:
+    assert check(lambda out: (out.square() + 1).sqrt().mean()) == []
+waits = sum(event.name == "aten::item" and not event.cpu_parent for event in profile.function_events)
+waits += sum(event.name == "aten::is_nonzero" for event in profile.function_events)
+print(waits)
+print(check(lambda out: (out * 0).sqrt().mean()))
+print(check(lambda out: (out - 50).log().mean()))
+"""
+
+
+@pytest.mark.slow
+def test_one_wait_per_backward_and_the_same_lines(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text(SCRIPT.format(folder=str(Path(__file__).parents[1] / "simulated_gpu")))
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    waits, in_backward, in_forward = done.stdout.splitlines()
+    assert waits == "3"
+    assert "'(out * 0).sqrt()', '`sqrt` got 0." in in_backward
+    assert "'(out - 50).log()', '`log` got values from -5" in in_forward
