@@ -40,7 +40,7 @@ class ReportBuilder:
         self._rerun_notes: list[str] = []
         self._tally = tracker.tally if tracker else Counter()
         checks = checks_of(tracker)
-        self._backwards = checks.calls.total() if checks else None
+        self._backwards = checks.nonfinite.checked if checks else None
         self._right_functions: list[str] = []
         if tracker:
             self.notes += [notes.not_tracked(*missing) for missing in tracker.missing.items()]

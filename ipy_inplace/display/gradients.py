@@ -46,7 +46,7 @@ _CUTS = {
         "`with torch.no_grad():` block.",
     ),
     CutBy.STEP_FUNCTION: (
-        "Its result changes only in jumps, so it has no derivative.",
+        "Like a comparison or `argmax`, this operation has no derivative.",
         "Train on the continuous values, such as logits or probabilities. Where the forward pass "
         "must be hard, use `hard + soft - soft.detach()` or `F.gumbel_softmax`.",
     ),
@@ -226,7 +226,7 @@ def _shared(cause: causes.SharedGradientWrite, finding: Finding) -> Wording:
 def all_clear(saves: int, writes: int, backwards: int, functions: Sequence[str]) -> str:
     in_place = f"No in-place fault found in {counted(saves, 'save')} and {counted(writes, 'write')}"
     if not backwards:
-        return f"{in_place}; no backward ran, so no gradient was checked."
+        return f"{in_place}; no backward call was there to check."
     right = f"; {_names(functions)} agree{'s' * (len(functions) == 1)} with finite differences"
     calls = counted(backwards, "backward call")
     return (
@@ -236,7 +236,7 @@ def all_clear(saves: int, writes: int, backwards: int, functions: Sequence[str])
 
 def derivative_notes(surrogates: Sequence[str], unchecked: Sequence[str]) -> list[str]:
     reasons = (
-        (surrogates, "the forward is flat or the identity, so the backward is a surrogate"),
+        (surrogates, "the forward rounds or is the identity, so the backward is a surrogate"),
         (unchecked, "it is too large, not repeatable, or could not be run on a copy"),
     )
     return [

@@ -19,6 +19,7 @@ REENTRANT_FORWARD = "CheckpointFunction.forward"
 
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 _is_wrapped = C._functorch.is_functorch_wrapped_tensor
+_is_batched = C._functorch.is_legacy_batchedtensor
 is_transformed = C._are_functorch_transforms_active
 """Whether the code runs under `torch.func`."""
 has_dispatch_mode = C._len_torch_dispatch_stack
@@ -32,7 +33,7 @@ def is_readable(tensor: torch.Tensor) -> bool:
         and tensor.dtype.itemsize > 1
         and tensor.layout is torch.strided
         and type(tensor).__torch_dispatch__ is _PLAIN_DISPATCH
-        and not (tensor.is_nested or tensor.is_meta or _is_wrapped(tensor))
+        and not (tensor.is_nested or tensor.is_meta or _is_wrapped(tensor) or _is_batched(tensor))
         and tensor.numel() > 0
     )
 

@@ -39,6 +39,12 @@ NONFINITE = {
             return (logp.exp() * logp).sum()  # culprit
         train(loss_of)
         """,
+    "inside a reentrant checkpoint": """
+        from torch.utils.checkpoint import checkpoint
+        def block(h):
+            return (h * 0).sqrt()  # culprit
+        checkpoint(block, body(x), use_reentrant=True).sum().backward()
+        """,
     "late in a long run": """
         floors = iter(torch.linspace(300, -1, 302).tolist())
         def loss_of():
@@ -104,6 +110,23 @@ CORRECT = {
             right.register_hook(lambda g: g.mul_(0.5))
             return head(torch.cat([left, right]) * 2).mean()
         train(loss_of)
+        """,
+    "learned step size of a quantiser": """
+        class Quantise(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, h, step):
+                ctx.save_for_backward(h / step)
+                return (h / step).round() * step
+            @staticmethod
+            def backward(ctx, g):
+                (levels,) = ctx.saved_tensors
+                return g, (g * (levels.round() - levels)).sum()
+        step = torch.tensor(0.1, requires_grad=True)
+        (Quantise.apply(x, step).sum() + Quantise.apply(body(x), step).sum()).backward()
+        """,
+    "batched and transformed gradients": """
+        torch.autograd.functional.jacobian(body, x, vectorize=True)
+        torch.func.vmap(torch.func.grad(lambda row: row.detach().sum() * row.sum()))(x)
         """,
     "bad batch skipped by hand": """
         for scale in (1.0, float("nan"), 1.0):

@@ -42,7 +42,7 @@ class Comparison:
 
     mismatches: tuple[Mismatch, ...] = ()
     is_surrogate: bool = False
-    """The forward is flat or the identity, so the backward is not meant to be its derivative."""
+    """The forward rounds or is the identity, so the backward is not meant to be its derivative."""
     ignores_incoming: bool = False
     is_swapped: bool = False
     is_doubtful: bool = False
@@ -85,7 +85,9 @@ class _Check:
         slopes = {position: self._slopes(position, returned[position]) for position in self._wanted}
         if not any(slopes.values()):
             return None
-        if any(_is_flat(slopes[position], returned[position]) for position in self._wanted):
+        if any(
+            returned[position].any() and self._is_stepwise(position) for position in self._wanted
+        ):
             return Comparison(is_surrogate=True)
         found = [m for p in self._wanted if (m := self._mismatch(p, slopes[p], returned[p]))]
         if not found:
@@ -103,7 +105,8 @@ class _Check:
             other.shape == ours.shape and not self._mismatch(position, slopes[position], other)
             for other in (returned[m.position] for m in found[1:])
         )
-        is_doubtful = passes_through or not (is_linear or ignores)
+        has_steps = any(map(self._is_stepwise, range(len(self._arguments))))
+        is_doubtful = passes_through or has_steps or not (is_linear or ignores)
         return Comparison(tuple(found), False, ignores, is_swapped, is_doubtful)
 
     def _forward(
@@ -136,6 +139,24 @@ class _Check:
                 return math.nan
             total += float((torch.where(after == before, 0, after - before) * weights).sum())
         return total
+
+    def _is_stepwise(self, position: int) -> bool:
+        """Whether the forward rounds or thresholds an input: it answers only a large change."""
+        x = self._arguments[position]
+        if not isinstance(x, torch.Tensor) or not gradients.is_readable(x):
+            return False
+        direction = self._noise(x) * (float(x.abs().nan_to_num(0, 0).mean()) or 1.0)
+        small, large = (self._changed(position, x + size * direction) for size in (1e-4, 1))
+        return small < large / 5
+
+    def _changed(self, position: int, moved: torch.Tensor) -> int:
+        """How many elements of the outputs change."""
+        try:
+            _, outputs = self._forward(True, {position: moved})
+        except (RuntimeError, ValueError, AssertionError):  # it is no valid input any more
+            return 0
+        pairs = ((outputs[i], before) for i, before in zip(self._kept, self._outputs, strict=True))
+        return sum(int((a != b).sum()) for a, b in pairs if a.shape == b.shape)
 
     def _slopes(self, position: int, returned: torch.Tensor) -> dict[tuple[int, ...], float]:
         """Half of them where the backward says the most, and half anywhere."""
@@ -216,10 +237,6 @@ def _claim(x: torch.Tensor, returned: torch.Tensor, element: tuple[int, ...]) ->
     """The slope that the backward gives for a change of one element."""
     moved = {element, _mirrored(element)} if _is_symmetric(x) else {element}
     return sum(float(returned[each]) for each in moved)
-
-
-def _is_flat(slopes: dict[tuple[int, ...], float], returned: torch.Tensor) -> bool:
-    return bool(slopes) and not any(slopes.values()) and bool(returned.any())
 
 
 def _is_symmetric(x: torch.Tensor) -> bool:

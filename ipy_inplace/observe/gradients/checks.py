@@ -40,7 +40,7 @@ class GradientChecks(Checks):
         self.shared: SharedGradients = SharedGradients(tracker)
         self.shared.has_hooks = bool(earlier and earlier.shared.has_hooks)
         self.functions = FunctionCalls(tracker)
-        self.calls: Counter[Stack] = Counter()
+        self._calls: Counter[Stack] = Counter()
         """The backward calls from each place."""
         self._tracker = tracker
         self._depth = 0
@@ -109,8 +109,8 @@ class GradientChecks(Checks):
     ) -> None:
         if gradients.is_transformed():
             return
-        self.calls[stack] += 1
-        number, nodes = self.calls[stack], graph.nodes_run_by(call)
+        self._calls[stack] += 1
+        number, nodes = self._calls[stack], graph.nodes_run_by(call)
         self.cuts.before_backward(call, nodes, stack, number)
         self.nonfinite.before_backward(call, nodes, number, unhook, is_nested=self._depth > 0)
         self.shared.before_backward(nodes, stack, number, unhook)

@@ -191,7 +191,8 @@ class NonfiniteWatcher:
             if passage.node in upstream and _any_bad(passage.outgoing)
             if not _any_bad(passage.incoming)
         ]
-        births.sort(key=lambda passage: passage.node not in unshielded)
+        # A reentrant checkpoint is a custom node, and only hands on what was born inside it.
+        births.sort(key=lambda each: (each.node not in unshielded, internals.is_custom(each.node)))
         if not births:  # a plain node that multiplies by a bad value of the forward pass
             readings = (reading_of_node(node) for node in self._nodes if node in upstream)
             any(_trace_back(bad, reading) for reading in readings)
