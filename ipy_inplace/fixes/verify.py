@@ -50,7 +50,7 @@ class Verifier:
         self.stopped_by: Declined | OutOfTime | None = None
         """How the latest run that gave nothing ended."""
         self.until_step = False
-        """Stop before the optimizer's step, which would need a copy of the weights and its state."""
+        """Stop before the optimizer's step, which needs a copy of the weights and its state."""
         self._is_large = is_large
         self._faults = reproduction.diagnosis.faults
         self._eager = any(fault.cause == SilentWrite(Unnoticed.NUMPY) for fault in self._faults)

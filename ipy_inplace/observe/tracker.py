@@ -53,7 +53,8 @@ class Checks(ABC):
 class Tracker:
     """What the mode and the hooks report to. Its log carries over from one `track` to the next.
 
-    It does not see threads older than itself, except a pool's, TorchScript, compiled code or C++ extensions.
+    It does not see threads older than itself, except a pool's, TorchScript, compiled code or C++
+    extensions.
     """
 
     def __init__(self, outermost: CodeType | None = None) -> None:

@@ -26,9 +26,7 @@ def check(loss_of):
 
 with torch.autograd.profiler.profile() as profile:
     assert check(lambda out: (out.square() + 1).sqrt().mean()) == []
-waits = sum(event.name == "aten::item" and not event.cpu_parent for event in profile.function_events)
-waits += sum(event.name == "aten::is_nonzero" for event in profile.function_events)
-print(waits)
+print(sum(event.name == "aten::item" for event in profile.function_events))
 print(check(lambda out: (out * 0).sqrt().mean()))
 print(check(lambda out: (out - 50).log().mean()))
 """

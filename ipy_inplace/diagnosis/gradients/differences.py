@@ -1,7 +1,7 @@
 """Compare a custom Function's backward with finite differences of its forward.
 
-An element counts only where the slopes to the left and to the right agree at several distances. That
-leaves out kinks, jumps and rounding noise, whatever precision the Function works in.
+An element counts only where the slopes to the left and to the right agree at several distances.
+That leaves out kinks, jumps and rounding noise, whatever precision the Function works in.
 """
 
 from __future__ import annotations
