@@ -220,6 +220,8 @@ class Nonfinite(Cause):
     call: int = 1
     """Which backward call from its place was the first to be hit."""
     is_loss_finite: bool = False
+    is_only_loss: bool = False
+    """The gradients are finite, as they are for the logarithm of a negative number."""
     in_backward: bool = False
     is_given: bool = False
     """The value was in a tensor before any tracked operation."""

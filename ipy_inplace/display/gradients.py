@@ -63,7 +63,7 @@ _UNUSED = {
         "first and compute the output from it.",
     ),
     Unused.LATE: (
-        "It was made, or told to require grad, only after the output had been computed.",
+        "It was made, or told to require grad, only after the forward pass had begun.",
         "Do that before the forward pass, and compute the output from this very tensor.",
     ),
     Unused.APART: (
@@ -156,13 +156,15 @@ def _nonfinite(cause: causes.Nonfinite, finding: Finding) -> Wording:
         # A long chain of calls is cut short before the one that counts.
         subject = quoted(operation) if _line(finding).endswith("…`") else _line(finding)
         headline = f"{subject} {what if cause.in_backward else f'makes {value}'}"
-        headline += ", which reaches the gradients"
+        headline += f", which reaches the {'loss' if cause.is_only_loss else 'gradients'}"
         inputs = listing([_values(*pair) for pair in cause.inputs])
         sentences += [f"{quoted(operation)} got {inputs}."] if inputs else []
         sentences += [f"The infinity comes from {cause.mask}."] if cause.mask else []
         advice = _cure(cause, finding.tensor.dtype)
     if cause.is_loss_finite:
         sentences.append("The loss itself is finite.")
+    if cause.is_only_loss:
+        sentences.append("The loss is not finite, although the gradients are.")
     if cause.call > 1:
         sentences.append(f"It first happened in backward call {cause.call:,} from this line.")
     if cause.was_skipped:

@@ -88,6 +88,14 @@ RAISING = {
         """,
         None,
     ),
+    "input replaced before the loss": (
+        """
+        out = head(body(x.requires_grad_()))
+        x = x.clone().detach().requires_grad_()  # culprit
+        torch.autograd.grad(out.sum(), x)
+        """,
+        None,
+    ),
     "everything frozen": (
         """
         for p in opt.param_groups[0]["params"]:
@@ -125,6 +133,16 @@ SILENT = {
         train(loss_of)
         """,
         None,
+    ),
+    "written through a view": (
+        """
+        def loss_of():
+            h = torch.zeros(8, 6)
+            h[:, :2].add_(body(x)[:, :2].detach())  # culprit
+            return F.mse_loss(head(h), y)
+        train(loss_of)
+        """,
+        ["h[:, :2].add_(body(x)[:, :2])"],
     ),
     "long run": (
         """

@@ -240,3 +240,32 @@ def test_finite_differences_leave_no_trace(shell):
 def test_forgotten_mask_is_a_hazard_rather_than_all_clear(shell):
     run(shell, FUNCTION.format(forward="h.relu()", backward="g"))
     assert [hazard.kind for hazard in shell.report.hazards] == ["derivative"]
+
+
+def test_nan_loss_with_finite_gradients_is_a_hazard(shell):
+    run(shell, "(body(x) - 50).log().sum().backward()")
+    assert shell.report.findings == ()
+    assert "makes NaN, which reaches the loss" in shell.report.hazards[0].headline
+
+
+def test_checks_keep_no_graph_alive(shell):
+    run(
+        shell,
+        """
+        import gc, weakref
+        gc.disable()
+        storages, losses = [], []
+        for step in range(6):
+            h = body(x).tanh()
+            h.register_hook(lambda g: g)
+            storages.append(weakref.ref(h.untyped_storage()))
+            loss = (h.square() + 1).sqrt().sum()
+            losses.append(loss.detach())
+            if step % 2:
+                loss.backward()
+        del h, loss
+        alive = [storage() is not None for storage in storages]
+        gc.enable()
+        """,
+    )
+    assert shell.variables["alive"] == [False] * 6

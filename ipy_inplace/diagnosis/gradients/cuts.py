@@ -141,8 +141,9 @@ class CutFinder:
             return None
         history = self._context.log.known(unused)
         made = origin_of(own) if own else history and history.origin
-        built = max((origin.step for n in nodes if (origin := origin_of(n))), default=0)
-        if made and (is_sibling or made.step > built):
+        begun = min((origin.step for n in inner if (origin := origin_of(n))), default=0)
+        is_late = made and made.step > begun and not isinstance(unused, torch.nn.Parameter)
+        if made and (is_sibling or is_late):
             reason, site = Unused.SIBLING if is_sibling else Unused.LATE, self._context.site(made)
         elif made and made.stack.cell == self._context.cell:  # so its every use was seen
             reason, site = Unused.APART, finding.backward or finding.needed

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from ipy_inplace.causes import Nonfinite, SharedGradientWrite
 from ipy_inplace.diagnosis.context import DiagnosisContext, Fault
@@ -64,6 +65,10 @@ def _nonfinite(
     # A loss scaler is there to skip gradients that overflow, but not a loss that does.
     elif skipped := [b for b in watcher.bad if not (watcher.has_scaler and b.is_loss_finite)]:
         yield _bad_gradient(context, skipped[0], was_skipped=True), False
+    elif watcher.bad_loss and watcher.bad_loss.birth:
+        fault = _bad_gradient(context, watcher.bad_loss, was_skipped=False)
+        if isinstance(fault.cause, Nonfinite) and fault.finding.written:
+            yield replace(fault, cause=replace(fault.cause, is_only_loss=True)), False
 
 
 def _bad_gradient(context: DiagnosisContext, bad: BadGradient, was_skipped: bool) -> Fault:

@@ -270,7 +270,10 @@ class CutTracer:
                 by, place = _means_of(name, result, caller)
                 switch = self.switch if by is CutBy.NO_GRAD else None
                 bits |= self._bit(Mark(self._here(place), by, name, behind, switch))
-            self._set_marks(result, bits | self._passage(caller))
+            bits |= self._passage(caller)
+            self._set_marks(result, bits)
+            if is_input and (base := internals.base_of(result)) is not result and name[-1] == "_":
+                self._set_marks(base, bits | self._marks_of(base))  # a write through a view
 
     def _note_escape(self, name: str, tensor: torch.Tensor, caller: FrameType) -> None:
         stack, bits = self._here(caller), self._marks_of(tensor)

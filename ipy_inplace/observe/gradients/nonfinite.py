@@ -84,6 +84,8 @@ class NonfiniteWatcher:
     def __init__(self, tracker: Tracker, readings: Readings) -> None:
         self.readings, readings.is_on = readings, True
         self.bad: list[BadGradient] = []
+        self.bad_loss: BadGradient | None = None
+        """The first backward with finite gradients from a loss that is not."""
         self.steps = self.checked = 0
         self.has_scaler = False
         self._tracker = tracker
@@ -145,7 +147,10 @@ class NonfiniteWatcher:
         if not results or gradients.is_capturing(results[0]):
             return
         self.checked += 1
-        if _are_finite(results):
+        is_sound = _are_finite([*results, *_readable(call.roots)])
+        if is_sound or _are_finite(results):
+            if not is_sound and self.bad_loss is None:
+                self.bad_loss = self._explain(call, stack, leaves)
             self._bad_in_a_row = 0
             for bad in self.bad:
                 bad.has_recovered |= bad.backward is stack
