@@ -8,8 +8,6 @@ from ipy_inplace.fixes import compare
 from ipy_inplace.fixes.recording import Recording
 from ipy_inplace.records import Differences
 
-_UNNAMED = "an unnamed tensor"
-
 
 def first_differences(as_written: Recording, run: Recording) -> Differences:
     """Values are compared in the first backward only, since later ones start from other weights."""
@@ -19,15 +17,22 @@ def first_differences(as_written: Recording, run: Recording) -> Differences:
     both = zip(as_written.losses[:1], run.losses[:1], run.labels, strict=False)
     return Differences(
         losses=tuple(label for ours, theirs, label in both if not compare.all_close(ours, theirs)),
-        lost=tuple(name for name in before if name not in after and name != _UNNAMED),
+        lost=tuple(name for name in before if name not in after),
         gained=tuple(name for name in after if name not in before),
-        changed=tuple(name for name in changed if name != _UNNAMED),
+        changed=tuple(changed),
     )
+
+
+def gains_gradients(as_written: Recording, run: Recording) -> bool:
+    """A model that no variable holds has no names, so its gradients are counted."""
+    before, after = (sum(map(len, each.after_backward[:1])) for each in (as_written, run))
+    return after > before or bool(first_differences(as_written, run).gained)
 
 
 def _gradients(recording: Recording, calls: int | None = None) -> dict[str, torch.Tensor]:
     return {
-        recording.names.get(gradient.leaf, _UNNAMED): gradient.values
+        name: gradient.values
         for moment in recording.after_backward[:calls]
         for gradient in moment
+        if (name := recording.names.get(gradient.leaf))
     }

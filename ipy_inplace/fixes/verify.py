@@ -16,7 +16,7 @@ from ipy_inplace.diagnosis.observer import Faults
 from ipy_inplace.diagnosis.reproduce import Reproducer, Reproduction
 from ipy_inplace.fixes import compare
 from ipy_inplace.fixes.compare import Noise
-from ipy_inplace.fixes.joined import first_differences
+from ipy_inplace.fixes.joined import first_differences, gains_gradients
 from ipy_inplace.fixes.own_gradients import OwnGradients
 from ipy_inplace.fixes.recording import Gradients, Recording
 from ipy_inplace.fixes.reference import LossWithoutGrad, SavesAsTheyWere
@@ -153,7 +153,11 @@ class Verifier:
             return False
         if trial.error is None:
             is_cut = self._faults[0].finding.kind == "cut"
-            return not is_cut or bool(trial.faults or self._joined(trial).gained)
+            return (
+                not is_cut
+                or bool(trial.faults)
+                or gains_gradients(self._as_written, trial.recording)
+            )
         return bool(reference and reference.error == trial.error and self.agreement(trial))
 
     def keeps_forward(self, trial: Trial, baseline: Trial | None) -> bool:
@@ -189,12 +193,9 @@ class Verifier:
             or Recording()
         )
 
-    def _joined(self, trial: Trial) -> Differences:
-        return first_differences(self._as_written, trial.recording)
-
     def differences(self, trial: Trial) -> Differences | None:
         if self._faults[0].finding.kind == "cut":
-            return self._joined(trial)
+            return first_differences(self._as_written, trial.recording)
         if self.reference is None:
             return None
         return compare.differences(self.reference.recording, trial.recording, self.noise)

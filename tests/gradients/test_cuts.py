@@ -294,7 +294,19 @@ def test_detach_that_silences_the_in_place_error_on_the_same_model(shell):
     run(shell, step.format(""))
     assert shell.finding.kind == "saved"
     shell.run("%%gradcheck\n" + step.format(".detach()"))
-    assert [span(finding.culprit) for finding in shell.report.findings] == [
-        "body(x).tanh().detach()"
-    ]
-    assert [added_lines(fix)[0] for fix in shell.report.fixes[:1]] == ["h = body(x).tanh()"]
+    assert span(shell.finding.culprit) == "body(x).tanh().detach()"
+    assert added_lines(shell.report.fixes[0]) == ["h = body(x).tanh()", "h = h + 1"]
+
+
+def test_fix_for_a_model_that_no_variable_holds(shell):
+    run(
+        shell,
+        """
+        def fit(first, second):
+            step = torch.optim.SGD([*first.parameters(), *second.parameters()], lr=0.1).step
+            second(first(x).detach()).sum().backward()
+            step()
+        fit(nn.Linear(4, 3), nn.Linear(3, 1))
+        """,
+    )
+    assert added_lines(shell.report.fixes[0]) == ["second(first(x)).sum().backward()"]

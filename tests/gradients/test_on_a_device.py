@@ -28,7 +28,7 @@ with torch.autograd.profiler.profile() as profile:
     assert check(lambda out: (out.square() + 1).sqrt().mean()) == []
 print(sum(event.name == "aten::item" for event in profile.function_events))
 print(check(lambda out: (out * 0).sqrt().mean()))
-print(check(lambda out: (out - 50).log().mean()))
+print(check(lambda out: (out - 50).sqrt().mean()))
 """
 
 
@@ -41,4 +41,4 @@ def test_one_wait_per_backward_and_the_same_lines(tmp_path):
     waits, in_backward, in_forward = done.stdout.splitlines()
     assert waits == "3"
     assert "'(out * 0).sqrt()', '`sqrt` got 0." in in_backward
-    assert "'(out - 50).log()', '`log` got values from -5" in in_forward
+    assert "'(out - 50).sqrt()', '`sqrt` got values from -5" in in_forward
