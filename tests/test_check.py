@@ -2,7 +2,7 @@
 
 import pytest
 from casebook import CASES, Notebook
-from journeys import run_as, quick_reports  # noqa: F401
+from journeys import quick_reports, run_as  # noqa: F401
 
 BUILD = "first, second = nn.Linear(2, 2), nn.Linear(2, 2)"
 FORWARD = "def forward(x):\n    h = first(x).exp()\n    h += 1\n    return second(h)"

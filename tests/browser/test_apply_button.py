@@ -133,7 +133,9 @@ def test_a_cell_that_was_typed_in_and_an_old_report_are_left_alone(page_in, expe
     page.type(1, SCALE + "  # mine")
     page.click("Apply", "has changed in the meantime")
     assert page.texts()[1] == SCALE + "  # mine"
-    expect(page.run(2, "shift(model(torch.ones(2))).sum().backward()")).to_contain_text("overwrites")
+    expect(page.run(2, "shift(model(torch.ones(2))).sum().backward()")).to_contain_text(
+        "overwrites"
+    )
     page.type(1, SCALE)
     page.click("Apply", "no longer the latest")
     assert page.texts()[1] == SCALE

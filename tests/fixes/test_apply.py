@@ -6,7 +6,7 @@ import subprocess
 import weakref
 
 import pytest
-from journeys import run_as, quick_reports  # noqa: F401
+from journeys import quick_reports, run_as  # noqa: F401
 from shells import place
 
 GATE = "def gate(x):\n    g = x.sigmoid()\n    g *= 2\n    return g\n"
