@@ -16,7 +16,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from ipy_inplace.entry.watch import Watch, process_rank
+from ipy_inplace.entry.watch import Watch, print_diff, process_rank
 from ipy_inplace.report import Report
 from ipy_inplace.run.cell_snapshot import CellRun
 from ipy_inplace.source.ownership import is_ours
@@ -125,7 +125,7 @@ def main() -> Any:
     watch = Watch(
         namespace=vars(module), gradients=options.gradients, fix=options.fix, script=script
     )
-    started = time.monotonic()
+    started, folder = time.monotonic(), Path.cwd()
     status: Any = 0
     error_text = ""
     try:
@@ -151,4 +151,5 @@ def main() -> Any:
         sys.stderr.write(error_text)
         return status
     _deliver(watch.report, error_text, outputs)
+    print_diff(watch.report, folder)
     return status or (SILENT_FAULT_STATUS if watch.report.findings else 0)

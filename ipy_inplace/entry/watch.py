@@ -93,6 +93,8 @@ class Watch:
         latest.remember(self.report)
         if error is not None and self.report.findings:
             error.add_note(f"\n{self.report}")
+        if not self._script:
+            print_diff(self.report, os.getcwd())
 
 
 def watch(*, strict: bool = False, gradients: bool = False, fix: bool = False) -> Watch:
@@ -109,6 +111,18 @@ def watch(*, strict: bool = False, gradients: bool = False, fix: bool = False) -
     writes to shared gradients.
     """
     return Watch(strict, gradients=gradients, fix=fix)
+
+
+def print_diff(report: Report, folder: str | os.PathLike[str]) -> None:
+    """The first fix for `git apply` in `folder`, if it was checked. One rank speaks for all."""
+    from ipy_inplace.display.diff import diff_of_files
+
+    fix = report.fixes[0] if report.fixes and not report.rank else None
+    if fix and fix.verdict != "untested" and (diff := diff_of_files(fix, folder)):
+        sys.stdout.flush()
+        # Bytes, since git compares them. It skips the lines before the diff.
+        with open(1, "wb", closefd=False) as output:
+            output.write(f"\n# Fix ({fix.verdict}): {fix.title}\n".encode() + diff)
 
 
 def process_rank() -> int | None:

@@ -57,6 +57,8 @@ class Search:
         self._tried: set[frozenset[str]] = set()
         self._most_trials = _MOST_TRIALS
         self._has_run_one = False
+        self._beyond_reach: list[_Chain] = []
+        """Edits to the building of the model, where that could not be re-run."""
 
     def run(self) -> None:
         faults = self._verifier.reproduction.diagnosis.faults
@@ -82,9 +84,16 @@ class Search:
         finally:
             ranked = sorted(found, key=lambda pair: pair[0])
             self.fixes = [fix for _, fix in ranked[:_MOST_FIXES]]
+        if not found and self._beyond_reach:
+            chain = self._beyond_reach[0]
+            self.fixes = [unchecked_fix(chain.steps, chain.edited, self._sources, self._cells)]
         stop = self._verifier.stopped_by
         if not found and (isinstance(stop, OutOfTime) or not self._has_run_one):
             self.stopped_by = stop
+
+    @property
+    def _cells(self) -> list[int | None]:
+        return [run.unit.cell for run in self._reproducer.cells_of_graph]
 
     @cached_property
     def _from_the_start(self) -> Verifier | None:
@@ -102,6 +111,8 @@ class Search:
             if self.trials >= self._most_trials or isinstance(verifier.stopped_by, OutOfTime):
                 return
             able = self._from_the_start if candidate.rebuilds else verifier
+            if not (able or chain.steps or candidate.is_search):
+                self._beyond_reach.append(longer)
             if texts not in self._tried and able:
                 self._tried.add(texts)
                 yield longer, able
@@ -146,10 +157,9 @@ class Search:
         differences = None if proof or not chain.changes else verifier.differences(trial)
         drift = verdicts.OTHER_FORWARD if chain.drifts else None
         changes = [chain.changes, drift, verdicts.measured(differences) if differences else None]
-        rerun = [run.unit.cell for run in self._reproducer.cells_of_graph]
         is_wider = verifier is not self._verifier
         return replace(
-            unchecked_fix(chain.steps, chain.edited, self._sources, rerun, is_wider),
+            unchecked_fix(chain.steps, chain.edited, self._sources, self._cells, is_wider),
             verdict="verified" if proof else "runs",
             check=check,
             changes=None if proof else " ".join(filter(None, changes)) or None,

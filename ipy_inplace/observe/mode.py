@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import is_inference_mode_enabled
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
@@ -53,6 +54,7 @@ class TrackingMode(TorchFunctionMode):
     def __init__(self, tracker: Tracker) -> None:
         super().__init__()
         self.tracker = tracker
+        self._is_light = tracker.saves is None and tracker.checks is None
         self._known: dict[Any, tuple[_Traits, bool]] = {}
 
     def __torch_function__(
@@ -70,6 +72,8 @@ class TrackingMode(TorchFunctionMode):
             traits, is_plain = self._known[func] = _traits_of(func)
         except TypeError:
             traits, is_plain = _traits_of(func)
+        if is_plain and self._is_light and not kwargs and not is_inference_mode_enabled():
+            return func(*args)  # most calls end here, so this is the time that tracking costs
         if kwargs and (kwargs.get("inplace") or "out" in kwargs or "requires_grad" in kwargs):
             is_plain = False
         targets = None if is_plain else tracker.guarded(self._before, traits, args, kwargs)
@@ -85,7 +89,7 @@ class TrackingMode(TorchFunctionMode):
                 tracker.guarded(self._note_saves, args, kwargs, result, sys._getframe(1))
             if tracker.refusal is not None:
                 raise tracker.take_refusal()
-        if torch.is_inference_mode_enabled():
+        if is_inference_mode_enabled():
             tracker.guarded(self._note_inference, traits.name, result, sys._getframe(1))
         return result
 

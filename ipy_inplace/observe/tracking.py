@@ -26,8 +26,8 @@ def track(
     With `gradients`, also check the gradients themselves.
     """
     tracker.begin(cell, values, strict)
-    tracker.mode = TrackingMode(tracker)
     checks = tracker.checks = GradientChecks(tracker) if gradients else None
+    tracker.mode = TrackingMode(tracker)
     with contextlib.ExitStack() as undo:
         undo.enter_context(tracker.anomaly.on())
         for hook, feature in (hooks.HOOKS | (hooks.VALUE_HOOKS if values else {})).items():

@@ -176,7 +176,7 @@ def test_with_several_ranks_a_fix_is_checked_on_each_alone(tmp_path):
     assert any(note.startswith("Only this rank was re-run") for note in report["notes"])
 
 
-def test_watch_checks_a_fix_when_asked(tmp_path):
+def test_watch_checks_a_fix_when_asked(tmp_path, capfd):
     w, log = torch.randn(3, requires_grad=True), tmp_path / "log.txt"
     with pytest.raises(RuntimeError), ipy_inplace.watch(fix=True) as watching:
         rates = w.exp()
@@ -187,6 +187,36 @@ def test_watch_checks_a_fix_when_asked(tmp_path):
     assert watching.report.fixes[0].verdict == "verified"
     assert "        rates = rates + 1\n" in watching.report.fixes[0].edits[0].source
     assert (log.read_text(), w.grad) == ("once", None)
+    assert "-        rates += 1\n+        rates = rates + 1\n" in capfd.readouterr().out
+
+
+LOGGING = """import torch
+def train(größe):
+\tw = torch.ones(größe, requires_grad=True)
+\twith open("log.txt", "a") as log:
+\t\tlog.write("once")
+\tprint("début".encode(), end="")
+\ty = w.exp()
+\té = 1; y += é
+\ty.sum().backward()
+train(3)"""
+AS_SAVED = {
+    "utf-8": LOGGING.encode(),
+    "crlf with a bom": LOGGING.replace("\n", "\r\n").encode("utf-8-sig"),
+    "latin-1": f"# coding: latin-1\n{LOGGING}\n".encode("latin-1"),
+}
+
+
+@pytest.mark.parametrize("content", AS_SAVED.values(), ids=AS_SAVED)
+def test_the_printed_fix_applies_to_the_file_as_it_was_saved(tmp_path, content):
+    script = tmp_path / "mein träning.py"
+    script.write_bytes(content)
+    command = [sys.executable, "-m", "ipy_inplace", "--fix", script.name]
+    printed = subprocess.run(command, cwd=tmp_path, capture_output=True).stdout
+    assert b"# Fix (verified)" in printed
+    assert (tmp_path / "log.txt").read_text() == "once"
+    subprocess.run(["git", "apply"], input=printed, cwd=tmp_path, check=True)
+    assert script.read_bytes() == content.replace(b"y += ", b"y = y + ")
 
 
 TESTS = """

@@ -64,3 +64,23 @@ def test_late_write_is_named_and_its_fix_verified(kernel, library):
     report = kernel.report()
     assert (kernel.written(), report["warning"]) == ("y *= 2", None)
     assert report["fixes"][0]["verdict"] == "verified"
+
+
+def test_an_edit_to_the_building_of_a_model_is_offered_where_it_cannot_be_tried(kernel):
+    """A whole `fit` would write Lightning's logs, so only the step on the old model can run."""
+    pytest.importorskip("lightning")
+    kernel.ok("""
+        import lightning
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.net = nn.Sequential(nn.Linear(4, 8), nn.Sigmoid(), nn.ReLU(inplace=True))
+            def training_step(self, batch):
+                return self.net(batch).sum()
+            def configure_optimizers(self):
+                return torch.optim.Adam(self.parameters())
+        loader = torch.utils.data.DataLoader(torch.randn(32, 4), 8)
+    """)
+    kernel.run("lightning.Trainer(max_epochs=1, accelerator='cpu').fit(Model(), loader)")
+    fix = kernel.report()["fixes"][0]
+    assert (fix["title"], fix["verdict"]) == ("Build `nn.ReLU` without `inplace=True`", "untested")
