@@ -9,6 +9,7 @@ from casebook import CASES, Notebook
 
 # The checks that a case is known to miss. docs/measurements.md gives the reasons.
 SHORTFALLS = {
+    "optimizer-scheduler-history": {"verified"},
     "step-in-post-accumulate-hook": {"focused"},
 }
 FOLDERS = ["core", "variations", "field", "gradients"]

@@ -29,10 +29,6 @@ def release_memory() -> None:
         trim(0)
 
 
-def in_units(size: int) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB"
-
-
 def free_bytes(device: torch.device) -> int | None:
     if device.type in ("cpu", "mps"):
         return min([psutil.virtual_memory().available, *_free_in_container()])
