@@ -196,11 +196,10 @@ class Verifier:
 
     @cached_property
     def _as_written(self) -> Recording:
-        gradients = Gradients(self.reproduction.backward_calls, None, self._is_large, True)
-        return (
-            self.runner.run(self.reproduction.program, observers=[gradients])[gradients]
-            or Recording()
-        )
+        calls, program = self.reproduction.backward_calls, self.reproduction.program
+        gradients = Gradients(calls, None, self._is_large, self.until_step)
+        run = self.runner.run(program, observers=[gradients], may_end_early=True)
+        return run[gradients] or Recording()
 
     def differences(self, trial: Trial) -> Differences | None:
         if self._faults[0].finding.kind == "cut":

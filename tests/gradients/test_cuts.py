@@ -310,3 +310,18 @@ def test_fix_for_a_model_that_no_variable_holds(shell):
         """,
     )
     assert added_lines(shell.report.fixes[0]) == ["second(first(x)).sum().backward()"]
+
+
+def test_gradients_of_a_later_optimizer_are_not_said_to_be_new(shell):
+    run(
+        shell,
+        """
+        other = nn.Linear(4, 1)
+        second = torch.optim.SGD(other.parameters(), lr=0.1)
+        train(lambda: head(body(x).detach()).sum(), steps=1)
+        other(x).sum().backward()
+        second.step()
+        """,
+    )
+    assert "`body.weight`" in shell.report.fixes[0].changes
+    assert "other" not in shell.report.fixes[0].changes
