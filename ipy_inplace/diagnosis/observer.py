@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ipy_inplace.causes import SharedGradientWrite, SilentWrite, Unnoticed
+from ipy_inplace.causes import GRADIENT_KINDS, SilentWrite, Unnoticed
 from ipy_inplace.diagnosis.context import Fault
 from ipy_inplace.diagnosis.diagnose import Diagnosis, diagnose
 from ipy_inplace.diagnosis.errors import recognise
@@ -15,6 +15,7 @@ from ipy_inplace.diagnosis.failure import Failure
 from ipy_inplace.diagnosis.fingerprint import FailureFingerprint
 from ipy_inplace.observe.observer import LiveRun, Observer
 from ipy_inplace.observe.stacks import Stack
+from ipy_inplace.records import Finding
 from ipy_inplace.torch_api import internals
 
 
@@ -28,16 +29,19 @@ class Sighting:
     backward_calls: int
 
 
+def is_from_gradient_checks(finding: Finding) -> bool:
+    """A write to a shared gradient is the one silent fault in which nothing was saved."""
+    is_shared = finding.kind == "silent" and finding.saved_version is None
+    return is_shared or finding.kind in GRADIENT_KINDS
+
+
 class Faults(Observer[Sighting]):
     """`known` are the faults that are looked for. A `thorough` run also gives the trace."""
 
     def __init__(self, known: Sequence[Fault], *, thorough: bool, is_large: bool = False) -> None:
         is_silent = any(fault.finding.kind == "silent" for fault in known)
         self.needs_values = is_silent or (thorough and not is_large)
-        first = known[0] if known else None
-        self.needs_gradients = bool(
-            first and (first.is_of_gradients or first.cause == SharedGradientWrite())
-        )
+        self.needs_gradients = bool(known) and is_from_gradient_checks(known[0].finding)
         self._thorough = thorough
         outside = (f.finding for f in known if f.cause == SilentWrite(Unnoticed.NUMPY))
         self._suspects = {finding.saved.place for finding in outside if finding.saved}
