@@ -17,7 +17,6 @@ from ipy_inplace.fixes.baseline import Baseline, Revision
 from ipy_inplace.fixes.live import users_functions
 from ipy_inplace.fixes.verify import Trial, Verifier
 from ipy_inplace.investigate import Session
-from ipy_inplace.observe.observer import Observer
 from ipy_inplace.records import Declined, Edit, Finding, Fix, OutOfTime
 from ipy_inplace.report import Report
 from ipy_inplace.run.budget import Budget
@@ -29,6 +28,7 @@ from ipy_inplace.sandbox import release_memory
 from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.source.text import Source
 
+_NONE: Edits = MappingProxyType({})
 _RUNS_PER_CHECK = 5
 """To reproduce, for the reference and its noise, for the edit, and one to spare."""
 
@@ -36,16 +36,10 @@ _RUNS_PER_CHECK = 5
 class _AsItFailed(Runner):
     """Takes the user's edits out of the live functions, in a run with no edits of its own."""
 
-    reverts: Edits = MappingProxyType({})
+    reverts = _NONE
 
-    def run(
-        self,
-        program: Program,
-        edits: Edits = MappingProxyType({}),
-        observers: Sequence[Observer[Any]] = (),
-        limit: float | None = None,
-    ) -> Run:
-        return super().run(program, edits or self.reverts, observers, limit)
+    def run(self, program: Program, edits: Edits = _NONE, *args: Any, **options: Any) -> Run:
+        return super().run(program, edits or self.reverts, *args, **options)
 
 
 def check(session: Session, baseline: Baseline, revisions: Sequence[Revision]) -> Report:

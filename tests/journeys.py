@@ -42,9 +42,10 @@ _MODELS = (
 
 
 @pytest.fixture(autouse=True)
-def quick_reports(monkeypatch):
+def quick_reports(shell, monkeypatch):
     """For a shell in this process: no search goes on past the best fix, or the test's objects."""
     monkeypatch.setattr("ipy_inplace.fixes.search._TRIALS_FOR_OTHERS", 0)
+    shell.ipython.magics_manager.registry["InplaceMagics"].budget = 300  # for a busy machine
     gc.freeze()
     yield
     gc.unfreeze()

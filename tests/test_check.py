@@ -103,7 +103,7 @@ def test_tempting_fixes_differ_and_right_ones_are_verified(shell, tmp_path, name
     for file, text in case.files.items():
         (tmp_path / file).write_text(text)
     is_reordered = name in REORDERED or "copy-keeps-bug" in case.header["tags"]
-    shell.run(f"%config InplaceMagics.fixes = {is_reordered}\n%config InplaceMagics.budget = 200")
+    shell.run(f"%config InplaceMagics.fixes = {is_reordered}")
     fix = verdict_on(shell, tmp_path, case, Notebook.read(CASES / (version % name)))
     right = "runs" if is_reordered else "verified"
     assert fix.verdict == (right if "fixed" in version else "differs"), (fix.check, fix.changes)

@@ -153,7 +153,18 @@ def _skipped(
                 (skipped if flow.used(statement) & kept_models else before_forward).append(
                     statement
                 )
-    return list(dict.fromkeys([*skipped, *_used_up(before_forward, holdings)]))
+    skipped = list(dict.fromkeys([*skipped, *_used_up(before_forward, holdings)]))
+    # What only goes into a skipped statement need not be made, and may reset what that has built.
+    for statement in reversed(before_forward):
+        rest = (s for s in body if s not in skipped and s is not statement)
+        wanted = {name for s in rest for name in definitions.reached(s)}
+        names = flow.bound(statement)
+        if not names & wanted and any(names & flow.used(s) for s in skipped):
+            skipped += [] if statement in skipped else [statement]
+    # An optimizer that is kept would go on training a model that a loop has replaced.
+    kept = (statement for statement in done if statement not in skipped)
+    remade = holdings.models({name for s in kept for name in flow.made(s, in_loops=True)})
+    return None if any(flow.used(statement) & remade for statement in skipped) else skipped
 
 
 def _used_up(statements: Sequence[Any], holdings: Holdings) -> Sequence[Any]:

@@ -13,6 +13,7 @@ from ipy_inplace.source.text import FUNCTIONS, LOOPS, Source
 DEFINITIONS = (*FUNCTIONS, ast.ClassDef)
 IMPORTS = (ast.Import, ast.ImportFrom)
 _BLOCKS = ("body", "orelse", "finalbody")
+_NEW_OBJECTS = (ast.Call, ast.List, ast.Dict)
 _OWN_SCOPES = (*DEFINITIONS, ast.Lambda, ast.comprehension)
 
 
@@ -49,7 +50,7 @@ def made(statement: ast.AST, in_loops: bool = False) -> set[str]:
     names = set()
     for node in _at_once(statement, _OWN_SCOPES if in_loops else (*_OWN_SCOPES, *LOOPS)):
         is_assignment = isinstance(node, (ast.Assign, ast.AnnAssign))
-        if is_assignment and any(isinstance(part, ast.Call) for part in ast.walk(node)):
+        if is_assignment and any(isinstance(part, _NEW_OBJECTS) for part in ast.walk(node)):
             names |= bound(node) - used(node)
     return names
 

@@ -76,6 +76,14 @@ def test_a_cell_that_builds_the_model_is_handed_over_without_that(shell):
     assert shell.ipython.rl_next_input == f"scale = 2\n{STEP}\nlater = nn.Linear(1, 1)"
 
 
+def test_weights_in_a_list_stay_those_of_their_optimizer(shell):
+    step = "gate(weights[0]).sum().backward()\nopt.step()"
+    fill = "weights = []\nfor _ in range(2):\n    weights.append(torch.ones(2, requires_grad=True))"
+    build = f"rate = float('0.1')\n{fill}\nopt = torch.optim.SGD(weights, rate)"
+    shell.run(GATE, f"{build}\n{step}", "%inplace apply")
+    assert shell.ipython.rl_next_input == step
+
+
 def test_a_state_that_holds_the_failed_graph_is_started_again_and_nothing_else(shell):
     setup = "cell = nn.Linear(2, 2)\nstate = torch.zeros(2)\ndata = torch.randn(2)"
     loop = "for _ in range(2):\n    state = cell(state + data).tanh()\n    state.sum().backward()"
