@@ -26,6 +26,7 @@ def _forget(folder):
                 hooks.clear()
     torch.set_default_dtype(torch.float32)
     torch.set_grad_enabled(True)
+    shell.InteractiveTB.set_mode("Minimal")
     torch.set_anomaly_enabled(False)
     sys.last_exc = sys.last_value = sys.last_traceback = shell.InteractiveTB.tb = None
     os.chdir(folder)
@@ -62,7 +63,8 @@ def start_over(kernel, folder):
     assert not [content for kind, content in replies if kind == "error"]
     kernel.runs.clear()
     kernel.cells.clear()
-    kernel.ok(PRELUDE + '%config InplaceMagics.widget = "off"\n%xmode Minimal')
+    settings = ("widget = 'off'", "replay = True", "budget = 300")
+    kernel.ok(PRELUDE + "".join(f"%config InplaceMagics.{each}\n" for each in settings))
 
 
 def run_case(kernel, case: Notebook, folder):

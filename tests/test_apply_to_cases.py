@@ -56,8 +56,9 @@ def test_apply_ends_the_error_and_undo_brings_it_back(live_kernel, tmp_path, pat
     start_over(kernel := live_kernel(), tmp_path)
     failed = run_case(kernel, case, tmp_path)
     fixes = kernel.report()["fixes"]
-    if not fixes or fixes[0]["verdict"] != "verified":
+    if not fixes or fixes[0]["verdict"] == "runs":
         pytest.skip("the first fix is not a verified one")
+    assert fixes[0]["verdict"] == "verified"
     before = models(kernel)
     # Only cells under %%gradcheck get a report from here on, and that needs no re-run.
     kernel.ok("%inplace off\n%config InplaceMagics.replay = False")

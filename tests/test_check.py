@@ -60,6 +60,13 @@ def test_keeping_the_graph_is_never_verified(shell):
     assert checked(shell).verdict == "runs"
 
 
+def test_an_edit_that_changes_the_training_as_the_reports_fix_does(shell):
+    loop = "h = torch.ones(2)\nfor _ in range(3):\n    h = first(%s).tanh()\n    h.sum().backward()"
+    shell.run(BUILD, loop % "h", loop % "h.detach().clone()")
+    fix = checked(shell)
+    assert (fix.verdict, "the report's fix 1" in fix.check) == ("runs", True)
+
+
 @pytest.mark.parametrize(
     ("then", "verdict"),
     [("", "differs"), ("importlib.reload(net)", "verified"), (f"net.{STEP}", "verified")],
@@ -91,7 +98,7 @@ def verdict_on(shell, tmp_path, case, edited):
     return checked(shell)
 
 
-# The bug is in the order of the steps, so the right fix changes the gradients too.
+# Their right version computes a loss after a step that came later, so its gradients do differ.
 REORDERED = {"gan-shared-score-d-step-first", "sac-twin-q-step-before-policy"}
 
 
@@ -102,8 +109,8 @@ def test_tempting_fixes_differ_and_right_ones_are_verified(shell, tmp_path, name
     case = Notebook.read(CASES / "core" / f"{name}.py")
     for file, text in case.files.items():
         (tmp_path / file).write_text(text)
-    is_reordered = name in REORDERED or "copy-keeps-bug" in case.header["tags"]
-    shell.run(f"%config InplaceMagics.fixes = {is_reordered}")
+    keeps_bug = "copy-keeps-bug" in case.header["tags"]
+    shell.run(f"%config InplaceMagics.fixes = {keeps_bug}")
     fix = verdict_on(shell, tmp_path, case, Notebook.read(CASES / (version % name)))
-    right = "runs" if is_reordered else "verified"
+    right = "differs" if name in REORDERED else "runs" if keeps_bug else "verified"
     assert fix.verdict == (right if "fixed" in version else "differs"), (fix.check, fix.changes)
