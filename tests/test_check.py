@@ -85,6 +85,8 @@ def test_an_applied_fix_gets_no_offer_and_can_be_checked(shell):
     assert OFFER not in shell.printed
     assert checked(shell).verdict == "verified"
     assert "your own edit" in str(shell.run("%inplace apply").error_in_exec)
+    shell.run("%inplace undo", WRONG, STEP)
+    assert OFFER in shell.printed
 
 
 def verdict_on(shell, tmp_path, case, edited):

@@ -166,10 +166,10 @@ class Reporter:
         from ipy_inplace.display import checking
 
         revisions = baseline.revisions(self._history.runs)
-        self._has_offered_check = bool(revisions)
         offered = {edit.source.strip() for fix in baseline.report.fixes for edit in fix.edits}
         is_own = any(revision.text.strip() not in offered for revision in revisions)
         if is_own and not self._applier.is_applied(baseline.report):
+            self._has_offered_check = True
             self.new_output().aside(checking.OFFER)
 
     def check(self, budget: float, allow: Sequence[str], stop: StopButton) -> None:
