@@ -9,7 +9,7 @@ from typing import Any
 
 from ipy_inplace.diagnosis.fingerprint import MatchLevel
 from ipy_inplace.diagnosis.names import LiveNames
-from ipy_inplace.diagnosis.observer import Faults
+from ipy_inplace.diagnosis.observer import Faults, is_from_gradient_checks
 from ipy_inplace.diagnosis.reproduce import Reproduction
 from ipy_inplace.display import checking, notes, verdicts
 from ipy_inplace.fixes import compare
@@ -115,6 +115,7 @@ def _judged(fix: Fix, runner: Runner, baseline: Baseline, edits: Edits) -> Fix:
     ending = None
     for program in _programs(runner, baseline, edits):
         faults = Faults([], thorough=True)
+        faults.needs_gradients = is_from_gradient_checks(baseline.report.findings[0])
         run = runner.run(program, observers=[faults])
         seen = run[faults]
         ending = run.ending if isinstance(run.ending, (Declined, OutOfTime)) else ending
@@ -149,7 +150,7 @@ def _programs(runner: Runner, baseline: Baseline, edits: Edits) -> Iterator[Cell
 
 def _is_same(first: Finding, second: Finding) -> bool:
     """By the code, since a function that was taken back stands in another cell."""
-    ours, theirs = (finding.written and finding.written.code for finding in (first, second))
+    ours, theirs = (finding.culprit and finding.culprit.code for finding in (first, second))
     return first.kind == second.kind and (ours == theirs or not (ours and theirs))
 
 

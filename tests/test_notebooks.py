@@ -29,6 +29,11 @@ EXPECTED = {
         ("findings", "saved", "hidden += features", ".relu()"),
     ],
     "silent-gradients": [("findings", "silent", "opening.data.add_", ".sigmoid()")],
+    "gradient-checks": [
+        ("findings", "cut", "hidden.detach()", None),
+        ("findings", "nonfinite", ".sqrt()", None),
+        ("findings", "derivative", "return grad", None),
+    ],
 }
 
 
@@ -71,7 +76,10 @@ def test_a_notebook_shows_its_fault_and_then_its_cure(name):
     for (_, report), (listed, kind, write, save) in zip(faults, EXPECTED[name], strict=True):
         finding = report[listed][0]
         assert finding["kind"] == kind
-        assert write in finding["written"]["code"]
+        assert write in finding["culprit"]["code"]
+        if save is None:
+            assert report["fixes"] or report["advice"]
+            continue
         assert save in finding["saved"]["code"]
         assert listed == "hazards" or report["fixes"][0]["verdict"] in ("verified", "runs")
     assert cured["all_clear"]

@@ -49,9 +49,9 @@ def same_as_fix(number: int) -> str:
 
 
 def still_fails(finding: Finding) -> str:
-    written = finding.written
-    where = f", from {quoted(written.split()[1] or written.label)}" if written else ""
-    return f"On a copy, the edited code still has an in-place fault{where}."
+    line = finding.culprit
+    where = f", from {quoted(line.split()[1] or line.label)}" if line else ""
+    return f"On a copy, the edited code still has a fault{where}."
 
 
 def other_error(error: Raised) -> str:

@@ -9,7 +9,6 @@ import json
 import os
 import signal
 import sys
-import time
 import traceback
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -125,7 +124,7 @@ def main() -> Any:
     watch = Watch(
         namespace=vars(module), gradients=options.gradients, fix=options.fix, script=script
     )
-    started, folder = time.monotonic(), Path.cwd()
+    folder = Path.cwd()
     status: Any = 0
     error_text = ""
     try:
@@ -143,7 +142,7 @@ def main() -> Any:
                 raise
             finally:
                 if script:
-                    script.seconds = time.monotonic() - started
+                    script.note_time()
     except BaseException:
         if not error_text:
             raise

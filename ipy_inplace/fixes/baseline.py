@@ -32,7 +32,7 @@ class Baseline:
         self.report = replace(report, events=(), sources={})
         self.cell = runs[-1].unit
         self._runs = [(run, run.unit) for run in runs]
-        sites = [site for f in report.findings[:1] for site in (f.saved, f.written) if site]
+        sites = [site for f in report.findings[:1] for site in (f.saved, f.culprit) if site]
         frames = [frame for site in sites for frame in site.own_frames]
         self.graph_cells = {self.cell.cell, *(n for fix in report.fixes for n in fix.graph_cells)}
         self.graph_cells.update(site.own_frames[0].cell for site in sites if site.own_frames)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import random
 import sys
+import time
 import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -18,6 +19,8 @@ UNBOUND = object()
 _ATOMS = (bool, int, float, complex, type(None), range)
 _SMALL_BYTES = 1 << 20
 _SMALL_LENGTH = 64
+_SECONDS_PER_MODULE = 0.02
+"""To import one, at most, from a slow disk."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,7 @@ class CellRun:
     first_node: int | None = None
     """The sequence number of the first autograd node that it could make."""
     seconds: float | None = None
+    """How long it would take again, as far as is known."""
     failed: bool = False
     _plain: dict[str, object] = field(default_factory=dict)
     _weak: dict[str, weakref.ref[object]] = field(default_factory=dict)
@@ -74,6 +78,8 @@ class CellRun:
     _arrays: dict[str, tuple[int, object]] = field(default_factory=dict)
     """By id, with a copy: any reference to an array would make `resize` refuse it."""
     _during: list[object] = field(default_factory=list)
+    _started: float = field(default_factory=time.monotonic)
+    _modules: int = field(default_factory=sys.modules.__len__)
 
     @classmethod
     def before(cls, unit: Source, names: Iterable[str], namespace: Mapping[str, object]) -> CellRun:
@@ -91,6 +97,11 @@ class CellRun:
             elif type(value).__weakrefoffset__:
                 run._weak[name] = weakref.ref(value)
         return run
+
+    def note_time(self) -> None:
+        """Once it has run. Its imports, which may have taken most of the time, are now cached."""
+        importing = max(0, len(sys.modules) - self._modules) * _SECONDS_PER_MODULE
+        self.seconds = max(0, time.monotonic() - self._started - importing)
 
     def _note_tensor(self, name: str, tensor: Any) -> None:
         from ipy_inplace.torch_api import internals

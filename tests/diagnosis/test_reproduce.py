@@ -1,11 +1,15 @@
 """The re-run finds the original failure, or says that it did not."""
 
 import gc
+import sys
 import weakref
 
 import pytest
 import torch
 from shells import place, saved_tensors_hooks
+
+from ipy_inplace.run.cell_snapshot import CellRun
+from ipy_inplace.source.text import Source
 
 MODEL = "net = nn.Linear(3, 3)\nx = torch.randn(4, 3)"
 
@@ -66,6 +70,15 @@ def test_a_slow_cell_gets_the_verdict_of_a_quick_one(shell):
     assert list(outcomes) == ["Re-ran In[1", "Re-ran the "]
     assert len(set(outcomes.values())) == 1
     assert fix.verdict == "verified"
+
+
+def test_the_time_of_its_imports_does_not_keep_a_cell_from_being_run_again(monkeypatch):
+    run = CellRun(Source("import big"), _started=0)
+    for number in range(500):
+        monkeypatch.setitem(sys.modules, f"big.part{number}", sys)
+    monkeypatch.setattr("time.monotonic", lambda: 12)
+    run.note_time()
+    assert run.seconds == 2
 
 
 def test_rare_branch_and_drawn_batch_are_taken_again(shell):

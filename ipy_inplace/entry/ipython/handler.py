@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import sys
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
@@ -47,7 +46,6 @@ class Handler:
         self._run: CellRun | None = None
         self._check: str | None = None
         self._is_tracked = False
-        self._started = 0.0
         self._error_before: BaseException | None = None
         self._hidden_error: BaseException | None = None
         """The last real error, while a mistyped magic or a hidden request has taken its place."""
@@ -69,7 +67,6 @@ class Handler:
         if self._check or is_awaited or (self.mode == "watch" and not self._is_hidden(info)):
             with own_errors_as_one_line("track the cell"):
                 self._start_tracking()
-        self._started = time.monotonic()
 
     def _is_awaited(self, cell: Source) -> bool:
         def is_same(other: Source) -> bool:
@@ -140,7 +137,8 @@ class Handler:
         number = getattr(result, "execution_count", None)
         if number and number != run.unit.cell and result.info.store_history:
             run.unit = replace(run.unit, cell=number)
-        run.seconds, run.failed = time.monotonic() - self._started, error is not None
+        run.note_time()
+        run.failed = error is not None
         try:
             with own_errors_as_one_line("finish its report"):
                 self._conclude(run, error, was_tracked, stop)

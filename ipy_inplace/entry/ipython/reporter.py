@@ -134,7 +134,7 @@ class Reporter:
         from ipy_inplace.display import notes
 
         def is_news(hazard: Finding) -> bool:
-            cells = [frame.cell for frame in hazard.written.stack[:1]] if hazard.written else []
+            cells = [frame.cell for frame in hazard.culprit.stack[:1]] if hazard.culprit else []
             return subject.run.unit.cell in cells or _place(hazard) not in self._shown_hazards
 
         hazards = tuple(filter(is_news, report.hazards))
@@ -154,7 +154,7 @@ class Reporter:
         kinds = [finding.kind for finding in report.findings[:1]]
         # Silent faults in an edit of the failing cell are what a check is there to measure.
         is_workaround = self._baseline and self._baseline.is_failing_cell(subject.run.unit)
-        if kinds and (subject.error or (kinds == ["silent"] and not is_workaround)):
+        if kinds and (subject.error or (kinds[0] in ("silent", "cut") and not is_workaround)):
             self._baseline = Baseline(history, report, self._baseline)
             self._has_offered_check = False
 
@@ -195,5 +195,5 @@ class Reporter:
 
 
 def _place(hazard: Finding) -> object:
-    sites = filter(None, (hazard.saved, hazard.written))
+    sites = filter(None, (hazard.saved, hazard.culprit))
     return tuple(frame.place for site in sites for frame in site.own_frames)
