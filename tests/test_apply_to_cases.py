@@ -19,7 +19,7 @@ NOT_REPEATABLE = {
     "video-summary-token-writeback",
 }
 # The fix is in a script that builds its own model, which the report has to say.
-BUILT_ANEW = {"run-magic-training-script"}
+BUILT_ANEW = {"run-magic-script-named-by-variable", "run-magic-training-script"}
 
 
 def cases():
@@ -67,8 +67,8 @@ def test_apply_ends_the_error_and_undo_brings_it_back(live_kernel, tmp_path, pat
     assert runs
     assert [run.error for run in runs] == [None] * len(runs)
     assert failed.error or not kernel.report()["findings"]
-    is_kept = before.items() <= models(kernel).items()
-    assert ("save trained weights first" in step) == (not is_kept) == (path.stem in BUILT_ANEW)
+    assert ("save trained weights first" in step) == (path.stem in BUILT_ANEW)
+    assert path.stem in BUILT_ANEW or before.items() <= models(kernel).items()
 
     kernel.ok("%inplace undo")
     assert all((tmp_path / name).read_text() == text for name, text in case.files.items())

@@ -130,7 +130,8 @@ def _skipped(
     body = [statement for cell in cells for statement in flow.statements(cell)]
     # What comes after the failure has never run.
     done = list(itertools.takewhile(lambda statement: statement not in failing, body))
-    renewed, skipped, before_forward = set(unfinished.definitions), [], []
+    renewed, skipped = set(unfinished.definitions), []
+    before_forward: list[Any] = []
     kept_models: set[str] = set()
     has_begun = False
     for statement in done:
