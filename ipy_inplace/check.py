@@ -150,7 +150,8 @@ def _programs(runner: Runner, baseline: Baseline, edits: Edits) -> Iterator[Cell
 
 def _is_same(first: Finding, second: Finding) -> bool:
     """By the code, since a function that was taken back stands in another cell."""
-    ours, theirs = (finding.culprit and finding.culprit.code for finding in (first, second))
+    lines = (finding.culprit or finding.written for finding in (first, second))
+    ours, theirs = (line and line.code for line in lines)
     return first.kind == second.kind and (ours == theirs or not (ours and theirs))
 
 

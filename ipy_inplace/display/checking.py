@@ -49,7 +49,7 @@ def same_as_fix(number: int) -> str:
 
 
 def still_fails(finding: Finding) -> str:
-    line = finding.culprit
+    line = finding.culprit or finding.written
     where = f", from {quoted(line.split()[1] or line.label)}" if line else ""
     return f"On a copy, the edited code still has a fault{where}."
 
