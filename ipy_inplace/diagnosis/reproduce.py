@@ -111,10 +111,9 @@ class Reproducer:
         """Programs with the same write, on which to try fixes. A wider one shows more effects."""
         assert self.best is not None
         share = self.runner.budget.seconds / _RUNS_PER_SEARCH
-        whole = self._related()
-        depths = [] if self.is_large else [len(whole)]
-        for depth in [*depths, self._first_depth()] if whole else ():
-            cells = Cells(tuple(self._related()[-depth:]))
+        of_graph = Cells(tuple(self._related()[-self._first_depth() :]))
+        programs = [of_graph] if self.is_large else [self._whole_notebook(), of_graph]
+        for cells in programs if of_graph.runs else ():
             found = self._cells(cells, share) if cells.seconds <= self._slow else None
             if found and found.write == self.best.write:
                 yield found
@@ -125,7 +124,7 @@ class Reproducer:
     def from_the_start(self) -> Reproduction | None:
         """One that also builds the model again, for edits that only then take effect."""
         assert self.best is not None
-        cells = Cells(tuple(self._related()))
+        cells = self._whole_notebook()
         if not cells.runs or cells.seconds > self.runner.budget.remaining:
             return None
         found = self._cells(cells, self.runner.budget.remaining / 3)
@@ -157,6 +156,11 @@ class Reproducer:
     def _related(self) -> list[CellRun]:
         history = self.runner.history
         return related_runs(history, self.runner.namespace, self._passed_over) if history else []
+
+    def _whole_notebook(self) -> Cells:
+        """Less the cells that failed before this graph began: no fix of ours would mend those."""
+        runs, depth = self._related(), self._first_depth()
+        return Cells((*(run for run in runs[:-depth] if not run.failed), *runs[-depth:]))
 
     def _steps(self) -> Iterator[Step]:
         if failure := self.failure:

@@ -59,7 +59,7 @@ class Holdings:
         with internals.unobserved():
             for path, value in reachable([scope]):
                 path, attribute = re.sub(r"\.(\d+)\b", r"[\1]", path), path.rpartition(".")[2]
-                if is_a(value, "GradScaler") and vars(value).get("_per_optimizer_states"):
+                if is_a(value, "GradScaler") and internals.is_within_step(value):
                     lines.setdefault(id(value), f"{path}.update()")
                 if "." not in path or not attribute.isidentifier():
                     continue

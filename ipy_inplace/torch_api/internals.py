@@ -151,6 +151,11 @@ def is_tracing_backward() -> bool:
 is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
 
 
+def is_within_step(scaler: object) -> bool:
+    """Whether a `GradScaler` has unscaled or stepped since its last `update`."""
+    return bool(vars(scaler).get("_per_optimizer_states"))
+
+
 def is_compiler(frame: FrameType) -> bool:
     """Whether `torch.compile` is translating code in this frame."""
     return frame.f_globals.get("__name__", "").startswith(_COMPILER_MODULES)

@@ -81,6 +81,15 @@ def test_the_time_of_its_imports_does_not_keep_a_cell_from_being_run_again(monke
     assert run.seconds == 2
 
 
+def test_an_earlier_attempt_that_failed_does_not_keep_the_fix_from_being_verified(shell):
+    attempt = "y = net(x).tanh()\ny *= {}\ny.sum().backward()"
+    shell.run(MODEL, attempt.format(2), attempt.format(3))
+    assert [fix.verdict for fix in shell.report.fixes[:1]] == ["verified"]
+    assert [edit.source for edit in shell.report.fixes[0].edits] == [
+        attempt.format(3).replace("y *=", "y = y *")
+    ]
+
+
 def test_rare_branch_and_drawn_batch_are_taken_again(shell):
     shell.run(
         "%config InplaceMagics.fixes = False\n"
