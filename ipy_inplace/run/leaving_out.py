@@ -81,7 +81,10 @@ class LeftOut:
         return False
 
     def assigned_names(self, source: Source) -> set[str]:
-        statements = (n for n in source.nodes if self._has(source, n))
+        statements = [n for n in source.nodes if self._has(source, n)]
+        # Without its condition, neither branch runs.
+        branches = (part for n in statements if isinstance(n, ast.If) for part in ast.walk(n))
+        statements += [part for part in branches if isinstance(part, ast.stmt)]
         return {name for node in statements for name in _assigned(node)}
 
     def rewritten(self, source: Source, statements: list[Any]) -> list[Any]:

@@ -108,14 +108,15 @@ class Runner:
                 sandbox.to_park = self._activations()
                 if sandbox.to_park:
                     continue
-            is_few = len(self.left_out.reasons) < _MOST_LEFT_OUT
-            if is_few and self.left_out.add(ending, outermost):
-                continue
-            if may_end_early and ending.site and program not in self._cut_short:
-                self._cut_short.add(program)
-                continue
-            # What was left out on the way is no part of any run that is kept.
             first = next((d for k, d in self.left_out.reasons.items() if k not in reasons), ending)
+            if outermost or not _uses_what_a_callee_lost(ending, first):
+                is_few = len(self.left_out.reasons) < _MOST_LEFT_OUT
+                if is_few and self.left_out.add(ending, outermost):
+                    continue
+                if may_end_early and ending.site and program not in self._cut_short:
+                    self._cut_short.add(program)
+                    continue
+            # What was left out on the way is no part of any run that is kept.
             self.left_out.reasons = dict(reasons)
             if ending.reason != LEFT_OUT_RESULT:
                 return run
@@ -173,3 +174,10 @@ class Runner:
         ending = Raised(type(error).__name__, str(error).partition("\n")[0])
         site = self.sources.site(instructions_of(error.__traceback__), self.cell)
         return Run(ending, results, tuple(on_copy.notes), site)
+
+
+def _uses_what_a_callee_lost(use: Declined, refusal: Declined) -> bool:
+    """Leaving out the use could lose the step, where leaving out the call keeps its result."""
+    if use.reason != LEFT_OUT_RESULT or use.site is None or refusal.site is None:
+        return False
+    return len(use.site.own_frames) < len(refusal.site.own_frames)

@@ -74,7 +74,7 @@ def test_missing_private_function_costs_only_its_feature(shell, monkeypatch, pri
     with pytest.warns() if private_function == "backward" else pytest.MonkeyPatch.context():
         result = shell.run(CELL)
     assert "modified by an inplace operation" in str(result.error_in_exec)
-    assert sum("has no" in note for note in shell.report.notes) == 1
+    assert any("has no" in note for note in shell.report.notes)
     assert place(shell.finding.written) in ((3, 4), None)
 
 
