@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Literal
 
+from ipy_inplace.line_changes import line_changes, shared_start
 from ipy_inplace.records import Edit, Fix
 
 Span = tuple[int, int]
@@ -89,8 +90,7 @@ def changed_lines(edit: Edit) -> list[ChangedLine]:
         edit = edit.older[-1]
     old, new, unit = _editor_lines(edit.original), _editor_lines(edit.source), edit.label
     result: list[ChangedLine] = []
-    matcher = difflib.SequenceMatcher(None, old, new, autojunk=False)
-    for tag, start, end, new_start, new_end in matcher.get_opcodes():
+    for tag, start, end, new_start, new_end in line_changes(old, new):
         if tag == "equal":
             continue
         removed, added = old[start:end], new[new_start:new_end]
@@ -129,11 +129,6 @@ def _lines_of_change(
 def _differing(text: str, other: str) -> Span:
     """The span between the words that both lines start and end with."""
     words, other_words = (re.findall(r"\w+|\W", line) for line in (text, other))
-    head = _shared(words, other_words)
-    tail = _shared(words[head:][::-1], other_words[head:][::-1])
+    head = shared_start(words, other_words)
+    tail = shared_start(words[head:][::-1], other_words[head:][::-1])
     return len("".join(words[:head])), len("".join(words[: len(words) - tail]))
-
-
-def _shared(first: list[str], second: list[str]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((n for n, (a, b) in pairs if a != b), min(len(first), len(second)))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,6 +20,7 @@ from ipy_inplace.fixes.joined import first_differences, gains_gradients
 from ipy_inplace.fixes.own_gradients import OwnGradients
 from ipy_inplace.fixes.recording import Gradients, Recording
 from ipy_inplace.fixes.reference import LossWithoutGrad, SavesAsTheyWere
+from ipy_inplace.line_changes import line_changes
 from ipy_inplace.observe.progress import Coverage, Line, Lines
 from ipy_inplace.records import Comparison, Declined, Differences, GradientError, OutOfTime, Raised
 from ipy_inplace.run.execution import Edits
@@ -232,7 +232,7 @@ def _changed_lines(edits: Edits) -> Iterator[set[Line]]:
     """For each stretch of new code, the lines of the statements in it."""
     for key, source in edits.items():
         old, new = (s.plain.lines for s in (source.original or source, source))
-        for tag, _, _, start, end in difflib.SequenceMatcher(None, old, new, False).get_opcodes():
+        for tag, _, _, start, end in line_changes(old, new):
             numbers = range(start + 1, end + 1) if tag != "equal" else ()
             nodes = (source.nodes_on_line.get(number, [])[-1:] for number in numbers)
             statements = [source.statement(node) for found in nodes for node in found]

@@ -67,7 +67,9 @@ class SourceIndex:
         self._library_files: dict[str, Source | None] = {}
         self._compiled: dict[str, Source] = {}
         self._placed: dict[tuple[str, int | None], tuple[Source, Placement] | None] = {}
-        self._twins: dict[CodeType, CodeType | None] = {}
+        # By id, with the code to keep that id alive: a code object hashes its whole content.
+        self._twins: dict[int, tuple[CodeType, CodeType | None]] = {}
+        self._positions: dict[int, tuple[CodeType, list[tuple[int | None, ...]]]] = {}
         self._whole: dict[Source, CodeType] = {}
         self._frames: dict[tuple[int, int, Source | None], tuple[CodeType, Frame | None]] = {}
         self._shown: dict[int, tuple[Frame, Source]] = {}
@@ -265,7 +267,7 @@ class SourceIndex:
         self, unit: Source, placement: Placement | None, code: CodeType, lasti: int
     ) -> Frame | None:
         twin = self.twin(code, unit) if placement is None else code
-        line, end_line, column, end_column = _positions(twin or code, lasti)
+        line, end_line, column, end_column = self._position(twin or code, lasti)
         function = None if is_top_level(code) else (twin or code).co_qualname
         if line is None:
             return None
@@ -298,6 +300,13 @@ class SourceIndex:
                 start, end = unit.span(statement)
         return unit.frame(start, end, function)
 
+    def _position(self, code: CodeType, lasti: int) -> tuple[int | None, ...]:
+        if id(code) not in self._positions:
+            self._positions[id(code)] = code, list(code.co_positions())
+        _, positions = self._positions[id(code)]
+        index = max(lasti, 0) // 2
+        return positions[index] if index < len(positions) else (None,) * 4
+
     def twin(self, code: CodeType, unit: Source) -> CodeType | None:
         """The same code with the lines that it has in the file now; None if it is there no more.
 
@@ -305,17 +314,17 @@ class SourceIndex:
         """
         if code.co_filename in self._compiled or code.co_filename in self._applied:
             return code
-        if code not in self._twins:
+        if id(code) not in self._twins:
             namesakes = [c for c in nested_code(self.compile(unit)) if c.co_name == code.co_name]
             spans = _spans(code)
             # pytest rewrites assertions, which adds instructions but moves none.
             if any(spans == _spans(c) or "@pytest_ar" in code.co_names for c in namesakes):
-                self._twins[code] = code
+                self._twins[id(code)] = code, code
             else:
                 moved = [c for c in namesakes if _content(c) == _content(code)]
                 named = [c for c in moved if c.co_qualname == code.co_qualname] or moved
-                self._twins[code] = named[0] if len(named) == 1 else None
-        return self._twins[code]
+                self._twins[id(code)] = code, named[0] if len(named) == 1 else None
+        return self._twins[id(code)][1]
 
 
 def _with_replaced(cell: Source) -> list[Source]:
@@ -330,10 +339,6 @@ def _content(code: CodeType) -> tuple[object, ...]:
 
 def _spans(code: CodeType) -> set[tuple[int | None, ...]]:
     return set(code.co_positions())
-
-
-def _positions(code: CodeType, lasti: int) -> tuple[int | None, ...]:
-    return next(itertools.islice(code.co_positions(), max(lasti, 0) // 2, None), (None,) * 4)
 
 
 def line_of(code: CodeType, lasti: int) -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import difflib
 import itertools
 import re
 import sys
@@ -14,6 +13,7 @@ from functools import cached_property
 from types import ModuleType
 from typing import Any
 
+from ipy_inplace.line_changes import line_changes
 from ipy_inplace.records import Frame, source_label
 from ipy_inplace.source.ownership import module_globals
 from ipy_inplace.source.syntax import PlainPython, plain_python, split_lines
@@ -231,7 +231,7 @@ class Source:
             [line.strip().replace(".clone()", "") for line in unit.lines]
             for unit in (self, self.original or self)
         )
-        blocks = difflib.SequenceMatcher(None, ours, theirs, autojunk=False).get_opcodes()
+        blocks = line_changes(ours, theirs)
         return {
             line + 1: line - start + their_start + 1
             for _, start, end, their_start, their_end in blocks
