@@ -22,7 +22,8 @@ def cases(*folders, family=None, tag=None):
                 continue
             header = Notebook.read(path).header
             if family in (None, header["family"]) and tag in (None, *header["tags"]):
-                is_quick = folder == "core" and not header["needs"]
+                is_sample = header["family"] != "saved" or "forum" in header["tags"]
+                is_quick = folder == "core" and is_sample and not header["needs"]
                 yield pytest.param(path, id=path.stem, marks=() if is_quick else pytest.mark.slow)
 
 
