@@ -232,7 +232,8 @@ class Smoothing(lightning.LightningModule):
         probs = self.net(batch).softmax(-1)
         if self.global_step >= last_step:
             probs += 1e-3
-        self.log("loss", loss := -probs[:, 0].log().mean())
+        loss = -probs[:, 0].log().mean()
+        self.log("loss", loss)
         return loss
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters())

@@ -75,8 +75,8 @@ def test_an_edit_to_the_building_of_a_model_is_offered_where_it_cannot_be_tried(
             def __init__(self):
                 super().__init__()
                 self.net = nn.Sequential(nn.Linear(4, 8), nn.Sigmoid(), nn.ReLU(inplace=True))
-            def training_step(self, batch):
-                return self.net(batch).sum()
+            # On one line, so that no statement can be put before the call.
+            def training_step(self, batch): return self.net(batch).sum()
             def configure_optimizers(self):
                 return torch.optim.Adam(self.parameters())
         loader = torch.utils.data.DataLoader(torch.randn(32, 4), 8)
