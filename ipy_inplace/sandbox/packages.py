@@ -38,6 +38,8 @@ def package_of(module: object) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def _listed_trust(module: str) -> Trust:
+    if module.startswith("_sysconfigdata_"):  # standard, but named after the platform
+        return Trust.BASE
     while module not in _TRUST and "." in module:
         module = module.rpartition(".")[0]
     return _TRUST.get(module, Trust.OTHER)

@@ -316,3 +316,27 @@ def test_no_exception_stays_marked_as_being_handled():
     with pytest.raises(OutOfTimeError):
         Notebook("a = []").rerun(ENDLESS["bare except"], seconds=0.2)
     assert sys.exception() is None
+
+
+def test_a_thread_runs_on_beside_a_tracer_after_it_was_held():
+    """On Python 3.12, a frame that was left stepping by instructions would crash the process."""
+    notebook = Notebook(
+        """
+        import threading, time
+        ticks, running = [], True
+        def tick():
+            while running:
+                ticks.append(time.sleep(0.001))
+        thread = threading.Thread(target=tick)
+        thread.start()
+        """
+    )
+    before = sys.gettrace()
+    try:
+        notebook.rerun("x = 1", "x")
+        sys.settrace(lambda *_: None)
+        notebook.run("seen = len(ticks)\nwhile len(ticks) < seen + 5: time.sleep(0.001)")
+    finally:
+        sys.settrace(before)
+        notebook.run("running = False; thread.join()")
+    assert notebook["len(ticks) >= seen + 5"]

@@ -15,6 +15,7 @@ from types import FrameType
 from typing import Any
 
 from ipy_inplace.sandbox.control import WATCHDOG
+from ipy_inplace.sandbox.effects.stepping import step_through, stop_stepping
 from ipy_inplace.sandbox.membership import current
 from ipy_inplace.sandbox.packages import Packages, Trust, package_of
 from ipy_inplace.source.ownership import is_library
@@ -43,6 +44,7 @@ class Gate:
             finally:
                 threading.settrace(for_new_threads)
                 _closed.clear()
+                stop_stepping()
 
     def holds(self, frame: FrameType) -> bool:
         if threading.get_ident() in self._passing or current():
@@ -81,7 +83,13 @@ def _follow(frame: FrameType) -> None:
     module = frame.f_globals.get("__name__")
     may_be_held = module == _SHELL or Packages().trust(module) is not Trust.BASE
     if may_be_held or not is_library(frame.f_code.co_filename):
-        frame.f_trace, frame.f_trace_opcodes = _hold, True
+        frame.f_trace = _hold
+        step_through(frame, _wait_if_held)
+
+
+def _wait_if_held(frame: FrameType) -> None:
+    while (gates := _closed[:]) and gates[0].holds(frame):
+        gates[0].wait()
 
 
 def _hold(frame: FrameType, event: str, argument: Any) -> None:
