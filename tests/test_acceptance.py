@@ -75,6 +75,7 @@ def test_case_tracked_live_or_loaded_late(misses, path, mode):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", list(cases("core", family="saved")))
+@pytest.mark.parametrize("path", list(cases("core", family="saved"))[::6])
 def test_case_on_the_simulated_device(misses_on_device, path):
+    """A sample, for the sake of time. `score.py --device fakegpu` runs them all."""
     assert misses_on_device(path) == {}
