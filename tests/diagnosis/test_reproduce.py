@@ -64,7 +64,7 @@ def test_a_slow_cell_gets_the_verdict_of_a_quick_one(shell):
     failed = shell.ipython.magics_manager.registry["InplaceMagics"].handler.history.runs[-1]
     outcomes = {}
     for failed.seconds in (0.1, 3600):
-        shell.run("%inplace replay --budget 100")
+        shell.run("%inplace replay --budget 1000")
         fix = shell.report.fixes[0]
         outcomes[shell.report.notes[0][:11]] = fix.verdict, fix.edits[0].source
     assert list(outcomes) == ["Re-ran In[1", "Re-ran the "]

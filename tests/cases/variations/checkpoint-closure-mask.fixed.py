@@ -11,5 +11,5 @@ mask = torch.ones(3)
 x = torch.randn(4, 3)
 # %%
 out = checkpoint(lambda t: (net(t) * mask).tanh(), x, use_reentrant=False)
-mask = torch.tensor([0., 1, 1])
 out.sum().backward()
+mask[0] = 0
