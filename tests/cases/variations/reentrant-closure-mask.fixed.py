@@ -11,5 +11,5 @@ mask = torch.ones(3)
 x = torch.randn(4, 3, requires_grad=True)
 # %%
 out = checkpoint(lambda t: (net(t) * mask).tanh(), x, use_reentrant=True)
-mask = mask * 2
 out.sum().backward()
+mask *= 2

@@ -20,5 +20,5 @@ y = net(x).tanh()  #@save
 if next(turns) % 2 == 0:
     y += 1  #@write
 else:
-    y += 2  #@latent
+    y += 2
 y.square().sum().backward()  #@raise
