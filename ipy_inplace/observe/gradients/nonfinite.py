@@ -115,6 +115,8 @@ class NonfiniteWatcher:
             self._number = number
             unhook.callback(self._nodes.clear)
             unhook.callback(self._passages.clear)
+        else:
+            unhook.callback(self._release_if_sound, len(self._nodes), len(self._passages))
         self._nodes += nodes
         # Any node can overflow, but most do so only in half precision.
         is_thorough = number == 1 or any(r.dtype is torch.float16 for r in tensors_in(call.roots))
@@ -122,6 +124,11 @@ class NonfiniteWatcher:
             if _is_steep(type(node)) or (is_thorough and not graph.is_leaf(node)):  # type: ignore[arg-type]
                 hook = functools.partial(self._tracker.guarded, self._after_node, node)
                 unhook.callback(node.register_hook(hook).remove)
+
+    def _release_if_sound(self, first_node: int, passages: int) -> None:
+        """Holding a reentrant checkpoint's input would make torch copy the gradient it hands on."""
+        if len(self._passages) == passages:
+            self._nodes[first_node:] = filter(_is_weight, self._nodes[first_node:])
 
     def _after_node(self, node: Node, outgoing: Sequence[Any], incoming: Sequence[Any]) -> None:
         found = [(t, extremes) for t in _readable(outgoing) if (extremes := extremes_of(t))]
@@ -253,6 +260,10 @@ def _readable(values: Sequence[Any]) -> list[torch.Tensor]:
 
 def _any_bad(extremes: Sequence[Extremes]) -> bool:
     return not all(math.isfinite(float(bound)) for pair in extremes for bound in pair)
+
+
+def _is_weight(node: Node) -> bool:
+    return graph.is_leaf(node) and isinstance(node.variable, torch.nn.Parameter)
 
 
 def _are_finite(tensors: Sequence[torch.Tensor]) -> bool:
