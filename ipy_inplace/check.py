@@ -8,7 +8,6 @@ from types import MappingProxyType
 from typing import Any
 
 from ipy_inplace.diagnosis.fingerprint import MatchLevel
-from ipy_inplace.diagnosis.names import LiveNames
 from ipy_inplace.diagnosis.observer import Faults, is_from_gradient_checks
 from ipy_inplace.diagnosis.reproduce import Reproduction
 from ipy_inplace.display import checking, notes, verdicts
@@ -16,7 +15,7 @@ from ipy_inplace.fixes import compare
 from ipy_inplace.fixes.baseline import Baseline, Revision
 from ipy_inplace.fixes.live import users_functions
 from ipy_inplace.fixes.verify import Trial, Verifier
-from ipy_inplace.investigate import Session
+from ipy_inplace.investigate import Session, warning_of_changes
 from ipy_inplace.records import Declined, Edit, Finding, Fix, OutOfTime
 from ipy_inplace.report import Report
 from ipy_inplace.run.budget import Budget
@@ -62,12 +61,10 @@ def check(session: Session, baseline: Baseline, revisions: Sequence[Revision]) -
     finally:
         sources.close()
         release_memory()
-    aftercheck = runner.sandbox.aftercheck
-    tensors = [*map(LiveNames([session.namespace]).name, aftercheck.changed_tensors())]
     return Report(
         findings=baseline.report.findings,
         fixes=(fix,),
-        warning=notes.changed_state(tensors, aftercheck.changed_files()),
+        warning=warning_of_changes(runner.sandbox, session),
         notes=tuple(notes.left_out(runner.left_out.reasons.values())),
         is_check=True,
     )

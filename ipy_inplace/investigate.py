@@ -109,10 +109,10 @@ def _check_functions(
     if (checks := checks_of(tracker)) and checks.functions.calls:
         sandbox = Sandbox(session.namespace, session.allowed)
         builder.add_derivatives(check_derivatives(checks.functions, sandbox, sources, session.cell))
-        builder.warning = _changed_state(sandbox, session)
+        builder.warning = warning_of_changes(sandbox, session)
 
 
-def _changed_state(sandbox: Sandbox, session: Session) -> str | None:
+def warning_of_changes(sandbox: Sandbox, session: Session) -> str | None:
     live = LiveNames([session.namespace])
     tensors = [live.name(tensor) for tensor in sandbox.aftercheck.changed_tensors()]
     return notes.changed_state(tensors, sandbox.aftercheck.changed_files())
@@ -164,7 +164,7 @@ class _Rerun:
         finally:
             release_memory()
         builder.notes += notes.left_out(self._runner.left_out.reasons.values())
-        builder.warning = builder.warning or _changed_state(self._runner.sandbox, session)
+        builder.warning = builder.warning or warning_of_changes(self._runner.sandbox, session)
 
     def _reproduce(self, reproducer: Reproducer) -> None:
         session, builder = self._session, self._builder

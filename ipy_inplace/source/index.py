@@ -16,13 +16,11 @@ from typing import Any
 
 from ipy_inplace.records import Frame, Site
 from ipy_inplace.source.ownership import is_library, is_ours, module_globals, users_file
+from ipy_inplace.source.placement import Placement, align, code_lines
 from ipy_inplace.source.text import FUNCTIONS, Source, character_column
 
 Instruction = tuple[CodeType, int]
 """A frame's `f_code` and `f_lasti`."""
-
-Placement = dict[int, tuple[int, int, str]]
-"""For each line as it was compiled: the editor's line, the shift in columns, and the text."""
 
 _CELL_FILE = re.compile(r"ipykernel_\d+|ipython-input-")
 _TIMED_FILES = ("<timed exec>", "<timed eval>", "<magic-timeit>")
@@ -172,7 +170,7 @@ class SourceIndex:
         return frames
 
     def unit(self, frame: Frame) -> Source:
-        """The version of the text that one of this sources's frames points into."""
+        """The version of the text that one of this index's frames points into."""
         return self._shown[id(frame)][1]
 
     def node(self, frame: Frame) -> Any:
@@ -230,7 +228,7 @@ class SourceIndex:
             # Identical cells share a file name in a kernel, but not in the terminal.
             numbered = re.match(r"<ipython-input-(\d+)-", name)
             cells = self._newest_first(int(numbered[1]) if numbered else during)
-            matches = ((cell, place) for cell in cells if (place := _align(compiled, cell)))
+            matches = ((cell, place) for cell in cells if (place := align(compiled, cell)))
             self._placed[name, during] = next(matches, None)
         return self._placed[name, during]
 
@@ -254,7 +252,7 @@ class SourceIndex:
                 continue
             # IPython drops leading blank lines, but `%%gradcheck` leaves one in its place.
             last = cell.plain.headers[-1]
-            body = [last] if "%%gradcheck" in cell.lines[last - 1] else _code_lines(cell)
+            body = [last] if "%%gradcheck" in cell.lines[last - 1] else code_lines(cell)
             numbers = range(body[0], len(cell.lines) + 1) if body else range(0)
             kept = [n for n in numbers if n not in cell.plain.continued]
             placement = {i: (n, 0, cell.lines[n - 1]) for i, n in enumerate(kept, 1)}
@@ -352,43 +350,6 @@ def _defines(node: Any, name: str, first_line: int) -> bool:
         and node.name == name
         and first_line == min(part.lineno for part in (node, *node.decorator_list))
     )
-
-
-def _code_lines(cell: Source) -> list[int]:
-    left_out = {*cell.plain.headers, *cell.plain.continued}
-    return [n for n, line in enumerate(cell.lines, 1) if line.strip() and n not in left_out]
-
-
-def _align(compiled: list[str], cell: Source) -> Placement | None:
-    """Pair the lines that IPython compiled with those of `cell`, if that is their source."""
-    lines = [(number, line) for number, line in enumerate(compiled, 1) if line.strip()]
-    if not lines:
-        return None
-    number, first = lines[0]
-    if len(lines) == 1 and first.startswith("get_ipython().run_cell_magic("):
-        body = ast.literal_eval(ast.parse(first).body[0].value.args[2])  # type: ignore[attr-defined]
-        wraps = cell.text.rstrip().endswith(body.rstrip()) and cell.plain.headers
-        return {number: (cell.plain.headers[0], 0, first)} if wraps else None
-    if any(line.strip() not in cell.text for _, line in lines if "get_ipython()" not in line):
-        return None
-    own = _code_lines(cell)
-    if len(own) != len(lines):
-        return None
-    placement = {}
-    for (number, line), editor_line in zip(lines, own, strict=True):
-        raw, plain = cell.lines[editor_line - 1], cell.plain.lines[editor_line - 1]
-        if line.strip() == plain.strip():
-            shift = len(plain.rstrip()) - len(line.rstrip())
-        elif "get_ipython()" in line and raw != plain and _same_magic(raw, line):
-            shift = 0
-        else:
-            return None
-        placement[number] = editor_line, shift, line
-    return placement
-
-
-def _same_magic(raw: str, compiled: str) -> bool:
-    return all(word in compiled for word in re.findall(r"[A-Za-z_]\w*", raw))
 
 
 def _is_plumbing(code: CodeType) -> bool:

@@ -33,10 +33,10 @@ PRIVATE_FUNCTIONS: dict[str, tuple[str, ...]] = {
     "backward": ("torch.autograd", "_engine_run_backward"),
     "function": ("torch.autograd.function", "BackwardCFunction._input_metadata"),
     "broadcast": ("torch.nn.parallel", "DistributedDataParallel._sync_buffers"),
-    "recomputation": ("torch.utils.checkpoint", "_recomputation_hook"),
+    "recomputation": (CHECKPOINT_MODULE, "_recomputation_hook"),
     "compiled call": ("torch._dynamo.eval_frame", "_maybe_set_eval_frame"),
     "builtins": ("torch.jit._builtins", "_get_builtin_table"),
-    "checkpoint": ("torch.utils.checkpoint", f"{_CHECKPOINT}_impl", _CHECKPOINT),
+    "checkpoint": (CHECKPOINT_MODULE, f"{_CHECKPOINT}_impl", _CHECKPOINT),
 }
 """The private functions that tracking wraps or calls, as a module and the paths within it.
 
@@ -288,7 +288,7 @@ class BackwardCall(NamedTuple):
 
 
 def backward_call(outputs: Any, arguments: tuple[Any, ...]) -> BackwardCall:
-    """Read the arguments of the `backward` private_function."""
+    """Read the arguments of the private `backward` function."""
     seeds, keeps_graph, _, inputs = arguments[:4]
     return BackwardCall(tuple(outputs), bool(keeps_graph), tuple(inputs or ()), tuple(seeds), [])
 
