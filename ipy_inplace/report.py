@@ -1,57 +1,26 @@
-"""The report and its records. The records' fields are described in records.py."""
+"""The report. Its fields and its records are described in core/records.py."""
 
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
-from ipy_inplace.records import (
-    Comparison,
-    Edit,
-    Event,
-    EventName,
-    Evidence,
-    Finding,
-    Fix,
-    Frame,
-    GradientError,
-    Kind,
-    Link,
-    ReportData,
-    Site,
-    TensorInfo,
-    Verdict,
-    prose_parts,
-    quoted,
-)
-from ipy_inplace.records import source_label as unit_label
+from ipy_inplace.core.records import Finding, ReportData
 
 if TYPE_CHECKING:
     import pandas
 
-__all__ = [
-    "FORMAT",
-    "Comparison",
-    "Edit",
-    "Event",
-    "EventName",
-    "Evidence",
-    "Finding",
-    "Fix",
-    "Frame",
-    "GradientError",
-    "Kind",
-    "Link",
-    "Report",
-    "Site",
-    "TensorInfo",
-    "Verdict",
-    "prose_parts",
-    "quoted",
-    "unit_label",
-]
-
 FORMAT = 1
+_PLAIN_FIELDS = (
+    "warning",
+    "advice",
+    "all_clear",
+    "notes",
+    "dropped_events",
+    "rank",
+    "partial_gradients",
+    "stopped",
+)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -69,22 +38,14 @@ class Report(ReportData):
         return to_frame(self)
 
     def to_dict(self) -> dict[str, Any]:
-        """Everything but the trace, as plain JSON."""
-        lists = {name: getattr(self, name) for name in ("findings", "hazards", "fixes")}
-        rest: tuple[str, ...] = (
-            "warning",
-            "advice",
-            "all_clear",
-            "notes",
-            "dropped_events",
-            "rank",
-        )
-        rest += ("partial_gradients", "stopped")
-        return _plain(
-            {"format": FORMAT}
-            | {name: [asdict(item) for item in items] for name, items in lists.items()}
-            | {name: getattr(self, name) for name in rest}
-        )
+        """Return everything but the trace, as plain JSON."""
+        records = {
+            "format": FORMAT,
+            "findings": [*map(_finding_as_dict, self.findings)],
+            "hazards": [*map(_finding_as_dict, self.hazards)],
+            "fixes": [*map(asdict, self.fixes)],
+        }
+        return _plain(records | {name: getattr(self, name) for name in _PLAIN_FIELDS})
 
     def to_html(self) -> str:
         from ipy_inplace.display.html import render_html
@@ -103,6 +64,12 @@ class Report(ReportData):
 
     __repr__ = __str__
     _repr_html_ = to_html
+
+
+def _finding_as_dict(finding: Finding) -> dict[str, Any]:
+    fields = asdict(finding)
+    del fields["cause"]
+    return {"kind": finding.kind} | fields
 
 
 def _plain(value: Any) -> Any:

@@ -16,3 +16,14 @@ def test_private_names_of_torch_stay_in_one_package():
     ]
     assert outside
     assert uses == []
+
+
+def test_only_the_json_goes_by_a_findings_kind():
+    """Everything else goes by the traits of the cause."""
+    root = Path(ipy_inplace.__file__).parent
+    users = [
+        path.name
+        for path in root.rglob("*.py")
+        if re.search(r"(finding|cause)\.kind\b", path.read_text())
+    ]
+    assert sorted(users) == ["records.py", "report.py"]

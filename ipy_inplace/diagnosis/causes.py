@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import ast
 
-from ipy_inplace import causes
-from ipy_inplace.diagnosis import names
+from ipy_inplace.core import causes
+from ipy_inplace.core.places import Site
 from ipy_inplace.diagnosis.context import Fault
-from ipy_inplace.records import Site
 from ipy_inplace.source.index import SourceIndex
+from ipy_inplace.source.syntax.writes import operator_symbol, written_expression
 
 _REFILLS = {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_", "bernoulli_"}
 
@@ -24,10 +24,10 @@ def cause_of_overwrite(fault: Fault, sources: SourceIndex) -> causes.Cause:
     if layer := in_place_layer(written):
         return causes.InPlaceLayer(layer)
     node = sources.node(written)
-    if written.library_frames and not (node and names.written_expression(node)):
+    if written.library_frames and not (node and written_expression(node)):
         return causes.LibraryWrite(written.stack[-1])
     if isinstance(node, ast.AugAssign):
-        return causes.Arithmetic(f"{names.operator_symbol(node)}=")
+        return causes.Arithmetic(f"{operator_symbol(node)}=")
     if operation == "__setitem__":
         return causes.IndexAssignment()
     return causes.Refill(operation) if operation in _REFILLS else causes.Arithmetic(operation)

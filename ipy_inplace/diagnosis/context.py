@@ -9,22 +9,24 @@ from typing import Any
 
 import torch
 
-from ipy_inplace.causes import (
-    GRADIENT_KINDS,
+from ipy_inplace.core.causes import (
     Cause,
     InferenceTensor,
     InferenceUse,
-    UnknownWrite,
-    UnsupportedWrite,
 )
+from ipy_inplace.core.places import Frame, Site
+from ipy_inplace.core.records import Evidence, Finding, Link, TensorInfo
 from ipy_inplace.diagnosis import names
 from ipy_inplace.diagnosis.failure import Failure
 from ipy_inplace.observe.log import Log, LogEntry, StorageHistory, origin_of
 from ipy_inplace.observe.stacks import Stack
 from ipy_inplace.observe.tracker import Tracker
-from ipy_inplace.records import Evidence, Finding, Frame, Link, Site, TensorInfo
 from ipy_inplace.source.index import Instruction, SourceIndex
-from ipy_inplace.torch_api import graph, internals
+from ipy_inplace.source.syntax.variables import assigned_text, is_variable
+from ipy_inplace.source.syntax.writes import variable_text, written_expression
+from ipy_inplace.torch_api import graph
+from ipy_inplace.torch_api.nodes import Node
+from ipy_inplace.torch_api.tensors import grad_fn_of, shape_of, storage_of
 
 _MOST_LINKS = 4
 
@@ -34,15 +36,12 @@ class Fault:
     """One pair of a save and a write, with what the wording and the fixes need to know."""
 
     finding: Finding
-    cause: Cause = field(default_factory=UnknownWrite)
     slot: str | None = None
     is_parameter: bool = False
     outlived_backward: bool = False
     """The same backward call has run before since the save, so the graph is an old one."""
     carries_gradient: bool = False
     """The value written is part of a graph."""
-    through: str | None = None
-    """For a hazard, the variable whose backward would fail."""
     holders: dict[str, bool] = field(default_factory=dict)
     """The variables whose graph reaches the node that raised, and whether each is a scalar."""
     is_trained: bool = False
@@ -56,15 +55,17 @@ class Fault:
     """The storage, version and place of each spoiled save."""
 
     @property
-    def is_complete(self) -> bool:
-        """Whether all of its lines are known."""
-        has_no_origin = isinstance(self.cause, UnsupportedWrite) or self.is_of_gradients
-        return bool(self.finding.written and (self.finding.saved or has_no_origin))
+    def cause(self) -> Cause:
+        return self.finding.cause
+
+    @cause.setter
+    def cause(self, cause: Cause) -> None:
+        self.finding = replace(self.finding, cause=cause)
 
     @property
-    def is_of_gradients(self) -> bool:
-        """Such a fault has one line. It stands in `written` until the report makes it `culprit`."""
-        return self.finding.kind in GRADIENT_KINDS
+    def is_complete(self) -> bool:
+        """Whether all of its lines are known. A culprit stands in `written` until it is folded."""
+        return bool(self.finding.written and (self.finding.saved or not self.cause.has_origin))
 
     @property
     def is_optimizer_step(self) -> bool:
@@ -115,14 +116,14 @@ class DiagnosisContext:
         backward = self.site_in_traceback(failure.path[: failure.backward_depth])
         is_apart = failure.call and needed and backward and backward.place != needed.place
         return Finding(
-            kind=failure.kind,
+            cause=failure.cause,
             evidence=self.evidence,
             tensor=TensorInfo(None, failure.fields.shape, failure.fields.dtype),
             needed=needed,
             backward=backward if is_apart else None,
         )
 
-    def raising_node(self, failure: Failure) -> internals.Node | None:
+    def raising_node(self, failure: Failure) -> Node | None:
         step = self.tracker and self.tracker.anomaly.raising_node
         nodes = failure.nodes if step else ()
         return next((n for n in nodes if getattr(origin_of(n), "step", None) == step), None)
@@ -132,11 +133,11 @@ class DiagnosisContext:
         calls = (entry for entries in self.log.backwards.values() for entry in entries)
         return sorted((entry for entry in calls if entry.step > step), key=lambda e: e.step)
 
-    def note_old_graph(self, fault: Fault, failure: Failure, node: internals.Node) -> None:
+    def note_old_graph(self, fault: Fault, failure: Failure, node: Node) -> None:
         """Who keeps `node` alive, and whether training has moved on beneath it."""
         scopes = (self.live, *(names.LiveNames([scope]) for scope in failure.own_locals[:3]))
         tensors = {path: tensor for live in scopes for path, tensor in live.tensors}
-        roots = {path: root for path, t in tensors.items() if (root := internals.grad_fn_of(t))}
+        roots = {path: root for path, t in tensors.items() if (root := grad_fn_of(t))}
         reaching = graph.leading_to([node], graph.walk(roots.values()))
         fault.holders = {p: not tensors[p].dim() for p, root in roots.items() if root in reaching}
         born = getattr(origin_of(node), "step", 0)
@@ -145,24 +146,24 @@ class DiagnosisContext:
 
     def written_name(self, site: Site | None) -> str | None:
         node = site and self.sources.node(site)
-        target = node and names.written_expression(node)
+        target = node and written_expression(node)
         if target is None and site and isinstance(node, ast.Call) and node.args:
             layers = [f for f in site.library_frames if (f.function or "").endswith(".forward")]
             is_the_layer = len(layers) == 1 and "inplace" in layers[0].code
             target = node.args[0] if is_the_layer else None
-        return names.variable_text(target)
+        return variable_text(target)
 
     def assigned_name(self, frame: Frame) -> str | None:
         node = self.sources.node(frame)
-        parent = self.sources.unit(frame).parent(node) if node else None
-        return names.assigned_text(parent) if getattr(parent, "value", None) is node else None
+        parent = self.sources.source_of(frame).parent(node) if node else None
+        return assigned_text(parent) if getattr(parent, "value", None) is node else None
 
     def described(
         self, fault: Fault, tensor: torch.Tensor | None, history: StorageHistory | None
     ) -> Fault:
         """The fault with its tensor's name, form and links filled in."""
         finding = fault.finding
-        storage = history() if history else None if tensor is None else internals.storage_of(tensor)
+        storage = history() if history else None if tensor is None else storage_of(tensor)
         path, named = self.live.find(storage) or (None, None)
         fault.is_parameter = named is not None and named.requires_grad and named.is_leaf
         is_only_read = fault.cause == InferenceTensor(InferenceUse.SAVE)
@@ -173,7 +174,7 @@ class DiagnosisContext:
         info = finding.tensor
         if tensor is not None:
             dtype = str(tensor.dtype).removeprefix("torch.")
-            info = TensorInfo(None, graph.shape_of(tensor), dtype, str(tensor.device))
+            info = TensorInfo(None, shape_of(tensor), dtype, str(tensor.device))
         fault.finding = replace(
             finding,
             tensor=replace(info, name=name),
@@ -201,11 +202,11 @@ class DiagnosisContext:
         """The views of the storage, and plain aliases, that the saving or writing lines use."""
         ends = [f for s in (finding.saved, finding.written) if s for f in s.own_frames]
         nodes = [node for frame in ends if (node := self.sources.node(frame))]
-        used = {ast.unparse(n) for node in nodes for n in ast.walk(node) if names.is_variable(n)}
+        used = {ast.unparse(n) for node in nodes for n in ast.walk(node) if is_variable(n)}
         candidates: dict[object, Link] = {}
         for entry in sorted(history.views.values(), key=lambda entry: entry.step)[-50:]:
             if (site := self.site(entry)) and not site.library_frames:
-                base = names.variable_text(self.sources.node(site))
+                base = variable_text(self.sources.node(site))
                 candidates[site.place] = Link(site, entry.operation, self.assigned_name(site), base)
         if finding.written and (alias := self._alias(finding.written)):
             candidates.setdefault(alias.site.place, alias)
@@ -224,14 +225,14 @@ class DiagnosisContext:
         name, node = self.written_name(written), self.sources.node(written)
         if name is None:
             return None
-        unit = self.sources.unit(written)
+        source = self.sources.source_of(written)
         bindings = [
             statement
-            for statement in unit.nodes
-            if statement.lineno < written.line and names.assigned_text(statement) == name
-            if unit.scope(statement) is unit.scope(node)
+            for statement in source.nodes
+            if statement.lineno < written.line and assigned_text(statement) == name
+            if source.scope(statement) is source.scope(node)
         ]
         if not bindings or not isinstance(bindings[-1].value, (ast.Name, ast.Attribute)):
             return None
         base = bindings[-1].value
-        return Link(self.sources.site_of(unit, base), "alias", name, names.variable_text(base))
+        return Link(self.sources.site_of(source, base), "alias", name, variable_text(base))

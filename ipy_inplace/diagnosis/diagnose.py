@@ -5,16 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from ipy_inplace.core.causes import MissingPath, Overwrite, SecondBackward
+from ipy_inplace.core.records import Event, Evidence, Finding
 from ipy_inplace.diagnosis import causes, refused, silent, stale, trace
 from ipy_inplace.diagnosis.context import DiagnosisContext, Fault
 from ipy_inplace.diagnosis.failure import Failure
 from ipy_inplace.diagnosis.gradients.faults import fault_of_cut, faults_and_hazards
-from ipy_inplace.display import gradients as _sentences  # noqa: F401  (it registers them)
-from ipy_inplace.display.causes import explained
 from ipy_inplace.observe.tracker import OverwriteError, Tracker
-from ipy_inplace.records import Event, Evidence, Finding
 from ipy_inplace.source.index import SourceIndex
-from ipy_inplace.torch_api import internals
+from ipy_inplace.torch_api.tensors import unobserved
 
 
 @dataclass
@@ -43,7 +42,7 @@ def diagnose(
     with_trace: bool = True,
     with_hazards: bool = False,
 ) -> Diagnosis:
-    with internals.unobserved():
+    with unobserved():
         scopes = [namespace, *(failure.own_locals if failure else ())]
         context = DiagnosisContext(sources, scopes, tracker, evidence, cell)
         faults = (_faults_of(context, failure) if failure else []) + silent.silent_faults(context)
@@ -59,7 +58,7 @@ def diagnose(
         checked, doubts = faults_and_hazards(context, has_failed=failure is not None)
         faults, hazards = faults + checked, hazards + (doubts if with_hazards else [])
         for fault in (*faults, *hazards):
-            if fault.finding.kind == "saved":
+            if isinstance(fault.cause, Overwrite):
                 fault.cause = causes.cause_of_overwrite(fault, sources)
         known = {_cause_key(fault) for fault in faults}
         diagnosis = Diagnosis(faults, [h for h in hazards if _cause_key(h) not in known])
@@ -72,11 +71,11 @@ def diagnose(
 def _faults_of(context: DiagnosisContext, failure: Failure) -> list[Fault]:
     if isinstance(failure.error, OverwriteError):
         return [silent.fault_of_strict_stop(context, failure.error.save)]
-    if failure.kind == "saved":
+    if isinstance(failure.cause, Overwrite):
         return stale.faults_of_failure(context, failure)
-    if failure.kind == "cut":
+    if isinstance(failure.cause, MissingPath):
         return [fault_of_cut(context, failure)]
-    if failure.kind == "twice":
+    if isinstance(failure.cause, SecondBackward):
         return [refused.fault_of_second_backward(context, failure)]
     return [refused.fault_of_refusal(context, failure)]
 
@@ -84,11 +83,11 @@ def _faults_of(context: DiagnosisContext, failure: Failure) -> list[Fault]:
 def _cause_key(fault: Fault) -> object:
     finding = fault.finding
     written = finding.written
-    return (finding.kind, written.place) if written else (finding.tensor, finding.saved)
+    return (finding.cause.family, written.place) if written else (finding.tensor, finding.saved)
 
 
 def folded(faults: Sequence[Fault]) -> list[Finding]:
-    """One finding per writing line, in words."""
+    """Return one finding for each writing line."""
     groups: dict[object, list[Fault]] = {}
     for fault in faults:
         groups.setdefault(_cause_key(fault), []).append(fault)
@@ -100,12 +99,12 @@ def folded(faults: Sequence[Fault]) -> list[Finding]:
         wrong = {error.name: error for finding in found for error in finding.wrong_gradients}
         merged = replace(
             first.finding,
-            culprit=first.finding.culprit or first.finding.written,
-            written=None if first.is_of_gradients else first.finding.written,
+            culprit=first.finding.blamed,
+            written=None if first.cause.has_one_line else first.finding.written,
             count=sum(finding.count for finding in found),
             also_saved=tuple(saves.values()),
             wrong_gradients=tuple(wrong.values()),
             elements_changed=any(f.elements_changed for f in found) or found[0].elements_changed,
         )
-        findings.append(explained(merged, first.cause, first.through))
+        findings.append(merged)
     return findings

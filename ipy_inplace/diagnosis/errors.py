@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ipy_inplace import causes
-from ipy_inplace.causes import Cause, InferenceUse, Unsupported, ViewOrigin
-from ipy_inplace.records import Kind
+from ipy_inplace.core import causes
+from ipy_inplace.core.causes import Cause, InferenceUse, Unsupported, ViewOrigin
 
 STRICT_PHRASE = "this writes to a tensor that"
 
@@ -40,19 +39,19 @@ _INFERENCE = {
     "Setting requires_grad=True on inference tensor": InferenceUse.FLAG,
 }
 # The first phrase that fits counts.
-_PHRASES: tuple[tuple[str, Kind, Cause], ...] = (
-    ("modified by an inplace operation", "saved", causes.UnknownWrite()),
-    (STRICT_PHRASE, "saved", causes.UnknownWrite()),
-    ("backward through the graph a second time", "twice", causes.SecondBackward()),
-    ("does not require grad and does not have a grad_fn", "cut", causes.UnknownCut()),
-    ("appears to not have been used in the graph", "cut", causes.UnknownCut(is_unused_input=True)),
-    ("a leaf Variable that requires grad", "leaf", causes.LeafWrite()),
-    ("leaf variable has been moved into the graph interior", "leaf", causes.LeafWrite()),
-    ("more than one element of the written-to tensor", "overlap", causes.Overlap(True)),
-    ("elements of the input tensor and the written-to tensor", "overlap", causes.Overlap(False)),
-    *((text, "view", causes.ProtectedView(origin)) for text, origin in _VIEWS.items()),
-    *((text, "inference", causes.InferenceTensor(use)) for text, use in _INFERENCE.items()),
-    *((text, "unsupported", causes.UnsupportedWrite(form)) for text, form in _UNSUPPORTED.items()),
+_PHRASES: tuple[tuple[str, Cause], ...] = (
+    ("modified by an inplace operation", causes.UnknownWrite()),
+    (STRICT_PHRASE, causes.UnknownWrite()),
+    ("backward through the graph a second time", causes.SecondBackward()),
+    ("does not require grad and does not have a grad_fn", causes.UnknownCut()),
+    ("appears to not have been used in the graph", causes.UnknownCut(is_unused_input=True)),
+    ("a leaf Variable that requires grad", causes.LeafWrite()),
+    ("leaf variable has been moved into the graph interior", causes.LeafWrite()),
+    ("more than one element of the written-to tensor", causes.Overlap(True)),
+    ("elements of the input tensor and the written-to tensor", causes.Overlap(False)),
+    *((text, causes.ProtectedView(origin)) for text, origin in _VIEWS.items()),
+    *((text, causes.InferenceTensor(use)) for text, use in _INFERENCE.items()),
+    *((text, causes.UnsupportedWrite(form)) for text, form in _UNSUPPORTED.items()),
 )
 
 
@@ -61,13 +60,12 @@ class Recognised(NamedTuple):
     """Torch's own error."""
     outer: BaseException
     """What the user saw, which may wrap it."""
-    kind: Kind
     cause: Cause
     """As far as the message tells it."""
 
 
 def is_in_place_message(message: str) -> bool:
-    return any(phrase in message for phrase, _, _ in _PHRASES)
+    return any(phrase in message for phrase, _ in _PHRASES)
 
 
 def recognise(outer: BaseException | None) -> Recognised | None:
@@ -80,9 +78,9 @@ def recognise(outer: BaseException | None) -> Recognised | None:
             continue
         seen.add(id(error))
         if isinstance(error, RuntimeError) and error.args and isinstance(error.args[0], str):
-            for phrase, kind, cause in _PHRASES:
+            for phrase, cause in _PHRASES:
                 if phrase in error.args[0]:
-                    found = Recognised(error, outer, kind, cause)
+                    found = Recognised(error, outer, cause)
                     break
         # Errors that quote ours may wrap it, but an unrelated one during its handling is its own.
         if found is None or found.error is not error or error.__cause__:

@@ -8,13 +8,17 @@ from types import FrameType
 
 import torch
 
+from ipy_inplace.core.causes import Overwrite
 from ipy_inplace.diagnosis.errors import STRICT_PHRASE, Recognised
 from ipy_inplace.source.index import instructions_of
 from ipy_inplace.source.ownership import is_library
-from ipy_inplace.torch_api import graph, internals
+from ipy_inplace.torch_api import graph
+from ipy_inplace.torch_api.backward import BackwardCall, backward_call_in
+from ipy_inplace.torch_api.compiler import is_compiler
 from ipy_inplace.torch_api.graph import ErrorFields, Stale
-from ipy_inplace.torch_api.internals import BackwardCall, Node
+from ipy_inplace.torch_api.nodes import Node, slots_in
 from ipy_inplace.torch_api.operations import tensors_in
+from ipy_inplace.torch_api.tensors import base_of, grad_fn_of, storage_of, unobserved
 
 _MANY_NODES, _MANY_WEIGHTS = 5_000, 5_000_000
 
@@ -26,7 +30,7 @@ class Failure:
     """
 
     def __init__(self, recognised: Recognised) -> None:
-        self.error, self.outer, self.kind, self.cause = recognised
+        self.error, self.outer, self.cause = recognised
         self.message = str(self.error)
         self.fields = ErrorFields.parse(self.message)
         self.frames: list[FrameType] = [f for f, _ in traceback.walk_tb(self.error.__traceback__)]
@@ -50,7 +54,7 @@ class Failure:
     @cached_property
     def _backward(self) -> tuple[int, BackwardCall | None]:
         for depth in reversed(range(len(self.frames))):
-            if call := internals.backward_call_in(self.frames[depth]):
+            if call := backward_call_in(self.frames[depth]):
                 return depth, call
         return len(self.frames), None
 
@@ -62,7 +66,7 @@ class Failure:
     @property
     def is_nested(self) -> bool:
         """Whether it comes from a backward inside another, as a reentrant checkpoint makes."""
-        return any(map(internals.backward_call_in, self.frames[: self.backward_depth]))
+        return any(map(backward_call_in, self.frames[: self.backward_depth]))
 
     @property
     def backward_depth(self) -> int:
@@ -75,7 +79,7 @@ class Failure:
     @property
     def is_in_backward(self) -> bool:
         """Whether a node of the graph raised, rather than a line of Python."""
-        return self.kind in ("saved", "twice") or self.backward_depth == len(self.frames) - 1
+        return self.cause.raises_in_backward or self.backward_depth == len(self.frames) - 1
 
     @property
     def is_strict_stop(self) -> bool:
@@ -84,11 +88,11 @@ class Failure:
     @property
     def is_from_compiler(self) -> bool:
         """`torch.compile` meets the error while it traces, on stand-ins for the tensors."""
-        return any(internals.is_compiler(frame) for frame in self.frames[: self.backward_depth])
+        return any(is_compiler(frame) for frame in self.frames[: self.backward_depth])
 
     @cached_property
     def stale(self) -> list[Stale]:
-        return graph.stale_saves(self.nodes) if self.kind == "saved" else []
+        return graph.stale_saves(self.nodes) if isinstance(self.cause, Overwrite) else []
 
     @cached_property
     def raising_save(self) -> Stale:
@@ -100,8 +104,8 @@ class Failure:
         """Whether a value is a tensor that the failed forward pass made."""
         if not issubclass(type(value), torch.Tensor):
             return False
-        with internals.unobserved():
-            return internals.grad_fn_of(value) in self._node_set  # type: ignore[arg-type]
+        with unobserved():
+            return grad_fn_of(value) in self._node_set  # type: ignore[arg-type]
 
     @cached_property
     def _node_set(self) -> set[Node]:
@@ -110,23 +114,23 @@ class Failure:
     @cached_property
     def is_large(self) -> bool:
         """Whether a step is so much work that a re-run should make as few as it can."""
-        with internals.unobserved():
+        with unobserved():
             weights = sum(leaf.numel() for leaf in graph.leaves(self.nodes))
         return len(self.nodes) > _MANY_NODES or weights > _MANY_WEIGHTS
 
     def activations(self) -> list[torch.UntypedStorage]:
         """The device memory that the failed forward pass filled, and that its graph keeps alive."""
         found = {}
-        with internals.unobserved():
-            for slot in (slot for node in self.nodes for slot in internals.slots(node)):
+        with unobserved():
+            for slot in (slot for node in self.nodes for slot in slots_in(node)):
                 tensor = slot.content
                 if isinstance(tensor, torch.Tensor) and not tensor.is_cpu and not slot.hooked:
                     is_made = slot.name.startswith("result")
-                    is_made |= internals.grad_fn_of(internals.base_of(tensor)) is not None
-                    if is_made and (storage := internals.storage_of(tensor)) is not None:
+                    is_made |= grad_fn_of(base_of(tensor)) is not None
+                    if is_made and (storage := storage_of(tensor)) is not None:
                         found[id(storage)] = storage
             for leaf in graph.leaves(self.nodes):
-                found.pop(id(internals.storage_of(leaf)), None)
+                found.pop(id(storage_of(leaf)), None)
         return list(found.values())
 
     @property

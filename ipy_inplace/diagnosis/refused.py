@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from ipy_inplace.causes import (
+from ipy_inplace.core.causes import (
     Cause,
     InferenceTensor,
     LeafWrite,
@@ -20,8 +20,11 @@ from ipy_inplace.causes import (
 from ipy_inplace.diagnosis.context import DiagnosisContext, Fault
 from ipy_inplace.diagnosis.failure import Failure
 from ipy_inplace.observe.log import LogEntry, NodeOrigin, StorageHistory, origin_of
-from ipy_inplace.torch_api import graph, internals
-from ipy_inplace.torch_api.operations import BROADCASTS, tensors_in
+from ipy_inplace.source.syntax.writes import BROADCASTS
+from ipy_inplace.torch_api import graph
+from ipy_inplace.torch_api.nodes import is_custom, sequence_number, slots_in
+from ipy_inplace.torch_api.operations import tensors_in
+from ipy_inplace.torch_api.tensors import base_of, grad_fn_of
 
 _SPREADING = {"expand", "expand_as", "broadcast_to", "as_strided", "unfold", *BROADCASTS}
 
@@ -40,10 +43,10 @@ def fault_of_refusal(context: DiagnosisContext, failure: Failure) -> Fault:
     origin = None if tensor is None else _origin(cause, tensor, history)
     finding = replace(context.blank_finding(failure), written=written, saved=context.site(origin))
     others = [t for t in operands if t is not tensor]
-    has_graph = any(internals.grad_fn_of(other) is not None for other in others)
-    if not isinstance(None if tensor is None else internals.base_of(tensor), torch.nn.Parameter):
+    has_graph = any(grad_fn_of(other) is not None for other in others)
+    if not isinstance(None if tensor is None else base_of(tensor), torch.nn.Parameter):
         has_graph |= any(other.requires_grad for other in others)
-    fault = Fault(finding, cause, carries_gradient=has_graph)
+    fault = Fault(replace(finding, cause=cause), carries_gradient=has_graph)
     return context.described(fault, tensor, history)
 
 
@@ -53,9 +56,9 @@ def _refused_in_backward(context: DiagnosisContext, failure: Failure) -> Fault:
     node = context.raising_node(failure)
     made = None if node is None else origin_of(node)
     if made is None:
-        return Fault(finding, cause)
+        return Fault(finding)
     if cause == UnsupportedWrite(Unsupported.DETACHED_SAVE):
-        saves = tensors_in(slot.content for slot in internals.slots(node))
+        saves = tensors_in(slot.content for slot in slots_in(node))
         histories = (context.log.known(tensor) for tensor in saves)
         history = next((found for found in histories if found and found.detached), None)
         write = history.detached if history else None
@@ -64,11 +67,11 @@ def _refused_in_backward(context: DiagnosisContext, failure: Failure) -> Fault:
         history = made.operands[0][0] if hasattr(made, "operands") else None
         spread = _spread(history) if history and isinstance(cause, Overlap) else None
         finding = replace(finding, saved=context.site(spread), written=context.site(made))
-    return context.described(Fault(finding, cause), None, history)
+    return context.described(Fault(finding), None, history)
 
 
 def _is_refused(context: DiagnosisContext, cause: Cause, tensor: torch.Tensor) -> bool:
-    base, history = internals.base_of(tensor), context.log.known(tensor)
+    base, history = base_of(tensor), context.log.known(tensor)
     match cause:
         case LeafWrite():
             return base.requires_grad and base.is_leaf
@@ -107,8 +110,8 @@ def _origin(
 
 def _custom_origin(view: torch.Tensor) -> NodeOrigin | None:
     """Of the custom Function beneath a chain of views."""
-    node = internals.grad_fn_of(view)
-    while node is not None and not internals.is_custom(node):
+    node = grad_fn_of(view)
+    while node is not None and not is_custom(node):
         node = next(iter(graph.children(node)), None)
     return None if node is None else origin_of(node)
 
@@ -122,11 +125,9 @@ def fault_of_second_backward(context: DiagnosisContext, failure: Failure) -> Fau
     finding = context.blank_finding(failure)
     node = context.raising_node(failure)
     if node is None:
-        node = max(
-            filter(graph.is_freed, failure.nodes), key=internals.sequence_number, default=None
-        )
+        node = max(filter(graph.is_freed, failure.nodes), key=sequence_number, default=None)
     made = None if node is None else origin_of(node)
-    fault = Fault(finding, failure.cause)
+    fault = Fault(finding)
     earlier = None
     if made is not None:
         calls = context.backwards_since(made.step)
@@ -140,10 +141,10 @@ def fault_of_second_backward(context: DiagnosisContext, failure: Failure) -> Fau
     saved = context.site(made)
     # The innermost line may only return it; some caller gives the result its name.
     given = [context.assigned_name(frame) for frame in (saved.own_frames[::-1] if saved else ())]
-    held = [name for name, t in context.live.tensors if node and internals.grad_fn_of(t) is node]
+    held = [name for name, t in context.live.tensors if node and grad_fn_of(t) is node]
     name = next(filter(None, [*held, *given]), saved.split()[1] if saved else None)
     fault.finding = replace(
-        finding,
+        fault.finding,
         saved=saved,
         written=context.site(earlier),
         node=None if node is None else node.name(),

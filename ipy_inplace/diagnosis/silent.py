@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from ipy_inplace.causes import SilentWrite, Unnoticed
+from ipy_inplace.core.causes import Cause, SilentWrite, UnknownWrite, Unnoticed
+from ipy_inplace.core.places import Site
+from ipy_inplace.core.records import Finding, GradientError, TensorInfo
 from ipy_inplace.diagnosis.context import DiagnosisContext, Fault
 from ipy_inplace.observe.log import LogEntry
 from ipy_inplace.observe.polling import OUTSIDE_TORCH
 from ipy_inplace.observe.saves import Save
-from ipy_inplace.records import Finding, GradientError, Kind, Site, TensorInfo
 
 
 def silent_faults(context: DiagnosisContext) -> list[Fault]:
@@ -22,7 +23,7 @@ def silent_faults(context: DiagnosisContext) -> list[Fault]:
         wrong = sorted(filter(None, map(context.live.name, leaves)))
         fault = _fault(
             context,
-            "silent",
+            SilentWrite(_why_unnoticed(change.save, change.save.culprit)),
             change.save,
             change.save.culprit,
             context.site(change.backward),
@@ -36,12 +37,13 @@ def silent_faults(context: DiagnosisContext) -> list[Fault]:
 def fault_of_strict_stop(context: DiagnosisContext, save: Save) -> Fault:
     write = save.culprit or save.history.writes[-1]
     is_checked = save.keeper == "autograd" and write.before is not None
-    return _fault(context, "saved" if is_checked else "silent", save, write, None)
+    cause = UnknownWrite() if is_checked else SilentWrite(_why_unnoticed(save, write))
+    return _fault(context, cause, save, write, None)
 
 
 def _fault(
     context: DiagnosisContext,
-    kind: Kind,
+    cause: Cause,
     save: Save,
     write: LogEntry | None,
     needed: Site | None,
@@ -49,7 +51,7 @@ def _fault(
     wrong: tuple[GradientError, ...] = (),
 ) -> Fault:
     finding = Finding(
-        kind=kind,
+        cause=cause,
         evidence=context.evidence,
         tensor=TensorInfo(),
         saved=context.site(save),
@@ -59,13 +61,11 @@ def _fault(
         write_operation=write.operation if write else None,
         saved_version=save.after,
         found_version=write.after if write and write.after is not None else save.after,
-        elements_changed=save.changed or kind == "silent",
+        elements_changed=save.changed or cause.is_silent,
         count=count,
         wrong_gradients=wrong,
     )
     fault = Fault(finding, slot=save.slot[0])
-    if kind == "silent":
-        fault.cause = SilentWrite(_why_unnoticed(save, write))
     fault.saves.add((save.storage, save.after, save.stack))
     fault.write_steps.update([write.step] if write else [])
     return context.described(fault, save.tensor(), save.history)

@@ -7,13 +7,17 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
+from ipy_inplace.core.causes import UnknownWrite
+from ipy_inplace.core.places import Site
+from ipy_inplace.core.records import Finding, TensorInfo
 from ipy_inplace.diagnosis.context import DiagnosisContext, Fault
 from ipy_inplace.diagnosis.failure import Failure
 from ipy_inplace.observe.log import LogEntry, StorageHistory, origin_of
 from ipy_inplace.observe.saves import saves_of
-from ipy_inplace.records import Finding, Site, TensorInfo
-from ipy_inplace.torch_api import graph, internals
+from ipy_inplace.torch_api import graph
 from ipy_inplace.torch_api.graph import Stale
+from ipy_inplace.torch_api.nodes import Node, checkpoint_input_in, sequence_number
+from ipy_inplace.torch_api.tensors import grad_fn_of, storage_of
 
 _ITEM_SIZES = {"bool": 1, "uint8": 1, "int8": 1, "int64": 8, "float64": 8, "float32": 4}
 
@@ -25,7 +29,7 @@ def faults_of_failure(context: DiagnosisContext, failure: Failure) -> list[Fault
         fitting = (s for s in failure.stale if s.node is node and s.fields == failure.fields)
         first = next(fitting, Stale(node, None, failure.fields))
     others = [stale for stale in failure.stale if stale is not first]
-    if slot := internals.checkpoint_input_in(failure.frames[-1]):
+    if slot := checkpoint_input_in(failure.frames[-1]):
         first = Stale(None, slot, failure.fields)
     faults = _faults(context, [first, *others], context.blank_finding(failure))
     if slot and node is not None:
@@ -40,7 +44,7 @@ def faults_of_failure(context: DiagnosisContext, failure: Failure) -> list[Fault
     return faults
 
 
-def _checkpoint_call(context: DiagnosisContext, inner: internals.Node) -> Site | None:
+def _checkpoint_call(context: DiagnosisContext, inner: Node) -> Site | None:
     """The call of `checkpoint` under which a node was made."""
     origin = origin_of(inner)
     stack = origin.stack.instructions if origin else []
@@ -50,15 +54,15 @@ def _checkpoint_call(context: DiagnosisContext, inner: internals.Node) -> Site |
 
 def hazards(context: DiagnosisContext) -> list[Fault]:
     """Stale saves in the graphs that the user's variables still hold."""
-    outputs = [(name, t, n) for name, t in context.live.tensors if (n := internals.grad_fn_of(t))]
+    outputs = [(name, t, n) for name, t in context.live.tensors if (n := grad_fn_of(t))]
     # A late scalar is most likely the loss.
-    outputs.sort(key=lambda item: (item[1].dim() > 0, -internals.sequence_number(item[2])))
-    seen: set[internals.Node] = set()
-    blank = Finding(kind="saved", evidence=context.evidence, tensor=TensorInfo())
+    outputs.sort(key=lambda item: (item[1].dim() > 0, -sequence_number(item[2])))
+    seen: set[Node] = set()
+    blank = Finding(cause=UnknownWrite(), evidence=context.evidence, tensor=TensorInfo())
     found = []
     for name, _, root in outputs:
         for fault in _faults(context, graph.stale_saves(graph.walk([root], seen)), blank):
-            fault.through = name
+            fault.finding = replace(fault.finding, held_by=name)
             found += [fault] if fault.finding.written else []
     return found
 
@@ -73,7 +77,7 @@ def _faults(context: DiagnosisContext, stale_saves: Iterable[Stale], blank: Find
         node = None if stale.node is None else stale.node.name()
         slot = stale.slot and stale.slot.name
         # With no line to go by, it is the memory that tells one cause from another.
-        memory = None if write or stale.tensor is None else id(internals.storage_of(stale.tensor))
+        memory = None if write or stale.tensor is None else id(storage_of(stale.tensor))
         key: object = origin and origin.stack, write and write.stack, node, slot, memory
         if key not in faults:
             finding = replace(
@@ -111,7 +115,7 @@ def _changed(stale: Stale, write: LogEntry | None) -> bool | None:
 
 class _Writes:
     def __init__(self, context: DiagnosisContext) -> None:
-        self._scene = context
+        self._context = context
         self._by_version: dict[int, dict[int, list[LogEntry]]] = {}
 
     def spoiler_of(self, stale: Stale, born: int) -> tuple[StorageHistory | None, LogEntry | None]:
@@ -119,14 +123,14 @@ class _Writes:
         if stale.tensor is None:
             histories = self._fitting(stale) if born else []
         else:
-            histories = [history] if (history := self._scene.log.known(stale.tensor)) else []
+            histories = [history] if (history := self._context.log.known(stale.tensor)) else []
         pairs = [
             (history, write)
             for history in histories
             for write in self._leaving(history, stale.fields.expected)
             if write.step > born
         ]
-        sites = {site and site.place for site in (self._scene.site(write) for _, write in pairs)}
+        sites = {site and site.place for site in (self._context.site(write) for _, write in pairs)}
         if len(sites) == 1:
             return pairs[0]
         return histories[0] if stale.tensor is not None and histories else None, None
@@ -148,7 +152,7 @@ class _Writes:
         size = math.prod(fields.shape or ()) * _ITEM_SIZES.get(fields.dtype or "", 2)
         fitting = [
             (storage.nbytes(), history)
-            for history in list(self._scene.log.histories.values())
+            for history in list(self._context.log.histories.values())
             if (storage := history()) is not None and storage.nbytes() >= size
             if any(write.after == fields.found for write in history.writes[-8:])
         ]

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from ipy_inplace.core.records import Event
 from ipy_inplace.diagnosis.context import DiagnosisContext, Fault
 from ipy_inplace.diagnosis.failure import Failure
 from ipy_inplace.observe.log import MOST_EVENTS, LogEntry, origin_of
-from ipy_inplace.records import Event
-from ipy_inplace.torch_api import internals
+from ipy_inplace.torch_api.nodes import slots_in
 from ipy_inplace.torch_api.operations import tensors_in
+from ipy_inplace.torch_api.tensors import version_of
 
 
 def events(
@@ -61,10 +62,10 @@ def _unnoted_saves(context: DiagnosisContext, failure: Failure | None) -> Iterat
         origin = origin_of(node)
         if origin is None or hasattr(origin, "saves"):
             continue
-        for slot in internals.slots(node):
+        for slot in slots_in(node):
             for tensor in tensors_in([slot.content]):
                 if history := context.log.history(tensor):
-                    version = expected.get((node, slot[:2]), internals.version(tensor))
+                    version = expected.get((node, slot[:2]), version_of(tensor))
                     entry = LogEntry(
                         "saved", node.name(), origin.stack, history.number, version, version
                     )

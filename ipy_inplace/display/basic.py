@@ -8,10 +8,12 @@ from typing import Any
 
 import ipywidgets
 
-from ipy_inplace.display import applying, story, table
+from ipy_inplace.core.places import source_label
+from ipy_inplace.core.records import Event, ReportData
+from ipy_inplace.display import story, table
 from ipy_inplace.display.button import OnButton
 from ipy_inplace.display.html import render_handover, render_rows
-from ipy_inplace.records import Event, ReportData, source_label
+from ipy_inplace.display.wording import applying
 
 PAGE_ROWS = 15
 _MOST_CHOICES = 200
@@ -26,13 +28,13 @@ class BasicTable:
         self._total = len(report.events)
         self._guilty = table.guilty_storage(report)
         names = Counter(event.tensor for event in report.events if event.tensor)
-        units = Counter(_unit(event) for event in report.events if event.site)
+        labels = Counter(_source_label(event) for event in report.events if event.site)
         tensors: list[tuple[str, int | str]] = [
             *table.suspects(report),
             ("All tensors", _ALL),
             *((name[:60], name) for name in _commonest(names)),
         ]
-        cells = [("All cells", _ALL), *((unit, unit) for unit in _commonest(units))]
+        cells = [("All cells", _ALL), *((label, label) for label in _commonest(labels))]
         fitted = ipywidgets.Layout(width="auto")
         opens_on = _ALL if self._guilty is None else self._guilty
         self.tensor = ipywidgets.Dropdown(options=tensors, value=opens_on, layout=fitted)
@@ -92,7 +94,7 @@ class BasicTable:
             event
             for event in events
             if (tensor == _ALL or event.tensor == tensor or event.storage in storages)
-            and (cell == _ALL or _unit(event) == cell)
+            and (cell == _ALL or _source_label(event) == cell)
         ]
         conflicts = [n for n, event in enumerate(self._matching) if event.conflict]
         last_conflict = conflicts[-1] if conflicts else 0
@@ -106,14 +108,16 @@ class BasicTable:
         self.previous.disabled, self.next.disabled = self._start == 0, end == count
         self.position.value = f"{self._start + 1:,}–{end:,} of {count:,}" if count else "No rows"
         kept = len(self._report.events)
-        released = f"This older table keeps {kept:,} of {self._total:,} events." * (
-            kept < self._total
+        released = (
+            f"This older table keeps {kept:,} of {self._total:,} events."
+            if kept < self._total
+            else ""
         )
         notice = f"{released} {table.dropped_notice(self._report)}".strip()
         self.rows.value = render_rows(self._matching[self._start : end], notice)
 
 
-def _unit(event: Event) -> str | None:
+def _source_label(event: Event) -> str | None:
     return source_label(event.site.cell, event.site.file) if event.site else None
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ipy_inplace.display import applying
-from ipy_inplace.records import Fix, Handover, prose_parts
+from ipy_inplace.core.records import Fix, Handover
+from ipy_inplace.display.wording import applying
+from ipy_inplace.display.wording.prose import prose_parts
 
 OnButton = Callable[[Sequence[Fix], int, bool, Mapping[str, str] | None], Handover]
 """Takes a report's fixes, the number of one, whether to undo it, and the editor's texts by id."""

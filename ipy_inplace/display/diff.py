@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Literal
 
-from ipy_inplace.line_changes import line_changes, shared_start
-from ipy_inplace.records import Edit, Fix
+from ipy_inplace.core.records import Edit, Fix
+from ipy_inplace.source.line_changes import line_changes, shared_start
 
 Span = tuple[int, int]
 Sign = Literal["-", "+", " "]
@@ -38,7 +38,7 @@ class ChangedLine:
 def unified_diff(edit: Edit, path: str) -> str:
     """The diff that `git apply` takes in the folder that `path` is relative to."""
     # Git ends a name with spaces at a tab.
-    name = path.replace("\\", "/") + "\t" * (" " in path)
+    name = path.replace("\\", "/") + ("\t" if " " in path else "")
     lines = difflib.unified_diff(
         _git_lines(edit.original), _git_lines(edit.source), f"a/{name}", f"b/{name}"
     )
@@ -88,7 +88,7 @@ def changed_lines(edit: Edit) -> list[ChangedLine]:
     """
     if edit.source == edit.original and edit.older:  # the lines are gone from the cell's new text
         edit = edit.older[-1]
-    old, new, unit = _editor_lines(edit.original), _editor_lines(edit.source), edit.label
+    old, new, label = _editor_lines(edit.original), _editor_lines(edit.source), edit.label
     result: list[ChangedLine] = []
     for tag, start, end, new_start, new_end in line_changes(old, new):
         if tag == "equal":
@@ -102,7 +102,7 @@ def changed_lines(edit: Edit) -> list[ChangedLine]:
             start -= 1
             lines.insert(0, (" ", old[start]))
         counterparts = added + removed if len(added) == len(removed) else []
-        result += _lines_of_change(f"{unit}:{start + 1}", lines, counterparts)
+        result += _lines_of_change(f"{label}:{start + 1}", lines, counterparts)
     return result
 
 

@@ -8,10 +8,12 @@ from typing import Any
 
 import jinja2
 
-from ipy_inplace.display import applying, checking, story, table
+from ipy_inplace.core.records import Edit, Event, Handover, ReportData
+from ipy_inplace.display import story, table
 from ipy_inplace.display.diff import changed_lines, printable_diff
 from ipy_inplace.display.highlight import highlight
-from ipy_inplace.records import Edit, Event, Handover, ReportData, prose_parts
+from ipy_inplace.display.wording import applying, checking
+from ipy_inplace.display.wording.prose import prose_parts
 
 _STATIC_ROWS = 8
 """Rows of the trace that are kept as plain HTML, for where no widget runs."""
@@ -61,7 +63,7 @@ def static_rows(report: ReportData) -> tuple[list[Event], str]:
     rows = table.telling_rows(events, _STATIC_ROWS)
     subject = "Trace" if storage is None else "Trace of the tensor and its views"
     count = f"{len(rows)} of {len(events):,}" if len(rows) < len(events) else str(len(rows))
-    return rows, f"{subject}: {count} event{'s' * (len(events) != 1)}"
+    return rows, f"{subject}: {count} event{'' if len(events) == 1 else 's'}"
 
 
 def _copied_text(edit: Edit) -> str | None:

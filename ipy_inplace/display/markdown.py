@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from ipy_inplace.core.records import Finding, Fix, ReportData
 from ipy_inplace.display import story
 from ipy_inplace.display.diff import changed_lines
 from ipy_inplace.display.text import MOST_CHANGED_LINES, MOST_FINDINGS, stage_lines
-from ipy_inplace.records import Finding, Fix, ReportData, prose_parts, quoted
+from ipy_inplace.display.wording.prose import prose_parts, quoted
 
 
 def render_markdown(report: ReportData) -> str:
@@ -34,7 +35,7 @@ def _fix(number: int, fix: Fix) -> Iterator[str]:
     lines = []
     changes = [change for edit in fix.edits for change in changed_lines(edit)]
     for change in changes[:MOST_CHANGED_LINES]:
-        lines += [f"@@ {change.label} @@"] * bool(change.label)
+        lines += [f"@@ {change.label} @@"] if change.label else []
         lines.append(f"{change.sign} {''.join(story.excerpt(change.split()))}")
     if rest := changes[MOST_CHANGED_LINES:]:
         lines.append(f"… and {len(rest)} more lines")

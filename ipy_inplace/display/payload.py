@@ -7,9 +7,10 @@ import zlib
 from collections.abc import Sequence
 from typing import Any
 
+from ipy_inplace.core.places import Frame, source_label
+from ipy_inplace.core.records import Event, ReportData
 from ipy_inplace.display import story, table
 from ipy_inplace.display.markdown import render_markdown
-from ipy_inplace.records import Event, Frame, ReportData, source_label
 
 _MOST_PREVIEW_BYTES = 30_000
 _MOST_PREVIEW_ROWS = 2_000
@@ -22,7 +23,10 @@ def pack(report: ReportData, events: Sequence[Event], *, context: bool = True) -
     site_numbers = {key: number for number, key in enumerate(sites)}
     frames: dict[Frame, int] = {}
     stacks = [
-        [frames.setdefault(frame, len(frames)) for frame in (site, *site.stack * context)]
+        [
+            frames.setdefault(frame, len(frames))
+            for frame in (site, *(site.stack if context else ()))
+        ]
         for site in sites.values()
     ]
     columns = {name: [getattr(event, name) for event in events] for name in Event._fields}
@@ -58,7 +62,7 @@ def preview(report: ReportData) -> tuple[bytes, bool]:
 def _frame(frame: Frame) -> dict[str, Any]:
     return {
         "label": frame.label,
-        "unit": source_label(frame.cell, frame.file),
+        "source": source_label(frame.cell, frame.file),
         "cell": frame.cell,
         "link": story.cell_link(frame.cell_id),
         "file": frame.file,

@@ -10,10 +10,10 @@ from typing import Any
 import anywidget
 import traitlets
 
-from ipy_inplace.display import applying
+from ipy_inplace.core.records import ReportData
 from ipy_inplace.display.button import OnButton, reply
 from ipy_inplace.display.payload import pack, preview
-from ipy_inplace.records import ReportData
+from ipy_inplace.display.wording import applying
 
 _STATIC = files(__package__) / "static"
 

@@ -7,7 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from ipy_inplace.records import Finding, Frame, Link, ReportData, Site, quoted
+from ipy_inplace.core import causes
+from ipy_inplace.core.places import Frame, Site
+from ipy_inplace.core.records import Finding, Link, ReportData
+from ipy_inplace.display.wording.prose import listing, quoted
 
 Role = Literal["saved", "written", "needed"]
 
@@ -22,18 +25,22 @@ EVIDENCE = {
     "reproduced": "reproduced in a re-run on a copy",
     "graph": "read from the failed graph alone",
 }
-_LABELS = {
-    "saved": ("Saved", "Written"),
-    "silent": ("Saved", "Written"),
-    "twice": ("Saved", "Freed"),
-    "inference": ("Made", "Used"),
+_LABELS: dict[type, tuple[str, str]] = {
+    causes.Overwrite: ("Saved", "Written"),
+    causes.UncheckedWrite: ("Saved", "Written"),
+    causes.SecondBackward: ("Saved", "Freed"),
+    causes.InferenceTensor: ("Made", "Used"),
 }
-_CULPRIT_LABELS = {"cut": "Cut", "nonfinite": "Born", "derivative": "Wrong"}
+_CULPRIT_LABELS: dict[type, str] = {
+    causes.MissingPath: "Cut",
+    causes.Nonfinite: "Born",
+    causes.WrongDerivative: "Wrong",
+}
 _MOST_SIDE_LINES = 3
 
 
 @dataclass(frozen=True)
-class Line:
+class ShownLine:
     frame: Frame
     note: str = ""
     """Prose."""
@@ -47,20 +54,20 @@ class Section:
     role: Role
     label: str
     site: Site | None
-    lines: tuple[Line, ...]
+    lines: tuple[ShownLine, ...]
 
 
 def stages(finding: Finding) -> list[Section]:
     """The stages in the order in which they happened. One that was not observed has no lines."""
-    if label := _CULPRIT_LABELS.get(finding.kind):
+    if label := _CULPRIT_LABELS.get(finding.cause.family):
         blamed = _stage(
             "written", label, finding.culprit, "", _way([], finding.culprit, finding.needed)
         )
         backward = [_stage("needed", "Backward", finding.needed, "", [])] if finding.needed else []
         return [blamed, *backward]
-    first, second = _LABELS.get(finding.kind, ("Made", "Written"))
+    first, second = _LABELS.get(finding.cause.family, ("Made", "Written"))
     saved, written, needed = finding.saved, finding.written, finding.needed
-    if finding.kind not in ("saved", "silent", "twice") and _same_line(written or needed, needed):
+    if not finding.cause.has_save and _same_line(written or needed, needed):
         written, needed = written or needed, None
     links = [
         link
@@ -69,16 +76,18 @@ def stages(finding: Finding) -> list[Section]:
     ]
     write_links = [link for link in links if _uses(written, link) and not _uses(saved, link)]
     save_links = [link for link in links if link not in write_links]
-    also = [Line(site, "also saves it") for site in finding.also_saved[:_MOST_SIDE_LINES]]
+    also = [ShownLine(site, "also saves it") for site in finding.also_saved[:_MOST_SIDE_LINES]]
     result = [
         _stage("saved", first, saved, _save_note(finding), _way(save_links, saved, written), also),
         _stage("written", second, written, _write_note(finding), _way(write_links, written, saved)),
     ]
-    if finding.kind == "unsupported" and saved is None:  # no earlier line has a part in it
+    if not finding.cause.has_origin and saved is None:  # no earlier line has a part in it
         del result[0]
     if needed:
         call = finding.backward
-        start = [Line(call, "starts backward")] if call and not _same_line(call, needed) else []
+        start = (
+            [ShownLine(call, "starts backward")] if call and not _same_line(call, needed) else []
+        )
         result.append(_stage("needed", "Needed", needed, _need_note(finding), start))
     return result
 
@@ -94,11 +103,9 @@ def remarks(finding: Finding) -> list[str]:
                 if wrong.relative_error is None
                 else f" (off by {_percent(wrong.relative_error)})"
             )
-            for wrong in finding.wrong_gradients[:6]
+            for wrong in finding.wrong_gradients
         ]
-        if rest := len(finding.wrong_gradients) - len(listed):
-            listed.append(f"{rest} more")
-        result.append(f"Affected: {_listing(listed)}.")
+        result.append(f"Affected: {listing(listed)}.")
     if finding.unknown:
         result.append(finding.unknown)
     return result
@@ -128,8 +135,10 @@ def cell_link(cell_id: str | None) -> str | None:
 
 def why(finding: Finding) -> str:
     """Prose."""
-    affected = "saves" if finding.kind in ("saved", "silent", "twice") else "writes"
-    return finding.why + f" {finding.count:,} {affected} are affected." * (finding.count > 1)
+    affected = "saves" if finding.cause.has_save else "writes"
+    return finding.why + (
+        f" {finding.count:,} {affected} are affected." if finding.count > 1 else ""
+    )
 
 
 def excerpt(parts: tuple[str, str, str]) -> tuple[str, str, str]:
@@ -150,17 +159,17 @@ def _stage(
     label: str,
     site: Site | None,
     note: str,
-    before: Sequence[Line],
-    after: Sequence[Line] = (),
+    before: Sequence[ShownLine],
+    after: Sequence[ShownLine] = (),
 ) -> Section:
-    main = [Line(site, note, main=True)] if site else []
+    main = [ShownLine(site, note, main=True)] if site else []
     return Section(role, label, site, (*before, *main, *after) if site else ())
 
 
-def _way(links: list[Link], site: Site | None, other: Site | None) -> list[Line]:
+def _way(links: list[Link], site: Site | None, other: Site | None) -> list[ShownLine]:
     """The views that lead to `site`, and the call at which its stack parts from the other's."""
     lines = [
-        Line(link.site, f"{quoted(link.name) if link.name else 'it'} shares the memory")
+        ShownLine(link.site, f"{quoted(link.name) if link.name else 'it'} shares the memory")
         for link in links
     ]
     if site is None:
@@ -170,18 +179,18 @@ def _way(links: list[Link], site: Site | None, other: Site | None) -> list[Line]
         if caller.place not in shared and not _same_line(caller, site):
             callee = quoted(f"{site.function}()") if site.function else "the next line"
             lines = [line for line in lines if not _same_line(line.frame, caller)]
-            return [*lines, Line(caller, f"leads to {callee}")]
+            return [*lines, ShownLine(caller, f"leads to {callee}")]
     return lines
 
 
 def _save_note(finding: Finding) -> str:
-    if finding.kind not in ("saved", "silent") or finding.saved_version is None:
+    if not finding.cause.spoils_save or finding.saved_version is None:
         return ""
     return f"saves it at version {finding.saved_version}"
 
 
 def _write_note(finding: Finding) -> str:
-    if finding.kind == "twice":
+    if isinstance(finding.cause, causes.SecondBackward):
         return "frees the saved tensors"
     parts = [quoted(finding.write_operation)] if finding.write_operation else []
     saved, found = finding.saved_version, finding.found_version
@@ -193,12 +202,12 @@ def _write_note(finding: Finding) -> str:
 
 def _need_note(finding: Finding) -> str:
     node = quoted(finding.node) if finding.node else "backward"
-    if finding.kind == "silent":
+    if finding.cause.is_silent:
         return f"{node} reads the changed values"
-    if finding.kind == "twice":
+    if isinstance(finding.cause, causes.SecondBackward):
         return f"{node} needs them again"
     if finding.saved_version is None or finding.found_version is None:
-        return f"{node} needs it" if finding.kind == "saved" else "raises here"
+        return f"{node} needs it" if finding.cause.spoils_save else "raises here"
     return f"{node} expected {finding.saved_version}, found {finding.found_version}"
 
 
@@ -214,7 +223,3 @@ def _same_line(first: Frame | None, second: Frame | None) -> bool:
 
 def _percent(ratio: float) -> str:
     return f"{ratio:,.0%}" if ratio >= 0.1 else f"{100 * ratio:.2g}%"
-
-
-def _listing(items: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ipy_inplace.records import Event, ReportData
+from ipy_inplace.core.records import Event, ReportData
 
 if TYPE_CHECKING:
     import pandas

@@ -6,9 +6,11 @@ import textwrap
 import unicodedata
 from collections.abc import Sequence
 
-from ipy_inplace.display import applying, checking, story
+from ipy_inplace.core.records import Finding, Fix, ReportData
+from ipy_inplace.display import story
 from ipy_inplace.display.diff import changed_lines
-from ipy_inplace.records import Finding, Fix, ReportData, prose_parts, quoted
+from ipy_inplace.display.wording import applying, checking
+from ipy_inplace.display.wording.prose import prose_parts, quoted
 
 WIDTH = 100
 MOST_FINDINGS = 10
@@ -71,7 +73,9 @@ def stage_lines(finding: Finding) -> list[str]:
             result.append(f"{stage.label:<8} not observed")
         for line in stage.lines:
             label = line.frame.label
-            margin = f"{stage.label * line.main:<8} {label}{' ' * (width - _width(label))}  "
+            margin = (
+                f"{stage.label if line.main else '':<8} {label}{' ' * (width - _width(label))}  "
+            )
             for text in _underlined(line, "^" if stage.role == "written" else "-"):
                 result.append(f"{margin}{text}".rstrip())
                 margin = " " * _width(margin)
@@ -86,7 +90,7 @@ def _finding(caption: str, finding: Finding) -> str:
     return "\n".join(filter(None, lines))
 
 
-def _underlined(line: story.Line, underline: str) -> list[str]:
+def _underlined(line: story.ShownLine, underline: str) -> list[str]:
     before, within, after = (p.replace("\t", "    ") for p in story.excerpt(line.frame.split()))
     code = (before + within + after).split("\n")
     if not line.main:

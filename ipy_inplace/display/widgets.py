@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import deque
 from typing import Any, Protocol
 
+from ipy_inplace.core.records import ReportData
 from ipy_inplace.display.button import OnButton
-from ipy_inplace.records import ReportData
 
 WHOLE_TRACES = 5
 """The latest tables keep their whole trace in the kernel, and older ones a few rows."""

@@ -9,9 +9,9 @@ from dataclasses import replace
 from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, Any
 
+from ipy_inplace.core.own_errors import own_errors_as_one_line
 from ipy_inplace.diagnosis.errors import recognise
 from ipy_inplace.entry import latest
-from ipy_inplace.own_errors import own_errors_as_one_line
 from ipy_inplace.report import Report
 from ipy_inplace.run.cell_snapshot import CellRun
 
@@ -74,11 +74,12 @@ class Watch:
 
     def _conclude(self, tracker: Tracker, error: BaseException | None, caller: FrameType) -> None:
         from ipy_inplace.entry.ipython.history import runs_of_current_shell
-        from ipy_inplace.investigate import Session, investigate
+        from ipy_inplace.investigation.investigate import investigate
+        from ipy_inplace.investigation.session import Session
 
         namespace = self._namespace or {**caller.f_globals, **caller.f_locals}
         recognised = recognise(error)
-        if recognised and recognised.kind == "cut" and not self._gradients:
+        if recognised and recognised.cause.needs_gradient_checks and not self._gradients:
             recognised = None
         session = Session(namespace, [self._script] if self._script else runs_of_current_shell())
         if self._fix and self._script:
@@ -86,7 +87,7 @@ class Watch:
         elif self._fix:
             session = replace(session, namespace=caller.f_globals, budget=BUDGET)
             session = replace(session, block=(caller, self._line))
-        *_, report = investigate(
+        *_, (report, _) = investigate(
             session, recognised, tracker, checked=True, ended_well=error is None
         )
         self.report = replace(report, rank=process_rank())

@@ -7,12 +7,13 @@ import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from ipy_inplace import causes
-from ipy_inplace.causes import CutBy, ViewOrigin
+from ipy_inplace.core import causes
+from ipy_inplace.core.causes import CutBy, ViewOrigin
+from ipy_inplace.core.own_errors import own_errors_as_one_line
 from ipy_inplace.diagnosis.context import Fault
-from ipy_inplace.fixes.editing import Candidate, CannotEdit, FixContext, applied
+from ipy_inplace.fixes.context import Candidate, FixContext
 from ipy_inplace.fixes.rules import gradients, hooks, old_graph, order, origin, save, views, write
-from ipy_inplace.own_errors import own_errors_as_one_line
+from ipy_inplace.source.syntax.editing import CannotEdit, edited_sources
 from ipy_inplace.source.text import Source
 
 Rule = Callable[[FixContext], Iterator[Candidate]]
@@ -77,7 +78,7 @@ def rules_for(fault: Fault) -> list[Rule]:
             return _CUTS.get(by, [])
         case causes.SharedGradientWrite():
             return [gradients.new_gradient]
-        case _ if fault.is_of_gradients:
+        case _ if fault.cause.has_one_line:
             return []
         case causes.OldGraph() | causes.SecondBackward(in_every_step=True):
             return _OLD_GRAPH
@@ -109,12 +110,12 @@ def rules_for(fault: Fault) -> list[Rule]:
 
 
 def candidates(context: FixContext) -> Iterator[tuple[Candidate, dict[str, Source]]]:
-    """Each with the units that it edits."""
+    """Yield each candidate with the new versions of the cells and files that it edits."""
     for rule in rules_for(context.fault):
         with own_errors_as_one_line("try one of its fixes"), contextlib.suppress(CannotEdit):
             for candidate in itertools.chain(_at_every_site(rule, context), rule(context)):
-                edited = applied(candidate.replacements)
-                if all(_is_acceptable(unit) for unit in edited.values()):
+                edited = edited_sources(candidate.replacements)
+                if all(_is_acceptable(source) for source in edited.values()):
                     yield candidate, edited
 
 
@@ -126,13 +127,15 @@ def _at_every_site(rule: Rule, context: FixContext) -> Iterator[Candidate]:
         return
     with contextlib.suppress(CannotEdit):
         found = [next(rule(context.about(fault)), None) for fault in sites.values()]
-        if found[0] and all(each and each.changes == found[0].changes for each in found):
+        if found[0] and all(
+            each and each.changes_training == found[0].changes_training for each in found
+        ):
             changes = {change: None for each in found if each for change in each.replacements}
-            applied(changes)
+            edited_sources(changes)
             yield replace(found[0], replacements=list(changes))
 
 
-def _is_acceptable(unit: Source) -> bool:
-    before = unit.original.text if unit.original else ""
-    leans = any(unit.text.count(crutch) > before.count(crutch) for crutch in _CRUTCHES)
-    return unit.plain.tree is not None and not leans
+def _is_acceptable(source: Source) -> bool:
+    before = source.original.text if source.original else ""
+    leans = any(source.text.count(crutch) > before.count(crutch) for crutch in _CRUTCHES)
+    return source.plain.tree is not None and not leans

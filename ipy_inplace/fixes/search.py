@@ -2,221 +2,228 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
+from ipy_inplace.core.judgement import Judgement, Outcome
+from ipy_inplace.core.outcomes import Declined, OutOfTime
+from ipy_inplace.core.records import Finding
 from ipy_inplace.diagnosis.context import Fault
 from ipy_inplace.diagnosis.diagnose import folded
-from ipy_inplace.diagnosis.reproduce import Reproducer
-from ipy_inplace.display import verdicts
-from ipy_inplace.fixes import compare
 from ipy_inplace.fixes.candidates import candidates
-from ipy_inplace.fixes.editing import Candidate, FixContext
-from ipy_inplace.fixes.handover import unchecked_fix
-from ipy_inplace.fixes.verify import Trial, Verifier
-from ipy_inplace.records import Declined, Finding, Fix, OutOfTime
+from ipy_inplace.fixes.context import Candidate, FixContext
+from ipy_inplace.reproduce.reproducer import Reproducer
 from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.source.text import Source
+from ipy_inplace.verify.bench import Bench
+from ipy_inplace.verify.judge import has_same_losses
+from ipy_inplace.verify.reach import unreached_edits
+from ipy_inplace.verify.runs import Reference, Trial
 
 _MOST_FIXES = 3
 _MOST_EDITS = 40
 _MOST_TRIALS = 80
 _TRIALS_FOR_OTHERS = 3
 """How many more to make, on a small model, once no other fix could be better."""
+_BROKEN = (Outcome.EDIT_FAILS, Outcome.RAISES, Outcome.STILL_CUT)
+_UNEQUAL = (Outcome.DIFFERS, Outcome.FURTHER, Outcome.TOO_NOISY)
 
 
 @dataclass(frozen=True)
-class _Chain:
+class Proposal:
     """Candidates applied one after another, each for a fault that the ones before it left."""
 
     steps: tuple[Candidate, ...] = ()
     edited: dict[str, Source] = field(default_factory=dict)
+    judgement: Judgement | None = None
+    """None if it was not run."""
     uncovered: tuple[Fault, ...] = ()
+    """The faults that showed on the way."""
     drifts: bool = False
     """The loss is not that of the code as written, although no edit meant to change it."""
+    needed_setup: bool = False
+    """It was tried on a program that also builds the model, since only that reached the edits."""
 
     @property
-    def changes(self) -> str | None:
-        return " ".join(dict.fromkeys(s.changes for s in self.steps if s.changes)) or None
+    def changes_training(self) -> bool:
+        return any(step.changes_training for step in self.steps)
+
+    @property
+    def is_verified(self) -> bool:
+        return self.judgement is not None and self.judgement.outcome is Outcome.VERIFIED
+
+    @property
+    def leads(self) -> bool:
+        """Whether it mends a cause that a verified fix would only hide."""
+        return not self.is_verified and any(step.is_root_cause for step in self.steps)
+
+    @property
+    def rank(self) -> tuple[object, ...]:
+        """The rules come cheapest first, so only a much longer fix loses its place."""
+        return not self.leads, not self.is_verified, self.drifts, len(self.steps) // 3
 
 
 class Search:
     """Tries the rules' candidates in their order. It counts trials, so its result is repeatable."""
 
-    def __init__(self, verifier: Verifier, reproducer: Reproducer) -> None:
-        self.fixes: list[Fix] = []
-        self.uncovered: list[Finding] = []
-        """Faults that showed only once an earlier one was mended."""
+    def __init__(self, bench: Bench, reproducer: Reproducer) -> None:
         self.trials = 0
         self.stopped_by: Declined | OutOfTime | None = None
         """What kept it from checking any fix."""
-        self._verifier, self._reproducer = verifier, reproducer
-        self._sources = verifier.runner.sources
+        self._bench, self._reproducer = bench, reproducer
+        self._sources = bench.runner.sources
+        self._found: list[Proposal] = []
         self._tried: set[frozenset[str]] = set()
         self._most_trials = _MOST_TRIALS
-        self._has_run_one = False
-        self._beyond_reach: list[_Chain] = []
+        self._has_run_one = self._has_gone_wider = False
+        self._wider: Bench | None = None
+        self._beyond_reach: list[Proposal] = []
         """Edits to the building of the model, where that could not be re-run."""
 
-    def run(self) -> None:
-        faults = self._verifier.reproduction.diagnosis.faults
-        found: list[tuple[tuple[object, ...], Fix]] = []
-        try:
-            for chain, verifier in self._extensions(_Chain(), faults, self._verifier):
-                if found and chain.steps[0].is_last_resort:
-                    continue
-                for done, fix in self._completions(chain, verifier, faults, verifier.reference):
-                    if not found:
-                        self.uncovered = self._as_written(done.uncovered)
-                    leads = fix.changes and any(step.is_root_cause for step in done.steps)
-                    # The rules come cheapest first; only a much longer fix loses its place.
-                    rank = not leads, fix.verdict != "verified", done.drifts, len(done.steps) // 3
-                    found.append((rank, fix))
-                    is_best = leads or fix.verdict == "verified"
-                    if is_best or not (verifier.can_verify or done.drifts):
-                        further = 0 if self._reproducer.is_large else _TRIALS_FOR_OTHERS
-                        self._most_trials = min(self._most_trials, self.trials + further)
-                    break
-                if len(found) >= _MOST_FIXES and self._most_trials < _MOST_TRIALS:
-                    break
-        finally:
-            ranked = sorted(found, key=lambda pair: pair[0])
-            self.fixes = [fix for _, fix in ranked[:_MOST_FIXES]]
-        if not found and self._beyond_reach:
-            chain = self._beyond_reach[0]
-            self.fixes = [unchecked_fix(chain.steps, chain.edited, self._sources, self._cells)]
-        stop = self._verifier.stopped_by
-        if not found and (isinstance(stop, OutOfTime) or not self._has_run_one):
-            self.stopped_by = stop
+    @property
+    def best(self) -> list[Proposal]:
+        """The fixes that have been found so far, best first."""
+        ranked = sorted(self._found, key=lambda proposal: proposal.rank)
+        return ranked[:_MOST_FIXES] or self._beyond_reach[:1]
 
     @property
-    def _cells(self) -> list[int | None]:
-        return [run.unit.cell for run in self._reproducer.cells_of_graph]
+    def further_findings(self) -> list[Finding]:
+        """Faults of the user's own code that showed only once an earlier one was mended."""
+        uncovered = self._found[0].uncovered if self._found else ()
+        return [moved for each in folded(uncovered) if (moved := self._as_written(each))]
 
-    @cached_property
-    def _from_the_start(self) -> Verifier | None:
-        found = self._reproducer.from_the_start()
-        if found is None or found is self._verifier.reproduction:
-            return self._verifier if found else None
-        return Verifier(self._verifier.runner, found, self._reproducer.is_large)
+    def run(self) -> None:
+        faults = self._bench.reproduction.diagnosis.faults
+        for start, bench in self._extensions(Proposal(), faults, self._bench):
+            if self._found and start.steps[0].is_last_resort:
+                continue
+            if done := next(self._completions(start, bench, faults, None), None):
+                self._found.append(done)
+                can_be_beaten = bench.reference.can_verify or done.drifts
+                if done.leads or done.is_verified or not can_be_beaten:
+                    further = 0 if self._reproducer.is_large else _TRIALS_FOR_OTHERS
+                    self._most_trials = min(self._most_trials, self.trials + further)
+            if len(self._found) >= _MOST_FIXES and self._most_trials < _MOST_TRIALS:
+                break
+        stop = self._bench.stopped_by
+        if not self._found and (isinstance(stop, OutOfTime) or not self._has_run_one):
+            self.stopped_by = stop
+
+    def _bench_from_the_start(self) -> Bench | None:
+        """Return a bench whose program also builds the model, if there is time for one."""
+        if not self._has_gone_wider:
+            self._has_gone_wider, found = True, self._reproducer.from_the_start()
+            if found is self._bench.reproduction:
+                self._wider = self._bench
+            elif found:
+                self._wider = Bench(self._bench.runner, found, self._reproducer.is_large)
+        return self._wider
 
     def _extensions(
-        self, chain: _Chain, faults: Sequence[Fault], verifier: Verifier
-    ) -> Iterator[tuple[_Chain, Verifier]]:
-        for candidate, edited in candidates(context_of(faults, self._sources, chain.edited)):
-            longer = replace(chain, steps=(*chain.steps, candidate), edited=chain.edited | edited)
-            texts = frozenset(unit.text for unit in longer.edited.values())
-            if self.trials >= self._most_trials or isinstance(verifier.stopped_by, OutOfTime):
+        self, proposal: Proposal, faults: Sequence[Fault], bench: Bench
+    ) -> Iterator[tuple[Proposal, Bench]]:
+        """Yield the proposal with one more edit, and a bench that reaches that edit."""
+        for candidate, edited in candidates(context_of(faults, self._sources, proposal.edited)):
+            steps = *proposal.steps, candidate
+            longer = replace(proposal, steps=steps, edited=proposal.edited | edited)
+            texts = frozenset(source.text for source in longer.edited.values())
+            if self.trials >= self._most_trials or isinstance(bench.stopped_by, OutOfTime):
                 return
-            able = self._from_the_start if candidate.rebuilds else verifier
-            if not (able or chain.steps or candidate.is_search):
+            able = self._bench_from_the_start() if candidate.rebuilds else bench
+            if not (able or proposal.steps or candidate.is_search):
                 self._beyond_reach.append(longer)
             if texts not in self._tried and able:
                 self._tried.add(texts)
                 yield longer, able
 
     def _completions(
-        self, chain: _Chain, verifier: Verifier, before: Sequence[Fault], baseline: Trial | None
-    ) -> Iterator[tuple[_Chain, Fix]]:
-        """Unless the last edit says what it changes, the losses must equal those of `baseline`."""
+        self, proposal: Proposal, bench: Bench, before: Sequence[Fault], previous: Trial | None
+    ) -> Iterator[Proposal]:
+        """Try a proposal, and extend it for as long as each edit mends one of the faults.
+
+        `previous` is the trial without the last edit, if an earlier edit changed the training.
+        """
         self.trials += 1
-        trial = verifier.run(chain.edited)
-        self._has_run_one |= trial is not None
-        if trial is None or not verifier.runs_on(trial):
+        if (trial := bench.try_edits(proposal.edited)) is None:
             return
-        keys = [Counter(map(self._key, faults)) for faults in (before, trial.faults)]
-        is_mended = keys[1][self._key(before[0])] < keys[0][self._key(before[0])]
-        if not trial.edits_ran and not (is_mended and trial.faults):
-            wider = self._from_the_start  # the edit may lie outside the program
-            if wider and wider is not verifier:
-                faults = wider.reproduction.diagnosis.faults if len(chain.steps) == 1 else before
-                yield from self._completions(chain, wider, faults, wider.reference)
+        self._has_run_one = True
+        judgement = bench.judge(trial)
+        if judgement.outcome in _BROKEN or (judgement.error and judgement.outcome in _UNEQUAL):
             return
-        if not chain.steps[-1].changes and not verifier.keeps_forward(trial, baseline):
-            if baseline:
+        is_mended = self._count(before[0], trial.faults) < self._count(before[0], before)
+        if unreached_edits(trial) and not (is_mended and trial.faults):
+            wider = self._bench_from_the_start()  # the edit may lie outside the program
+            if wider and wider is not bench:
+                is_first = len(proposal.steps) == 1
+                faults = wider.reproduction.diagnosis.faults if is_first else before
+                yield from self._completions(proposal, wider, faults, None)
+            return
+        keeps_losses = judgement.keeps_losses
+        if previous:
+            keeps_losses = has_same_losses(previous.run, trial.run, bench.measure_noise())
+        if not (keeps_losses or proposal.steps[-1].changes_training):
+            if previous or bench.reference.run:
                 return
-            chain = replace(chain, drifts=True)
+            proposal = replace(proposal, drifts=True)
         if not trial.faults:
-            if fix := self._fix(chain, verifier, trial):
-                yield chain, fix
-        elif is_mended and len(chain.steps) < _MOST_EDITS:
-            chain = replace(chain, uncovered=(*chain.uncovered, *trial.faults))
-            for longer, able in self._extensions(chain, trial.faults, verifier):
-                so_far = trial if chain.changes and able is verifier else able.reference
+            if _may_be_offered(proposal, judgement, bench.reference):
+                yield replace(proposal, judgement=judgement, needed_setup=bench is not self._bench)
+        elif is_mended and len(proposal.steps) < _MOST_EDITS:
+            proposal = replace(proposal, uncovered=(*proposal.uncovered, *trial.faults))
+            for longer, able in self._extensions(proposal, trial.faults, bench):
+                so_far = trial if proposal.changes_training and able is bench else None
                 yield from self._completions(longer, able, trial.faults, so_far)
 
-    def _fix(self, chain: _Chain, verifier: Verifier, trial: Trial) -> Fix | None:
-        proof, reference = verifier.proof(trial), verifier.reference
-        check = verdicts.verified(proof) if proof else _unproven(chain, verifier, trial)
-        if check is None:
-            return None
-        if reference and compare.takes_foreign_loss(reference.recording, trial.recording):
-            return None
-        differences = None if proof or not chain.changes else verifier.differences(trial)
-        drift = verdicts.OTHER_FORWARD if chain.drifts else None
-        changes = [chain.changes, drift, verdicts.measured(differences) if differences else None]
-        is_wider = verifier is not self._verifier
-        return replace(
-            unchecked_fix(chain.steps, chain.edited, self._sources, self._cells, is_wider),
-            verdict="verified" if proof else "runs",
-            check=check,
-            changes=None if proof else " ".join(filter(None, changes)) or None,
-            comparison=proof,
-        )
+    def _count(self, fault: Fault, among: Sequence[Fault]) -> int:
+        return [*map(self._key, among)].count(self._key(fault))
 
     def _key(self, fault: Fault) -> object:
         finding, sources = fault.finding, self._sources
         sites = (sources.as_written(site) for site in (finding.saved, finding.written))
         # One line can hold several refused writes, and no node tells those apart.
         culprit = finding.node or finding.tensor.name
-        return finding.kind, culprit, fault.slot, *(site and site.place for site in sites)
+        return fault.cause.family, culprit, fault.slot, *(site and site.place for site in sites)
 
-    def _as_written(self, faults: Sequence[Fault]) -> list[Finding]:
-        sources = self._sources
-        findings = []
-        for finding in folded(faults):
-            sites = {
-                n: sources.as_written(getattr(finding, n))
-                for n in ("culprit", "written", "saved", "needed")
-            }
-            if sites["culprit"]:
-                apart = {"links": (), "also_saved": (), "backward": None, "storage": None}
-                findings.append(replace(finding, latent=True, **sites, **apart))  # type: ignore[arg-type]
-        return findings
+    def _as_written(self, finding: Finding) -> Finding | None:
+        move = self._sources.as_written
+        if (culprit := move(finding.culprit)) is None:
+            return None
+        return replace(
+            finding,
+            latent=True,
+            culprit=culprit,
+            written=move(finding.written),
+            saved=move(finding.saved),
+            needed=move(finding.needed),
+            links=(),
+            also_saved=(),
+            backward=None,
+            storage=None,
+        )
 
 
 def context_of(
     faults: Sequence[Fault], sources: SourceIndex, edited: dict[str, Source]
 ) -> FixContext:
-    newest = {unit.key: unit for unit in (*sources.users_files(), *sources.cells)}
+    newest = {source.key: source for source in (*sources.users_files(), *sources.cells)}
     return FixContext(faults[0], faults[1:], sources, list((newest | edited).values())[::-1])
 
 
-def _unproven(chain: _Chain, verifier: Verifier, trial: Trial) -> str | None:
-    """What can be said of a fix that runs and is not verified; None if it is not to be offered."""
-    reference = verifier.reference
-    if reference is None or not verifier.can_verify:
-        if any(step.needs_reference for step in chain.steps):
-            return None
-        is_same = not chain.drifts and trial.recording.losses and verifier.loss_as_written
-        return verdicts.SAME_FORWARD if is_same and not chain.changes else verdicts.NO_REFERENCE
-    if verifier.agreement(trial):
-        return verdicts.ALL_ZERO
-    if chain.changes:
-        return verdicts.DIFFERS
-    if any(step.needs_reference for step in chain.steps):
-        return None
-    if verifier.noise.is_too_large:
-        return verdicts.TOO_NOISY
-    is_further = trial.recording.backward_calls > reference.recording.backward_calls
-    return verdicts.FURTHER if reference.error and is_further else None
+def _may_be_offered(proposal: Proposal, judgement: Judgement, reference: Reference) -> bool:
+    """Whether a proposal that runs without a fault is fit to be shown as a fix."""
+    if judgement.takes_foreign_loss:
+        return False
+    needs_reference = any(step.needs_reference for step in proposal.steps)
+    if not reference.can_verify:
+        return not needs_reference
+    if judgement.outcome not in _UNEQUAL or proposal.changes_training:
+        return True
+    return judgement.outcome is not Outcome.DIFFERS and not needs_reference
 
 
-def first_guess(fault: Fault, sources: SourceIndex, cell: int | None) -> list[Fix]:
-    """For when nothing can be re-run: the likeliest edit, marked as untested."""
+def first_guess(fault: Fault, sources: SourceIndex) -> Proposal | None:
+    """Return the likeliest edit, for when nothing can be re-run."""
     for candidate, edited in candidates(context_of([fault], sources, {})):
         if not candidate.needs_reference and not candidate.is_search:
-            return [unchecked_fix([candidate], edited, sources, [cell])]
-    return []
+            return Proposal((candidate,), edited)
+    return None

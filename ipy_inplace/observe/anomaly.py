@@ -10,9 +10,10 @@ from collections.abc import Iterator
 
 import torch
 
-from ipy_inplace.torch_api import internals
+from ipy_inplace.core.journal import replaced
 from ipy_inplace.torch_api.graph import STALE_PHRASE
-from ipy_inplace.torch_api.patching import replaced
+from ipy_inplace.torch_api.nodes import unpack_error
+from ipy_inplace.torch_api.tensors import unobserved
 
 _HINT = " Hint: "
 
@@ -90,8 +91,8 @@ class HiddenAnomalyMode:
 
 @functools.cache
 def _plain_hint() -> str:
-    with internals.unobserved(), torch.enable_grad():
+    with unobserved(), torch.enable_grad():
         result = torch.ones(1, requires_grad=True).exp()
         node = result.grad_fn
         result.add_(1)
-        return (internals.unpack_error(node, "result") or "").partition(_HINT)[2]
+        return (unpack_error(node, "result") or "").partition(_HINT)[2]

@@ -16,14 +16,19 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from ipy_inplace.core.journal import replaced
 from ipy_inplace.observe import transparency
 from ipy_inplace.observe.log import origin_of
 from ipy_inplace.observe.stacks import Stack
 from ipy_inplace.observe.tracker import Target, Tracker
-from ipy_inplace.torch_api import graph, internals
-from ipy_inplace.torch_api.backward import around_backward
+from ipy_inplace.torch_api import graph
+from ipy_inplace.torch_api.backward import BackwardCall, around_backward
+from ipy_inplace.torch_api.compiler import is_tracing_graph, scripted_as
+from ipy_inplace.torch_api.modes import push_mode, remove_mode, without_mode
+from ipy_inplace.torch_api.nodes import SHOWS_SAVES, forget_parent, has_saved_tensors_hooks
 from ipy_inplace.torch_api.operations import BUFFER_BROADCAST, tensors_in
-from ipy_inplace.torch_api.patching import replaced
+from ipy_inplace.torch_api.parts import has_step_hooks
+from ipy_inplace.torch_api.private import private_function
 
 Hook = AbstractContextManager[Any]
 
@@ -31,16 +36,16 @@ Hook = AbstractContextManager[Any]
 @contextlib.contextmanager
 def new_nodes(tracker: Tracker) -> Iterator[None]:
     """Anomaly mode's cost is formatting a stack per node; this formats each stack once."""
-    owner, name = internals.private_function("stack")
+    owner, name = private_function("stack")
     original, take, origin = getattr(owner, name), tracker.stacks.take, tracker.log.origin
 
     def format_stack() -> list[str]:
-        if internals.is_tracing_graph():
+        if is_tracing_graph():
             return original()
         tracker.has_new_nodes = True
         made = origin(take(sys._getframe().f_back))
-        if not internals.SHOWS_SAVES:
-            made.is_plain = not internals.has_saved_tensors_hooks()
+        if not SHOWS_SAVES:
+            made.is_plain = not has_saved_tensors_hooks()
         return made
 
     with replaced(owner, name, format_stack):
@@ -49,7 +54,7 @@ def new_nodes(tracker: Tracker) -> Iterator[None]:
 
 def backward_calls(tracker: Tracker) -> Hook:
     @contextlib.contextmanager
-    def tracked(call: internals.BackwardCall) -> Iterator[None]:
+    def tracked(call: BackwardCall) -> Iterator[None]:
         __tracebackhide__ = True
         stack = tracker.stacks.take(sys._getframe(2))
         entry = tracker.log.backward(stack, call.keeps_graph)
@@ -75,7 +80,7 @@ def backward_calls(tracker: Tracker) -> Hook:
     return around_backward(tracked)
 
 
-def _forget_parents(call: internals.BackwardCall, since: int) -> None:
+def _forget_parents(call: BackwardCall, since: int) -> None:
     """Of the nodes that a backward with `create_graph` has made."""
     gradients = tensors_in(call.results)
     if not call.results:
@@ -83,7 +88,7 @@ def _forget_parents(call: internals.BackwardCall, since: int) -> None:
         gradients = tensors_in(leaf.grad for leaf in leaves)
     for node in graph.walk(graph.root_nodes(gradients)):
         if getattr(origin_of(node), "step", 0) > since:
-            internals.forget_parent(node)
+            forget_parent(node)
 
 
 @contextlib.contextmanager
@@ -96,10 +101,10 @@ def optimizer_steps(tracker: Tracker) -> Iterator[None]:
     def before(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         if is_compiling():
             return
-        runs_users_code = len(args) > 1 or kwargs or internals.has_step_hooks(optimizer)
+        runs_users_code = len(args) > 1 or kwargs or has_step_hooks(optimizer)
         if runs_users_code or not type(optimizer).__module__.startswith("torch.optim"):
             return
-        if internals.remove_mode(tracker.mode):
+        if remove_mode(tracker.mode):
             groups = optimizer.param_groups
             stepped = [p for group in groups for p in group["params"] if p.grad is not None]
             name, stack = f"{type(optimizer).__name__}.step", tracker.stacks.take(sys._getframe(1))
@@ -113,7 +118,7 @@ def optimizer_steps(tracker: Tracker) -> Iterator[None]:
         if not is_compiling() and (step := stepping.pop(threading.get_ident(), None)):
             name, stack, targets = step
             tracker.guarded(tracker.after_writes, targets, name, stack, kind is None)
-            internals.push_mode(tracker.mode)
+            push_mode(tracker.mode)
             if tracker.refusal is not None:
                 raise tracker.take_refusal()
 
@@ -123,7 +128,7 @@ def optimizer_steps(tracker: Tracker) -> Iterator[None]:
 
 def buffer_broadcasts(tracker: Tracker) -> Hook:
     """DistributedDataParallel overwrites its buffers from C++, which older torch counts."""
-    owner, name = internals.private_function("broadcast")
+    owner, name = private_function("broadcast")
     original = getattr(owner, name)
 
     def broadcast(model: Any) -> None:
@@ -173,7 +178,7 @@ def other_threads(tracker: Tracker) -> Iterator[None]:
         tracker.poller.other_threads = True
         with (
             tracker.stacks.called_from(caller),
-            internals.without_mode(mode),
+            without_mode(mode),
             mode,
             tracker.on_each_thread(),
         ):
@@ -205,11 +210,11 @@ def fast_paths(tracker: Tracker) -> Iterator[None]:
     def has_torch_function(arguments: Any) -> bool:
         if is_compiling():
             return original(arguments)
-        with internals.without_mode(tracker.mode):
+        with without_mode(tracker.mode):
             return original(arguments)
 
     with (
-        internals.scripted_as(has_torch_function, original),
+        scripted_as(has_torch_function, original),
         replaced(torch.overrides, "has_torch_function", has_torch_function),
     ):
         yield
@@ -218,7 +223,7 @@ def fast_paths(tracker: Tracker) -> Iterator[None]:
 @contextlib.contextmanager
 def custom_functions(tracker: Tracker) -> Iterator[None]:
     """Meet each `ctx` as it is made. A wrapper of `apply` would live on in users' aliases of it."""
-    owner, _ = internals.private_function("function")
+    owner, _ = private_function("function")
     saves = tracker.saves
     assert saves is not None
 
@@ -235,7 +240,7 @@ def custom_functions(tracker: Tracker) -> Iterator[None]:
 
 @contextlib.contextmanager
 def checkpoints(tracker: Tracker) -> Iterator[None]:
-    owner, name = internals.private_function("checkpoint")
+    owner, name = private_function("checkpoint")
     original, reentrant, saves = getattr(owner, name), owner.CheckpointFunction, tracker.saves
     assert saves is not None
 
@@ -269,7 +274,7 @@ def checkpoints(tracker: Tracker) -> Iterator[None]:
 @contextlib.contextmanager
 def recomputations(tracker: Tracker) -> Iterator[None]:
     """Nodes that a checkpoint makes again would keep its graph alive; see `forget_parent`."""
-    owner, name = internals.private_function("recomputation")
+    owner, name = private_function("recomputation")
     hook = getattr(owner, name)
     enter, leave = hook.__enter__, hook.__exit__
 

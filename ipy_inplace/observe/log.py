@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
+from ipy_inplace.core.records import EventName
 from ipy_inplace.observe.stacks import Stack
-from ipy_inplace.records import EventName
-from ipy_inplace.torch_api import internals
+from ipy_inplace.torch_api.nodes import Node, anomaly_record
+from ipy_inplace.torch_api.tensors import storage_of
 
 MOST_EVENTS = 100_000
 _FEWEST_WRITES = 64
@@ -66,8 +67,8 @@ class NodeOrigin(list[str]):
     step: int
 
 
-def origin_of(node: internals.Node) -> NodeOrigin | None:
-    record = internals.anomaly_record(node)
+def origin_of(node: Node) -> NodeOrigin | None:
+    record = anomaly_record(node)
     return record if isinstance(record, NodeOrigin) else None
 
 
@@ -123,11 +124,11 @@ class Log:
         self._forget = lambda history: histories.pop(history.address, None)
 
     def known(self, tensor: torch.Tensor) -> StorageHistory | None:
-        return self.histories.get(id(internals.storage_of(tensor)))
+        return self.histories.get(id(storage_of(tensor)))
 
     def history(self, tensor: torch.Tensor) -> StorageHistory | None:
         """None for the few kinds of tensor that have no storage."""
-        storage = internals.storage_of(tensor)
+        storage = storage_of(tensor)
         history = self.histories.get(id(storage))
         if history is None and storage is not None:
             history = self.histories[id(storage)] = StorageHistory(storage, self._forget)

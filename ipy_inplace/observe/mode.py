@@ -14,8 +14,11 @@ from torch.overrides import TorchFunctionMode
 
 from ipy_inplace.observe.log import LogEntry, origin_of
 from ipy_inplace.observe.tracker import Target, Tracker
-from ipy_inplace.torch_api import graph, internals, operations
+from ipy_inplace.source.syntax.writes import BROADCASTS, VIEWS
+from ipy_inplace.torch_api import graph, operations
+from ipy_inplace.torch_api.compiler import is_jit_tracing
 from ipy_inplace.torch_api.operations import tensors_in
+from ipy_inplace.torch_api.tensors import base_of, grad_fn_of, shape_of, storage_of, version_of
 
 _MANY_VIEWS = frozenset(
     {"chunk", "dsplit", "hsplit", "split", "split_with_sizes", "unbind", "vsplit"}
@@ -39,7 +42,7 @@ def _traits_of(func: Any) -> tuple[_Traits, bool]:
     traits = _Traits(
         name,
         operations.targets_rule(func),
-        name in operations.VIEWS,
+        name in VIEWS,
         name in operations.EXPORTS,
         bool(operations.UNVERSIONED.fullmatch(name)),
         name in ("requires_grad_", "requires_grad ="),
@@ -63,7 +66,7 @@ class TrackingMode(TorchFunctionMode):
         __tracebackhide__ = True
         kwargs = kwargs or _NO_KEYWORDS
         # `torch.jit.trace` would record our own look at a tensor, and crashes on some.
-        if is_compiling() or not self.tracker.running or internals.is_jit_tracing():
+        if is_compiling() or not self.tracker.running or is_jit_tracing():
             return func(*args, **kwargs)
         tracker = self.tracker
         try:
@@ -119,7 +122,7 @@ class TrackingMode(TorchFunctionMode):
                 self._note_operands(targets, tensors_in([*args[1:], *kwargs.values()]))
             if tracker.has_new_nodes and tracker.saves:  # `x[i] = y` returns nothing
                 tracker.saves.note_nodes(tensor for tensor, _, _ in targets)
-        elif traits.name in operations.BROADCASTS:
+        elif traits.name in BROADCASTS:
             for source, view in zip(tensors_in(args), result, strict=False):
                 self._note_view(traits.name, source, view, caller)
         elif traits.is_view and args:
@@ -135,26 +138,26 @@ class TrackingMode(TorchFunctionMode):
     def _note_operands(self, targets: list[Target], others: list[torch.Tensor]) -> None:
         """The node of a write to a view does not show what it has saved."""
         target, written, before = targets[0]
-        node = internals.grad_fn_of(internals.base_of(target))
+        node = grad_fn_of(base_of(target))
         origin = origin_of(node) if type(node).__name__ == "CopySlices" else None
         if origin is not None and not hasattr(origin, "operands"):
             graph.children(node)
-            origin.operands = [(written, internals.version(target), None)]
+            origin.operands = [(written, version_of(target), None)]
             for other in others:
                 if history := self.tracker.log.history(other):
-                    version = before if history is written else internals.version(other)
-                    origin.operands.append((history, version, graph.shape_of(other)))
+                    version = before if history is written else version_of(other)
+                    origin.operands.append((history, version, shape_of(other)))
 
     def _note_view(self, name: str, source: Any, result: Any, caller: Any) -> None:
         view = result[0] if isinstance(result, (tuple, list)) and result else result
         if not isinstance(view, torch.Tensor) or not isinstance(source, torch.Tensor):
             return
         log = self.tracker.log
-        if internals.storage_of(view) is not internals.storage_of(source):
+        if storage_of(view) is not storage_of(source):
             return
         if (history := log.history(view)) is None:
             return
-        stack, version = self.tracker.stacks.take(caller), internals.version(source)
+        stack, version = self.tracker.stacks.take(caller), version_of(source)
         entry = log.add(LogEntry("view", name, stack, history.number, version, version))
         history.views[stack] = entry
         if name == "data":

@@ -10,12 +10,11 @@ from typing import Any
 
 from ipy_inplace.observe import lines
 from ipy_inplace.observe.observer import LiveRun, Observer
-from ipy_inplace.torch_api.backward import around_backward
-from ipy_inplace.torch_api.internals import BackwardCall
+from ipy_inplace.torch_api.backward import BackwardCall, around_backward
 
 _ENDS_OF_LOOPS = (StopIteration, StopAsyncIteration)
 
-Line = tuple[str, int]
+LineKey = tuple[str, int]
 """A source's key, and a line of the version that ran."""
 
 
@@ -36,8 +35,8 @@ class BackwardLimit(Observer[None]):
 
 @dataclass
 class Coverage:
-    ran: set[Line] = field(default_factory=set)
-    raised: dict[Line, str] = field(default_factory=dict)
+    ran: set[LineKey] = field(default_factory=set)
+    raised: dict[LineKey, str] = field(default_factory=dict)
     """The message of an error that passed each line, whether or not it was caught later."""
 
 

@@ -17,9 +17,25 @@ import torch
 
 from ipy_inplace.observe.log import Log, LogEntry, StorageHistory, origin_of
 from ipy_inplace.observe.stacks import Stack
-from ipy_inplace.torch_api import graph, internals
-from ipy_inplace.torch_api.internals import BackwardCall, Node
+from ipy_inplace.torch_api import graph
+from ipy_inplace.torch_api.backward import BackwardCall
+from ipy_inplace.torch_api.nodes import (
+    Node,
+    has_outputs,
+    ignores_statistics,
+    is_custom,
+    slot_names,
+    slots_in,
+)
 from ipy_inplace.torch_api.operations import tensors_in
+from ipy_inplace.torch_api.tensors import (
+    checksum_of,
+    grad_fn_of,
+    may_be_numpys,
+    unobserved,
+    unwrapped,
+    version_of,
+)
 
 Keeper = Literal["autograd", "hooks", "ctx", "checkpoint"]
 """Who holds a saved tensor. Only autograd checks its version."""
@@ -68,18 +84,18 @@ class Save(LogEntry):
         reach = offset + 1 + sum((n - 1) * s for n, s in zip(shape, stride, strict=True))
         if storage is None or reach * dtype.itemsize > storage.nbytes():
             return None
-        with internals.unobserved():
+        with unobserved():
             empty = torch.empty(0, dtype=dtype, device=storage.device)
             return empty.set_(storage, offset, shape, stride)
 
     def checksum_now(self) -> int | None:
         tensor = self.tensor()
-        return None if tensor is None else self.checksum_of(tensor)
+        return None if tensor is None else self.checksum_as_read(tensor)
 
-    def checksum_of(self, tensor: torch.Tensor) -> int | None:
+    def checksum_as_read(self, tensor: torch.Tensor) -> int | None:
         """Of as much as backward reads."""
-        with internals.unobserved():
-            return graph.checksum(tensor > 0 if self.operation in _READS_SIGNS else tensor)
+        with unobserved():
+            return checksum_of(tensor > 0 if self.operation in _READS_SIGNS else tensor)
 
 
 class Pending:
@@ -125,7 +141,7 @@ class SaveWatcher:
     def note_functions(self) -> None:
         waiting, self._functions = self._functions, []
         for reference in waiting:
-            if (node := reference()) is not None and internals.has_outputs(node):
+            if (node := reference()) is not None and has_outputs(node):
                 self._note_graphs([node])
             elif node is not None:
                 self._functions.append(reference)
@@ -134,7 +150,7 @@ class SaveWatcher:
         """Note the saves of the new nodes behind an operation's results."""
         if self._functions:
             self.note_functions()
-        self._note_graphs([internals.grad_fn_of(tensor) for tensor in tensors])
+        self._note_graphs([grad_fn_of(tensor) for tensor in tensors])
 
     def _note_graphs(self, pending: list[Node | None]) -> None:
         while pending:
@@ -143,7 +159,7 @@ class SaveWatcher:
             if node is None or origin is None or hasattr(origin, "saves"):
                 continue
             origin.saves = []
-            if internals.slot_names(type(node)):  # type: ignore[arg-type]
+            if slot_names(type(node)):  # type: ignore[arg-type]
                 for keeper, slot, tensor in _kept_by(node):
                     if save := self._note(tensor, node.name(), origin.stack, keeper, slot):
                         origin.saves.append(save)
@@ -157,9 +173,9 @@ class SaveWatcher:
         history = self._log.history(tensor)
         if history is None or tensor.layout is not torch.strided or tensor.is_nested:
             return None
-        version = internals.version(tensor)
+        version = version_of(tensor)
         save = Save("saved", node, stack, history.number, version, version)
-        tensor = internals.unwrapped(tensor)
+        tensor = unwrapped(tensor)
         save.layout = tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()  # type: ignore[assignment]
         save.history, save.slot, save.keeper = history, slot, keeper
         save.checksum, save.changed, save.culprit = None, False, None
@@ -169,7 +185,7 @@ class SaveWatcher:
         saves.append(weakref.ref(pending))
         if len(saves) % 256 == 0 and saves[0]() is None:
             saves[:] = [reference for reference in saves if reference()]
-        if history.exported or internals.may_be_numpys(history()):
+        if history.exported or may_be_numpys(history()):
             history.exported = True
             save.checksum = save.checksum_now()
             self._on_exposed(pending)
@@ -286,15 +302,13 @@ def saves_of(node: Node, seen: set[int] | None = None) -> Iterator[Save]:
 
 
 def _kept_by(node: Node) -> Iterator[tuple[Keeper, tuple[str, int], torch.Tensor]]:
-    for name, position, content, hooked in internals.slots(node):
+    for name, position, content, hooked in slots_in(node):
         if hooked:
             for tensor in tensors_in([content]):
                 yield "hooks", (name, position), tensor
-        elif content is not None and not (
-            name.startswith("running_") and internals.ignores_statistics(node)
-        ):
+        elif content is not None and not (name.startswith("running_") and ignores_statistics(node)):
             yield "autograd", (name, position), content
-    if internals.is_custom(node):
+    if is_custom(node):
         for name, value in list(vars(node).items()):
             for position, tensor in enumerate(tensors_in([value])):
                 yield "ctx", (name, position), tensor
@@ -312,6 +326,6 @@ def _is_silently_wrong(save: Save, node: Node, running: set[Node]) -> bool:
     if save.keeper == "checkpoint":
         return save.checksum_now() not in (None, save.checksum)
     tensor = next((tensor for _, slot, tensor in _kept_by(node) if slot == save.slot), None)
-    if tensor is None or (save.keeper == "autograd" and internals.version(tensor) != save.after):
+    if tensor is None or (save.keeper == "autograd" and version_of(tensor) != save.after):
         return False
-    return save.checksum_of(tensor) not in (None, save.checksum)
+    return save.checksum_as_read(tensor) not in (None, save.checksum)

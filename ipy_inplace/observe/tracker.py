@@ -18,7 +18,9 @@ from ipy_inplace.observe.log import Log, LogEntry, StorageHistory
 from ipy_inplace.observe.polling import LinePoller
 from ipy_inplace.observe.saves import Pending, Save, SaveWatcher
 from ipy_inplace.observe.stacks import Stack, Stacks
-from ipy_inplace.torch_api import internals
+from ipy_inplace.torch_api.compiler import is_jit_tracing
+from ipy_inplace.torch_api.private import require_internals
+from ipy_inplace.torch_api.tensors import base_of, unobserved, version_of
 
 T = TypeVar("T")
 
@@ -58,7 +60,7 @@ class Tracker:
     """
 
     def __init__(self, outermost: CodeType | None = None) -> None:
-        internals.require()
+        require_internals()
         self.log = Log()
         self.stacks = Stacks(outermost)
         self.anomaly = HiddenAnomalyMode()
@@ -103,8 +105,8 @@ class Tracker:
     def guarded(self, work: Callable[..., T], *args: Any) -> T | None:
         """Do our own part of an operation so that neither it nor its failure reaches the user."""
         try:
-            with internals.unobserved():
-                return None if internals.is_jit_tracing() else work(*args)
+            with unobserved():
+                return None if is_jit_tracing() else work(*args)
         except Exception as error:
             self.own_error = self.own_error or error.with_traceback(None)
             return None
@@ -123,7 +125,7 @@ class Tracker:
                 for listener in self.write_listeners:
                     listener(history)
                     self.being_written.add(history.number)
-                targets.append((tensor, history, internals.version(tensor)))
+                targets.append((tensor, history, version_of(tensor)))
         return targets
 
     def after_writes(
@@ -131,7 +133,7 @@ class Tracker:
     ) -> None:
         self.being_written.clear()
         for tensor, history, before in targets:
-            after = internals.version(tensor)
+            after = version_of(tensor)
             if after == before and not may_be_unversioned:
                 continue
             if after == before or (history.aliases and _is_data_alias(tensor, history)):
@@ -162,5 +164,5 @@ class Tracker:
 
 
 def _is_data_alias(tensor: torch.Tensor, history: StorageHistory) -> bool:
-    base = internals.base_of(tensor)
+    base = base_of(tensor)
     return any(alias() is base for alias in history.aliases)

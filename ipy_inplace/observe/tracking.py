@@ -9,7 +9,8 @@ from ipy_inplace.observe import hooks
 from ipy_inplace.observe.gradients.checks import GradientChecks
 from ipy_inplace.observe.mode import TrackingMode
 from ipy_inplace.observe.tracker import Tracker
-from ipy_inplace.torch_api import internals
+from ipy_inplace.torch_api.modes import push_mode, remove_mode
+from ipy_inplace.torch_api.private import MissingInternal
 
 
 @contextlib.contextmanager
@@ -33,13 +34,13 @@ def track(
         for hook, feature in (hooks.HOOKS | (hooks.VALUE_HOOKS if values else {})).items():
             try:
                 undo.enter_context(hook(tracker))
-            except internals.MissingInternal as missing:
+            except MissingInternal as missing:
                 tracker.missing[feature] = str(missing)
         if checks:
             undo.enter_context(checks.hooks())
         undo.callback(tracker.poller.stop)
-        undo.callback(internals.remove_mode, tracker.mode)
+        undo.callback(remove_mode, tracker.mode)
         undo.callback(setattr, tracker, "running", False)
-        internals.push_mode(tracker.mode)
+        push_mode(tracker.mode)
         tracker.running = True
         yield

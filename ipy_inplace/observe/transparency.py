@@ -11,10 +11,12 @@ from typing import Any
 
 import torch
 
+from ipy_inplace.core.journal import replaced
 from ipy_inplace.observe.tracker import Tracker
 from ipy_inplace.source.ownership import is_ours
-from ipy_inplace.torch_api import internals
-from ipy_inplace.torch_api.patching import replaced
+from ipy_inplace.torch_api.compiler import has_compiler, is_compiled_call
+from ipy_inplace.torch_api.modes import push_mode, remove_mode
+from ipy_inplace.torch_api.private import MissingInternal, private_function
 
 
 def callers_warnings(tracker: Tracker) -> contextlib.AbstractContextManager[None]:
@@ -56,17 +58,17 @@ def compiled_code(tracker: Tracker) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
 
         def install() -> None:
-            owner, name = internals.private_function("compiled call")
+            owner, name = private_function("compiled call")
             original = getattr(owner, name)
 
             # It is called on the way in and on the way out, from the same frame.
             def switch(callback: Any) -> Any:
                 if entered_from and entered_from[0] is sys._getframe(1):
                     entered_from.clear()
-                    internals.push_mode(tracker.mode)
+                    push_mode(tracker.mode)
                 elif not entered_from and callback is not None:
-                    is_entry = internals.is_compiled_call(sys._getframe(1))
-                    if is_entry and internals.remove_mode(tracker.mode):
+                    is_entry = is_compiled_call(sys._getframe(1))
+                    if is_entry and remove_mode(tracker.mode):
                         entered_from.append(sys._getframe(1))
                 return original(callback)
 
@@ -74,11 +76,11 @@ def compiled_code(tracker: Tracker) -> Iterator[None]:
 
         def compile_first_time(*args: Any, **kwargs: Any) -> Any:
             if tracker.running:
-                with contextlib.suppress(internals.MissingInternal):
+                with contextlib.suppress(MissingInternal):
                     install()
             return original_compile(*args, **kwargs)
 
-        if internals.has_compiler():  # importing it takes seconds
+        if has_compiler():  # importing it takes seconds
             install()
         else:
             undo.enter_context(replaced(torch, "compile", compile_first_time))

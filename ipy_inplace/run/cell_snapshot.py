@@ -64,7 +64,7 @@ class RandomStates:
 class CellRun:
     """One run of a cell. Of a cell that ran before the extension was loaded, only the text."""
 
-    unit: Source
+    source: Source
     random: RandomStates | None = None
     first_node: int | None = None
     """The sequence number of the first autograd node that it could make."""
@@ -82,8 +82,10 @@ class CellRun:
     _modules: int = field(default_factory=sys.modules.__len__)
 
     @classmethod
-    def before(cls, unit: Source, names: Iterable[str], namespace: Mapping[str, object]) -> CellRun:
-        run = cls(unit, RandomStates.now(), _next_node())
+    def before(
+        cls, source: Source, names: Iterable[str], namespace: Mapping[str, object]
+    ) -> CellRun:
+        run = cls(source, RandomStates.now(), _next_node())
         torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
         for name in names:
             value: Any = namespace.get(name, UNBOUND)
@@ -104,10 +106,11 @@ class CellRun:
         self.seconds = max(0, time.monotonic() - self._started - importing)
 
     def _note_tensor(self, name: str, tensor: Any) -> None:
-        from ipy_inplace.torch_api import internals
 
-        with internals.unobserved():
-            if (storage := internals.storage_of(tensor)) is not None:
+        from ipy_inplace.torch_api.tensors import storage_of, unobserved
+
+        with unobserved():
+            if (storage := storage_of(tensor)) is not None:
                 self._tensors[name] = id(tensor), weakref.ref(storage)
                 # A graph may be large however small its output is.
                 if not tensor.requires_grad and storage.nbytes() <= _SMALL_BYTES:
@@ -120,12 +123,13 @@ class CellRun:
 
         `tensors` are all that exist, by id.
         """
-        from ipy_inplace.torch_api import internals
 
         found = {name: reference() for name, reference in self._weak.items()}
-        with internals.unobserved():
+        from ipy_inplace.torch_api.tensors import storage_of, unobserved
+
+        with unobserved():
             for name, (key, storage) in self._tensors.items():
-                is_same = key in tensors and internals.storage_of(tensors[key]) is storage()
+                is_same = key in tensors and storage_of(tensors[key]) is storage()
                 found[name] = tensors[key] if is_same else None
         for name, (key, copy) in self._arrays.items():
             found[name] = None if id(namespace.get(name)) == key else copy
@@ -143,7 +147,7 @@ class CellRun:
 def _next_node() -> int | None:
     if "torch" not in sys.modules:
         return 0
-    from ipy_inplace.torch_api.internals import next_sequence_number
+    from ipy_inplace.torch_api.nodes import next_sequence_number
 
     return next_sequence_number()
 

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from types import BuiltinFunctionType, FunctionType, ModuleType
 
+from ipy_inplace.core.outcomes import Extent, Part
 from ipy_inplace.run.cell_snapshot import CellRun
 from ipy_inplace.source.ownership import is_users_module
 
@@ -23,9 +24,8 @@ class Cells:
         return sum(run.seconds or 0 for run in self.runs)
 
     @property
-    def description(self) -> str:
-        labels = [run.unit.label for run in self.runs]
-        return " and ".join(filter(None, [", ".join(labels[:-1]), labels[-1]]))
+    def extent(self) -> Extent:
+        return Extent(Part.CELLS, tuple(run.source.label for run in self.runs))
 
 
 def related_runs(
@@ -34,17 +34,17 @@ def related_runs(
     """The last run, after the earlier ones that are tied to it through the user's variables."""
 
     def variables(run: CellRun) -> set[str]:
-        return {name for name in run.unit.names if _can_hold_state(name, namespace)}
+        return {name for name in run.source.names if _can_hold_state(name, namespace)}
 
     *earlier, last = history
     runnable = [
         run
         for run in earlier
-        if run not in left_out and run.unit.plain.tree
-        if not (run.failed and run.unit.text == last.unit.text)
+        if run not in left_out and run.source.plain.tree
+        if not (run.failed and run.source.text == last.source.text)
     ]
     # Without notes of the random state, seeding it again is the next best thing.
-    chosen = {last, *(run for run in runnable if run.random is None and "seed" in run.unit.text)}
+    chosen = {last, *(run for run in runnable if run.random is None and "seed" in run.source.text)}
     names = variables(last)
     while tied := [run for run in runnable if run not in chosen and variables(run) & names]:
         chosen.update(tied)

@@ -15,7 +15,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from ipy_inplace.journal import ABSENT
+from ipy_inplace.core.journal import ABSENT
+from ipy_inplace.core.outcomes import Reason, Refusal
 from ipy_inplace.run.cell_snapshot import UNBOUND, CellRun
 from ipy_inplace.run.cells import Cells
 from ipy_inplace.run.leaving_out import UNAVAILABLE, LeftOut
@@ -23,14 +24,12 @@ from ipy_inplace.run.steps import PASSES, RESUME, Call, Resumed, Step
 from ipy_inplace.sandbox import OnCopy
 from ipy_inplace.source.index import SourceIndex, nested_code
 from ipy_inplace.source.ownership import is_library, users_file
-from ipy_inplace.source.syntax import RUN_SCRIPT
+from ipy_inplace.source.plain import RUN_SCRIPT
 from ipy_inplace.source.text import Source
 
 Program = Cells | Step
 Edits = Mapping[str, Source]
 """Edited cells and files, by their `key`."""
-
-LEFT_OUT_RESULT = "it would use the result of a statement that was left out"
 
 
 class Execution:
@@ -61,8 +60,10 @@ class Execution:
         bindings: dict[str, object] = {}
         for run in self._runs[::-1]:
             noted = run.bindings(self._namespace, tensors).items()
-            bindings |= {n: ABSENT if v is UNBOUND else v for n, v in noted if n in run.unit.names}
-        for source in (self._version(run.unit) for run in self._runs):
+            bindings |= {
+                n: ABSENT if v is UNBOUND else v for n, v in noted if n in run.source.names
+            }
+        for source in (self._version(run.source) for run in self._runs):
             for name in source.plain.skipped_targets | self._left_out.assigned_names(source):
                 bindings.pop(name, None)
         return bindings
@@ -79,7 +80,7 @@ class Execution:
     def perform(self, on_copy: OnCopy) -> BaseException | None:
         """What the program raised. Earlier cells may fail, as they may have the first time."""
         program = self.program
-        on_copy.set(builtins, UNAVAILABLE, on_copy.unavailable(LEFT_OUT_RESULT))
+        on_copy.set(builtins, UNAVAILABLE, on_copy.unavailable(Reason(Refusal.LEFT_OUT_RESULT)))
         on_copy.set(builtins, RUN_SCRIPT, self._run_script)
         if widgets := sys.modules.get("ipywidgets"):  # it would show the error and swallow it
             on_copy.set(on_copy.copy(widgets.Output), "__exit__", lambda *_: None)
@@ -95,7 +96,7 @@ class Execution:
             self.cell = run
             if run.random:
                 run.random.restore()
-            code = self._code(run.unit)
+            code = self._code(run.source)
             error = on_copy.attempt(functools.partial(evaluate, code, self._namespace))
         return error
 
@@ -183,14 +184,14 @@ def _first_imported(runs: Sequence[CellRun], history: Sequence[CellRun]) -> list
     """The user's modules that `runs` were the first to import, and so found in a fresh state."""
     first: dict[str, CellRun] = {}
     for run in history if runs else ():
-        for name in _imports(run.unit) if "import" in run.unit.text else ():
+        for name in _imports(run.source) if "import" in run.source.text else ():
             first.setdefault(name, run)
     modules = (sys.modules.get(name) for name, run in first.items() if run in runs)
     return [module for module in modules if module and users_file(module)]
 
 
-def _imports(unit: Source) -> Iterator[str]:
-    for node in unit.nodes:
+def _imports(source: Source) -> Iterator[str]:
+    for node in source.nodes:
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.module:

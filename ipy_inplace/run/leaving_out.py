@@ -10,18 +10,20 @@ from __future__ import annotations
 import ast
 import copy
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
-from ipy_inplace.records import Declined, Frame
+from ipy_inplace.core.outcomes import Declined
+from ipy_inplace.core.places import Frame
 from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.source.ownership import is_users_module
-from ipy_inplace.source.text import FUNCTIONS, Source, names_a_module
+from ipy_inplace.source.syntax.statements import BLOCKS, changed_statements, head
+from ipy_inplace.source.syntax.variables import bound_names
+from ipy_inplace.source.text import Source, names_a_module
 
 UNAVAILABLE = "_ipy_inplace_unavailable"
 """The builtin that stands for the result of a statement that was left out."""
 
-_BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")
 # What the standard library does outside the process is refused when it is tried.
 _PURE_MODULES = {*sys.stdlib_module_names, "numpy", "einops"}
 _TORCH_WORK = (
@@ -37,7 +39,7 @@ _TORCH_WORK = (
 )
 _TORCH_OTHERS = ("set_", "use_", "save", "compile", "seed")
 
-Key = tuple[str, int, str]
+StatementKey = tuple[str, int, str]
 """A source's key, a line of the user's own text, and the statement's first line of code."""
 
 
@@ -46,13 +48,13 @@ class LeftOut:
 
     def __init__(self, sources: SourceIndex, failing: Iterable[Frame]) -> None:
         """`failing` are the user's frames in the traceback."""
-        self.reasons: dict[Key, Declined] = {}
+        self.reasons: dict[StatementKey, Declined] = {}
         self._sources = sources
         self._failing: set[tuple[str, int]] = set()
-        self._unreached: set[Key] = set()
+        self._unreached: set[StatementKey] = set()
         for frame in failing:
             if node := sources.node(frame):
-                source = sources.unit(frame)
+                source = sources.source_of(frame)
                 self._failing.add((source.key, source.statement(node).lineno))
                 self._unreached.update(_key(source, n) for n in _other_work_after(source, node))
 
@@ -69,7 +71,7 @@ class LeftOut:
         keys = []
         for frame in frames[::-1]:
             node = self._sources.node(frame)
-            source = self._sources.unit(frame)
+            source = self._sources.source_of(frame)
             key = node and _key(source, source.statement(node))
             if not key or key[:2] in self._failing:
                 break
@@ -80,19 +82,30 @@ class LeftOut:
                 return True
         return False
 
+    def takes_edit(self, edits: Mapping[str, Source], since: Container[StatementKey]) -> bool:
+        """Whether a statement that an edit has changed is among those added after `since`."""
+        added = {key for key in self.reasons if key not in since}
+        return any(
+            _key(edited, statement) in added
+            for edited in edits.values()
+            for _, new in changed_statements(edited.original or edited, edited)
+            for statement in (ast.walk(new) if new and added else ())
+            if isinstance(statement, ast.stmt)
+        )
+
     def assigned_names(self, source: Source) -> set[str]:
         statements = [n for n in source.nodes if self._has(source, n)]
         # Without its condition, neither branch runs.
         branches = (part for n in statements if isinstance(n, ast.If) for part in ast.walk(n))
         statements += [part for part in branches if isinstance(part, ast.stmt)]
-        return {name for node in statements for name in _assigned(node)}
+        return {name for node in statements for name in bound_names(head(node))}
 
     def rewritten(self, source: Source, statements: list[Any]) -> list[Any]:
         """Copies of the statements, without those that are left out."""
         result: list[Any] = []
         for original in statements:
             node = copy.copy(original)
-            for name in _BLOCKS:
+            for name in BLOCKS:
                 if isinstance(block := getattr(node, name, None), list):
                     setattr(node, name, self.rewritten(source, block))
             result += self._instead(source, node) if self._has(source, original) else [node]
@@ -109,7 +122,7 @@ class LeftOut:
         kept = "try: {0}\nexcept NameError: {0} = " + UNAVAILABLE
         # A block's own object is closed by now, so it is of no use.
         form = "{0} = " + UNAVAILABLE if isinstance(node, ast.With) else kept
-        code = "\n".join(form.format(name) for name in _assigned(node))
+        code = "\n".join(form.format(name) for name in sorted(bound_names(head(node))))
         result: list[Any] = ast.parse(code).body
         if isinstance(node, ast.Return):
             result += ast.parse(f"return {UNAVAILABLE}").body
@@ -136,27 +149,10 @@ class LeftOut:
         return any((source.key, moved.get(line, line)) in self._failing for line in lines)
 
 
-def _key(source: Source, statement: Any) -> Key:
+def _key(source: Source, statement: Any) -> StatementKey:
     line = source.original_lines.get(statement.lineno, 0) if source.original else statement.lineno
     (first, column), _ = source.span(statement)
     return source.key, line, source.plain.lines[first - 1][column:]
-
-
-def _assigned(node: Any) -> list[str]:
-    """The names that a statement binds, or the head of a compound one."""
-    if isinstance(node, (ast.Import, ast.ImportFrom)):
-        return [(a.asname or a.name).split(".")[0] for a in node.names if a.name != "*"]
-    if isinstance(node, (*FUNCTIONS, ast.ClassDef)):
-        return [node.name]
-    heads = [value for name, value in ast.iter_fields(node) if name not in _BLOCKS]
-    pending = [n for head in heads for n in (head if isinstance(head, list) else [head])]
-    names = []
-    for part in pending:
-        if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store):
-            names.append(part.id)
-        elif isinstance(part, ast.AST) and not isinstance(part, (ast.comprehension, ast.Lambda)):
-            pending += ast.iter_child_nodes(part)
-    return names
 
 
 def _other_work_after(source: Source, failed: Any) -> Iterator[Any]:

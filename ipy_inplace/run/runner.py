@@ -11,15 +11,25 @@ from typing import Any, TypeVar
 
 import torch
 
+from ipy_inplace.core.outcomes import (
+    Declined,
+    Deviation,
+    Ending,
+    Finished,
+    OutOfTime,
+    Raised,
+    Reason,
+    Refusal,
+)
+from ipy_inplace.core.places import Frame, Site
 from ipy_inplace.observe.observer import LiveRun, Observer
 from ipy_inplace.observe.tracker import Tracker
 from ipy_inplace.observe.tracking import track
-from ipy_inplace.records import Declined, Ending, Finished, Frame, OutOfTime, Raised, Site, quoted
 from ipy_inplace.run.budget import Budget
 from ipy_inplace.run.cell_snapshot import CellRun
-from ipy_inplace.run.execution import LEFT_OUT_RESULT, Edits, Execution, Program
+from ipy_inplace.run.execution import Edits, Execution, Program
 from ipy_inplace.run.leaving_out import LeftOut
-from ipy_inplace.sandbox import ENTRY, OUT_OF_MEMORY, OnCopy, OutOfTimeError, RefusedError, Sandbox
+from ipy_inplace.sandbox import ENTRY, OnCopy, OutOfTimeError, RefusedError, Sandbox
 from ipy_inplace.source.index import SourceIndex, instructions_of
 
 T = TypeVar("T")
@@ -34,7 +44,7 @@ class Run:
 
     ending: Ending
     results: dict[Observer[Any], Any] = field(default_factory=dict)
-    notes: tuple[str, ...] = ()
+    deviations: tuple[Deviation, ...] = ()
     raised_at: Site | None = None
     last_cell: CellRun | None = None
     passes: int = 0
@@ -72,12 +82,14 @@ class Runner:
         self.namespace, self.history, self.sources = namespace, history, sources
         self.budget = budget
         self.left_out = LeftOut(sources, failing)
+        self.reverts: Edits = {}
+        """Edits for a run that has none of its own: they take the user's out of live code."""
         self._cut_short: set[Program] = set()
         self._activations, self._allowed, self._on_progress = activations, allowed, on_progress
 
     @property
     def cell(self) -> int | None:
-        return self.history[-1].unit.cell if self.history else None
+        return self.history[-1].source.cell if self.history else None
 
     @cached_property
     def sandbox(self) -> Sandbox:
@@ -100,11 +112,13 @@ class Runner:
         deadline = self.budget.elapsed + min(self.budget.remaining, limit or self.budget.seconds)
         reasons, outermost = dict(self.left_out.reasons), False
         while True:
-            run = self._once(program, edits, observers, deadline - self.budget.elapsed)
+            run = self._once(
+                program, edits or self.reverts, observers, deadline - self.budget.elapsed
+            )
             ending = run.ending
             if not isinstance(ending, Declined):
                 return run
-            if ending.reason == OUT_OF_MEMORY and not sandbox.to_park:
+            if ending.refusal is Refusal.OUT_OF_MEMORY and not sandbox.to_park:
                 sandbox.to_park = self._activations()
                 if sandbox.to_park:
                     continue
@@ -118,7 +132,7 @@ class Runner:
                     continue
             # What was left out on the way is no part of any run that is kept.
             self.left_out.reasons = dict(reasons)
-            if ending.reason != LEFT_OUT_RESULT:
+            if ending.refusal is not Refusal.LEFT_OUT_RESULT:
                 return run
             if outermost:
                 return replace(run, ending=first)
@@ -127,7 +141,7 @@ class Runner:
     def leave_out_error(self, run: Run) -> bool:
         """Leave out the statement at which a run raised. False if the failure needs it."""
         assert isinstance(run.ending, Raised)
-        declined = Declined(f"it raised {quoted(run.ending.kind)}", run.raised_at)
+        declined = Declined(Reason(Refusal.RAISED, run.ending.name), run.raised_at)
         return self.left_out.add(declined, outermost=False)
 
     def _once(
@@ -170,14 +184,16 @@ class Runner:
             error = execution.perform(on_copy)
         results = {observer: observer.result(live, error) for observer in observers}
         if error is None:
-            return Run(Finished(), results, tuple(on_copy.notes), ended_early=on_copy.was_refused)
+            return Run(
+                Finished(), results, tuple(on_copy.deviations), ended_early=on_copy.was_refused
+            )
         ending = Raised(type(error).__name__, str(error).partition("\n")[0])
         site = self.sources.site(instructions_of(error.__traceback__), self.cell)
-        return Run(ending, results, tuple(on_copy.notes), site)
+        return Run(ending, results, tuple(on_copy.deviations), site)
 
 
 def _uses_what_a_callee_lost(use: Declined, refusal: Declined) -> bool:
     """Leaving out the use could lose the step, where leaving out the call keeps its result."""
-    if use.reason != LEFT_OUT_RESULT or use.site is None or refusal.site is None:
+    if use.refusal is not Refusal.LEFT_OUT_RESULT or use.site is None or refusal.site is None:
         return False
     return len(use.site.own_frames) < len(refusal.site.own_frames)

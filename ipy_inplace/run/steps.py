@@ -16,10 +16,11 @@ from dataclasses import dataclass, replace
 from types import CellType, FrameType, FunctionType
 from typing import Any
 
-from ipy_inplace.records import quoted
+from ipy_inplace.core.outcomes import Extent, Part
 from ipy_inplace.sandbox.packages import Packages, Trust
 from ipy_inplace.source.index import Instruction, SourceIndex, is_top_level, line_of
 from ipy_inplace.source.ownership import is_library
+from ipy_inplace.source.syntax.calls import called_name
 from ipy_inplace.source.text import LOOPS, Source
 
 PASSES = "_ipy_inplace_passes"
@@ -45,8 +46,8 @@ class Call:
     """A graph that outlives its step fails only in a later pass."""
 
     @property
-    def description(self) -> str:
-        return f"the call of {quoted(self.frame.f_code.co_qualname)}"
+    def extent(self) -> Extent:
+        return Extent(Part.CALL, (self.frame.f_code.co_qualname,))
 
     def parts(self) -> tuple[FunctionType, list[Any], dict[str, Any]]:
         """The function, and its positional and keyword arguments."""
@@ -88,12 +89,13 @@ class Resumed:
         return isinstance(self.node, LOOPS)
 
     @property
-    def description(self) -> str:
-        place = f"{self.source.label}:{self.node.lineno}"
-        draws = ", with its last draws and its random branches taken," * self.pinned
+    def extent(self) -> Extent:
+        part = Part.STATEMENT
         if self.node is self.within:
-            return f"the block at {place}"
-        return f"the body of the loop at {place}{draws}" if self.is_loop else place
+            part = Part.BLOCK
+        elif self.is_loop:
+            part = Part.PINNED_LOOP_BODY if self.pinned else Part.LOOP_BODY
+        return Extent(part, (f"{self.source.label}:{self.node.lineno}",))
 
     @property
     def variables(self) -> dict[str, Any] | None:
@@ -237,7 +239,7 @@ def _statement(
     node = site and sources.node(site)
     if not site or not node or is_top_level(code) != (site.function is None):
         return None, None
-    return sources.unit(site), sources.unit(site).statement(node)
+    return sources.source_of(site), sources.source_of(site).statement(node)
 
 
 def _draws(statement: ast.stmt) -> bool:
@@ -248,8 +250,7 @@ def _draws(statement: ast.stmt) -> bool:
         calls = [statement.value]
     else:
         return False
-    functions = (call.func for call in calls if isinstance(call, ast.Call))
-    return any(_DRAW.fullmatch(getattr(f, "attr", getattr(f, "id", ""))) for f in functions)
+    return any(_DRAW.fullmatch(called_name(call) or "") for call in calls)
 
 
 def _pinned(statement: ast.stmt) -> ast.stmt:

@@ -11,8 +11,8 @@ from typing import Any
 import psutil
 import torch
 
-from ipy_inplace.torch_api import graph, internals
 from ipy_inplace.torch_api import state as torch_state
+from ipy_inplace.torch_api.tensors import checksum_of, unobserved, version_of
 
 _MOST_FILES = 2000
 _SAMPLES = 64
@@ -22,12 +22,12 @@ class Aftercheck:
     """Made before the first re-run: versions, samples of values, and file sizes and times."""
 
     def __init__(self, tensors: Iterable[torch.Tensor], optimizers: Iterable[Any]) -> None:
-        with internals.unobserved():
+        with unobserved():
             trained = [t for t in tensors if isinstance(t, torch.nn.Parameter) or _is_trained(t)]
         states = (
             state for optimizer in optimizers for state in vars(optimizer).get("state", {}).values()
         )
-        kept = [value for state in states for value in torch_state.leaves(state)]
+        kept = [value for state in states for value in torch_state.flattened(state)]
         self._tensors = [*trained, *(value for value in kept if isinstance(value, torch.Tensor))]
         self._summaries = [_summary(tensor) for tensor in self._tensors]
         self._folder = os.getcwd() if os.path.isdir(".") else ""
@@ -53,9 +53,9 @@ def _is_trained(tensor: torch.Tensor) -> bool:
 
 
 def _summary(tensor: torch.Tensor) -> tuple[object, ...]:
-    with internals.unobserved():
+    with unobserved():
         parts = [part for part in (tensor, torch_state.gradient(tensor)) if part is not None]
-        return tuple((internals.version(part), _sample(part)) for part in parts)
+        return tuple((version_of(part), _sample(part)) for part in parts)
 
 
 def _sample(tensor: torch.Tensor) -> int | None:
@@ -64,7 +64,7 @@ def _sample(tensor: torch.Tensor) -> int | None:
     if not tensor.is_contiguous() or tensor.untyped_storage().nbytes() < tensor.nbytes:
         return None
     flat = tensor.detach().view(-1)
-    return graph.checksum(flat[:: max(len(flat) // _SAMPLES, 1)])
+    return checksum_of(flat[:: max(len(flat) // _SAMPLES, 1)])
 
 
 def _files(folder: str) -> dict[str, tuple[int, int]]:

@@ -13,7 +13,8 @@ from collections.abc import Callable, Generator, Iterator
 from threading import get_ident
 from typing import Any, NoReturn
 
-from ipy_inplace.journal import Journal
+from ipy_inplace.core.journal import Journal
+from ipy_inplace.core.outcomes import Deviation, Reason, Refusal
 from ipy_inplace.observe import lines
 from ipy_inplace.sandbox import unwinding
 from ipy_inplace.sandbox.membership import current
@@ -45,7 +46,7 @@ class Control:
         self.started = started
         self.deadline = started + seconds
         self.journal = Journal()
-        self.notes: list[str] = []
+        self.deviations: list[Deviation] = []
         self.ending: BaseException | None = None
         self.replacements: dict[int, Any] = {}
         """By the id of each diverted function, so that `from os import remove` is diverted too."""
@@ -91,19 +92,19 @@ class Control:
         for attribute in attributes:
             self.divert(target, attribute, lambda *args, **kwargs: None)
 
-    def forbid(self, target: Any, *attributes: str, reason: str) -> None:
+    def forbid(self, target: Any, *attributes: str, refusal: Refusal) -> None:
         def call(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-            self.refuse(reason)
+            self.refuse(Reason(refusal))
             return original(*args, **kwargs)
 
         for attribute in attributes:
             self.divert(target, attribute, call)
 
-    def note(self, text: str) -> None:
-        if text not in self.notes:
-            self.notes.append(text)
+    def note(self, deviation: Deviation) -> None:
+        if deviation not in self.deviations:
+            self.deviations.append(deviation)
 
-    def refuse(self, reason: str, package: str | None = None) -> None:
+    def refuse(self, reason: Reason, package: str | None = None) -> None:
         """End the re-run, unless the user has allowed `package`, or one that is calling."""
         frames = unwinding.user_frames()
         involved = [*map(package_of, callers(frames)[::-1]), *filter(None, [package])]
@@ -116,7 +117,7 @@ class Control:
             outermost = next((name for name in involved if name != "torch"), None)
             self.end(RefusedError(reason, stack, package or outermost))
 
-    def give_up(self, reason: str) -> NoReturn:
+    def give_up(self, reason: Reason) -> NoReturn:
         """End the re-run for a reason that neither a line nor a package is to blame for."""
         self.end(RefusedError(reason))
 

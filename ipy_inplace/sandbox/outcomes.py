@@ -6,18 +6,19 @@ import sys
 from collections.abc import Callable
 from types import CodeType, FrameType
 
-Stack = tuple[tuple[CodeType, int], ...]
+from ipy_inplace.core.outcomes import Reason
 
-OUT_OF_MEMORY = "there is not enough free memory for it"
+Instructions = tuple[tuple[CodeType, int], ...]
 
 
 class RefusedError(Exception):
     """The re-run was stopped before something that can be neither copied nor undone."""
 
-    def __init__(self, reason: str, stack: Stack = (), package: str | None = None) -> None:
+    def __init__(
+        self, reason: Reason, stack: Instructions = (), package: str | None = None
+    ) -> None:
         super().__init__(reason)
         self.reason = reason
-        """A clause to follow "The re-run stopped: "."""
         self.stack = stack
         """`(f_code, f_lasti)`, outermost first; empty if no line is to blame."""
         self.package = package

@@ -13,7 +13,8 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 import torch
 
-from ipy_inplace.journal import Journal
+from ipy_inplace.core.journal import Journal
+from ipy_inplace.core.outcomes import Reason, Refusal
 from ipy_inplace.sandbox.adapters import distributed, loaders
 from ipy_inplace.sandbox.aftercheck import Aftercheck
 from ipy_inplace.sandbox.control import Control
@@ -30,10 +31,11 @@ from ipy_inplace.sandbox.effects.refusals import refuse_outside_effects
 from ipy_inplace.sandbox.effects.settings import keep_settings
 from ipy_inplace.sandbox.effects.threads import Threads
 from ipy_inplace.sandbox.membership import current, member_of
-from ipy_inplace.sandbox.outcomes import OUT_OF_MEMORY, RefusedError, Restart
+from ipy_inplace.sandbox.outcomes import RefusedError, Restart
 from ipy_inplace.sandbox.packages import Packages
 from ipy_inplace.sandbox.unwinding import Abort
-from ipy_inplace.torch_api import state as torch_state
+from ipy_inplace.torch_api.compiler import without_compiling
+from ipy_inplace.torch_api.modes import mode_stack, restore_modes
 
 T = TypeVar("T")
 
@@ -45,8 +47,7 @@ class OnCopy:
     """What a job can do while the namespace holds copies."""
 
     def __init__(self, control: Control, journal: Journal, swap: Swap, guard: ReadOnly) -> None:
-        self.notes: list[str] = control.notes
-        """Sentences for the report."""
+        self.deviations = control.deviations
         self._control, self._journal, self._swap, self._guard = control, journal, swap, guard
 
     def attempt(self, code: Callable[[], object]) -> BaseException | None:
@@ -58,7 +59,7 @@ class OnCopy:
         self._guard.check_error(error)
         if isinstance(error, (MemoryError, torch.OutOfMemoryError)):
             traceback.clear_frames(error.__traceback__)
-            self._control.give_up(OUT_OF_MEMORY)
+            self._control.give_up(Reason(Refusal.OUT_OF_MEMORY))
         self._swap.show_copies()
         return error
 
@@ -82,7 +83,7 @@ class OnCopy:
         """`setattr`, undone with everything else."""
         self._journal.set(target, attribute, value)
 
-    def unavailable(self, reason: str) -> Any:
+    def unavailable(self, reason: Reason) -> Any:
         """A value that stops the re-run if it is used."""
         control = self._control
 
@@ -126,7 +127,7 @@ class Sandbox:
         `on_progress` is called on another thread. Raises `RefusedError` or `OutOfTimeError`.
         """
         if current() is not None:
-            raise RefusedError("another re-run is in progress")
+            raise RefusedError(Reason(Refusal.OTHER_RERUN))
         started = time.monotonic()
         while True:
             attempt = _Pass(self, Control(started, seconds, self.packages), job)
@@ -210,11 +211,11 @@ class _Pass(Generic[T]):
             guard = ReadOnly(control, swap, sandbox.lessons, sandbox.real_tensors)
             self._threads.guard = guard.mode
             swap.begin(sandbox.namespace, bindings)
-            swaps.on_undo(torch_state.restore_modes, torch_state.modes())
+            swaps.on_undo(restore_modes, mode_stack())
             with (
                 guard.installed(swaps),
                 guard.mode(),
-                torch_state.without_compiling(),
+                without_compiling(),
                 # On this thread, backward's hooks stay under the guards on any device.
                 torch.autograd.set_multithreading_enabled(False),
             ):

@@ -14,7 +14,7 @@ from dataclasses import replace
 from types import CodeType, TracebackType
 from typing import Any
 
-from ipy_inplace.records import Frame, Site
+from ipy_inplace.core.places import Frame, Site
 from ipy_inplace.source.ownership import is_library, is_ours, module_globals, users_file
 from ipy_inplace.source.placement import Placement, align, code_lines
 from ipy_inplace.source.text import FUNCTIONS, Source, character_column
@@ -93,20 +93,20 @@ class SourceIndex:
         for module in list(sys.modules.values()):
             if path := users_file(module):
                 self.file(path)
-        return [unit for unit in self._files.values() if unit]
+        return [source for source in self._files.values() if source]
 
-    def compile(self, unit: Source, tree: ast.Module | None = None) -> CodeType:
-        """The unit, or a tree made of its nodes, under a file name that leads back to it."""
+    def compile(self, source: Source, tree: ast.Module | None = None) -> CodeType:
+        """The source, or a tree made of its nodes, under a file name that leads back to it."""
         if tree is None:
-            if unit not in self._whole:
-                self._whole[unit] = self.compile(unit, unit.plain.tree or ast.Module([], []))
-            return self._whole[unit]
-        name = next((name for name, known in self._compiled.items() if known is unit), None)
+            if source not in self._whole:
+                self._whole[source] = self.compile(source, source.plain.tree or ast.Module([], []))
+            return self._whole[source]
+        name = next((name for name, known in self._compiled.items() if known is source), None)
         if name is None:
-            name = f"<re-run {next(_serial)} of {unit.label}>"
-            self._compiled[name] = unit
+            name = f"<re-run {next(_serial)} of {source.label}>"
+            self._compiled[name] = source
             # TorchScript and inspect read their source from here.
-            linecache.cache[name] = (0, None, [line + "\n" for line in unit.plain.lines], name)
+            linecache.cache[name] = (0, None, [line + "\n" for line in source.plain.lines], name)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return compile(tree, name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
@@ -139,13 +139,13 @@ class SourceIndex:
         if not own:
             return None
         site = Site(**vars(own[-1]), stack=tuple(frames))
-        self._shown[id(site)] = site, self.unit(own[-1])
+        self._shown[id(site)] = site, self.source_of(own[-1])
         return site
 
-    def site_of(self, unit: Source, node: ast.AST) -> Site:
-        frame = unit.frame(*unit.span(node))
+    def site_of(self, source: Source, node: ast.AST) -> Site:
+        frame = source.frame(*source.span(node))
         site = Site(**vars(frame), stack=(frame,))
-        self._shown.update({id(frame): (frame, unit), id(site): (site, unit)})
+        self._shown.update({id(frame): (frame, source), id(site): (site, source)})
         return site
 
     def frames(self, stack: Iterable[Instruction], during: int | None = None) -> list[Frame]:
@@ -169,7 +169,7 @@ class SourceIndex:
                 frames.append(frame)
         return frames
 
-    def unit(self, frame: Frame) -> Source:
+    def source_of(self, frame: Frame) -> Source:
         """The version of the text that one of this index's frames points into."""
         return self._shown[id(frame)][1]
 
@@ -178,31 +178,31 @@ class SourceIndex:
         if frame.library or not frame.code:
             return None
         span = (frame.line, frame.column), (frame.end_line, frame.end_column)
-        return self.bound(self.unit(frame)).node_at(*span)
+        return self.bound(self.source_of(frame)).node_at(*span)
 
-    def bound(self, unit: Source) -> Source:
+    def bound(self, source: Source) -> Source:
         """The same source, once it knows which of its names are modules."""
-        if unit not in self._bound:
-            self._bound.add(unit)
-            modules = list(sys.modules.values()) if unit.file else []
-            own = (module_globals(m) for m in modules if users_file(m) == unit.file)
-            unit.bind(next(own, self.namespace))
-        return unit
+        if source not in self._bound:
+            self._bound.add(source)
+            modules = list(sys.modules.values()) if source.file else []
+            own = (module_globals(m) for m in modules if users_file(m) == source.file)
+            source.bind(next(own, self.namespace))
+        return source
 
     def as_written(self, site: Site | None) -> Site | None:
         """A site in edited code, moved to the user's own text; None if an edit added its line."""
 
         def move(frame: Frame) -> Frame | None:
-            unit = None if frame.library else self.unit(frame)
-            if unit is None or unit.original is None:
+            source = None if frame.library else self.source_of(frame)
+            if source is None or source.original is None:
                 return frame
-            line, end = (unit.original_lines.get(n) for n in (frame.line, frame.end_line))
+            line, end = (source.original_lines.get(n) for n in (frame.line, frame.end_line))
             if line is None:
                 return None
-            if end and unit.lines[frame.line - 1] == unit.original.lines[line - 1]:
+            if end and source.lines[frame.line - 1] == source.original.lines[line - 1]:
                 span = (line, frame.column), (end, frame.end_column)
-                return unit.original.frame(*span, frame.function)
-            return unit.original.whole_line(line, frame.function)
+                return source.original.frame(*span, frame.function)
+            return source.original.whole_line(line, frame.function)
 
         if site is None or (own := move(site.own_frames[-1])) is None:
             return None
@@ -211,7 +211,7 @@ class SourceIndex:
     def locate(
         self, code: CodeType, during: int | None = None, outer: tuple[Source, int] | None = None
     ) -> tuple[Source, Placement | None] | None:
-        """The unit of the user's `code`; a placement of None leaves lines and columns alone."""
+        """The source of the user's `code`; a placement of None leaves lines and columns alone."""
         name = code.co_filename
         if name in self._compiled:
             return self._compiled[name], None
@@ -221,8 +221,8 @@ class SourceIndex:
             return None
         if name in _TIMED_FILES:
             return self._locate_timed(code, during, outer)
-        if not _CELL_FILE.search(name) and (unit := self.file(name)):
-            return unit, None
+        if not _CELL_FILE.search(name) and (source := self.file(name)):
+            return source, None
         if (name, during) not in self._placed:
             compiled = [line.rstrip("\r\n") for line in linecache.getlines(name)]
             # Identical cells share a file name in a kernel, but not in the terminal.
@@ -243,9 +243,9 @@ class SourceIndex:
         if code.co_filename == "<magic-timeit>" or (anonymous and "." in code.co_qualname):
             return None
         if anonymous and outer and outer[1] in outer[0].plain.timed:
-            unit, line = outer
-            start = unit.plain.timed[line]
-            return unit, {1: (line, start, unit.lines[line - 1][start:])}
+            source, line = outer
+            start = source.plain.timed[line]
+            return source, {1: (line, start, source.lines[line - 1][start:])}
         cells = self._newest_first(during)
         for cell in ([outer[0]] if outer else cells[:1]) if anonymous else cells:
             if "%%time" not in cell.text or not cell.plain.headers:
@@ -262,20 +262,20 @@ class SourceIndex:
         return None
 
     def _frame(
-        self, unit: Source, placement: Placement | None, code: CodeType, lasti: int
+        self, source: Source, placement: Placement | None, code: CodeType, lasti: int
     ) -> Frame | None:
-        twin = self.twin(code, unit) if placement is None else code
+        twin = self.twin(code, source) if placement is None else code
         line, end_line, column, end_column = self._position(twin or code, lasti)
         function = None if is_top_level(code) else (twin or code).co_qualname
         if line is None:
             return None
         if twin is None:
-            self.changed_files.add(unit.label)
-            return Frame(file=unit.file, line=line, end_line=line, code="", function=function)
+            self.changed_files.add(source.label)
+            return Frame(file=source.file, line=line, end_line=line, code="", function=function)
 
         def place(number: int, byte_column: int) -> tuple[int, int] | None:
             if placement is None:
-                return number, character_column(unit.plain.lines[number - 1], byte_column)
+                return number, character_column(source.plain.lines[number - 1], byte_column)
             if number not in placement:
                 return None
             number, shift, text = placement[number]
@@ -285,18 +285,18 @@ class SourceIndex:
         if start is None:
             return None
         is_magic = placement is not None and "get_ipython()" in placement[line][2]
-        node = unit.node_at(start, end) if end else None
-        if isinstance(node, ast.For) and unit.span(node) == (start, end):  # stands for iterating
-            start, end = unit.span(node.iter)
+        node = source.node_at(start, end) if end else None
+        if isinstance(node, ast.For) and source.span(node) == (start, end):  # stands for iterating
+            start, end = source.span(node.iter)
         if end is None or end <= start or is_magic or end[0] - start[0] > _LONGEST_SPAN:
-            return unit.whole_line(start[0], function)
+            return source.whole_line(start[0], function)
         if node and isinstance(
             getattr(node, "ctx", None), ast.Store
         ):  # `x[i] = y` points at `x[i]` only
-            statement = unit.statement(node)
+            statement = source.statement(node)
             if isinstance(statement, (ast.Assign, ast.AugAssign)):
-                start, end = unit.span(statement)
-        return unit.frame(start, end, function)
+                start, end = source.span(statement)
+        return source.frame(start, end, function)
 
     def _position(self, code: CodeType, lasti: int) -> tuple[int | None, ...]:
         if id(code) not in self._positions:
@@ -305,7 +305,7 @@ class SourceIndex:
         index = max(lasti, 0) // 2
         return positions[index] if index < len(positions) else (None,) * 4
 
-    def twin(self, code: CodeType, unit: Source) -> CodeType | None:
+    def twin(self, code: CodeType, source: Source) -> CodeType | None:
         """The same code with the lines that it has in the file now; None if it is there no more.
 
         Its own lines are off once lines were added above it, or `%autoreload` has patched it.
@@ -313,7 +313,7 @@ class SourceIndex:
         if code.co_filename in self._compiled or code.co_filename in self._applied:
             return code
         if id(code) not in self._twins:
-            namesakes = [c for c in nested_code(self.compile(unit)) if c.co_name == code.co_name]
+            namesakes = [c for c in nested_code(self.compile(source)) if c.co_name == code.co_name]
             spans = _spans(code)
             # pytest rewrites assertions, which adds instructions but moves none.
             if any(spans == _spans(c) or "@pytest_ar" in code.co_names for c in namesakes):

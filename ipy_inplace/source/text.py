@@ -13,10 +13,10 @@ from functools import cached_property
 from types import ModuleType
 from typing import Any
 
-from ipy_inplace.line_changes import line_changes
-from ipy_inplace.records import Frame, source_label
+from ipy_inplace.core.places import Frame, source_label
+from ipy_inplace.source.line_changes import line_changes
 from ipy_inplace.source.ownership import module_globals
-from ipy_inplace.source.syntax import PlainPython, plain_python, split_lines
+from ipy_inplace.source.plain import PlainPython, plain_python, split_lines
 
 Position = tuple[int, int]
 """A line from 1 and a column in characters from 0."""
@@ -180,7 +180,7 @@ class Source:
         """The index in `text`. The line after the last one starts at its end."""
         return self._line_starts[position[0] - 1] + position[1]
 
-    def source(self, node: ast.AST) -> str:
+    def text_of(self, node: ast.AST) -> str:
         start, end = self.span(node)
         return self.text[self.offset(start) : self.offset(end)]
 
@@ -228,8 +228,8 @@ class Source:
     def original_lines(self) -> dict[int, int]:
         """For the lines of an edited version, where they stand in the original."""
         ours, theirs = (
-            [line.strip().replace(".clone()", "") for line in unit.lines]
-            for unit in (self, self.original or self)
+            [line.strip().replace(".clone()", "") for line in source.lines]
+            for source in (self, self.original or self)
         )
         blocks = line_changes(ours, theirs)
         return {

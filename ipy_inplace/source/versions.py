@@ -6,8 +6,8 @@ import ast
 import difflib
 from collections.abc import Sequence
 
-from ipy_inplace.source.flow import DEFINITIONS, statements
-from ipy_inplace.source.syntax import split_lines
+from ipy_inplace.source.plain import split_lines
+from ipy_inplace.source.syntax.statements import DEFINITIONS, top_statements
 from ipy_inplace.source.text import Source
 
 _ALIKE = 0.6
@@ -59,9 +59,9 @@ def likeness(first: Source, second: Source) -> float:
 
 def with_definitions_of(cell: Source, other: Source) -> str:
     """The text of `cell`, with `other`'s version of each function and class that both define."""
-    theirs = {s.name: s for s in statements(other) if isinstance(s, DEFINITIONS)}
+    theirs = {s.name: s for s in top_statements(other) if isinstance(s, DEFINITIONS)}
     lines = list(cell.lines)
-    for ours in reversed(statements(cell)):
+    for ours in reversed(top_statements(cell)):
         if isinstance(ours, DEFINITIONS) and ours.name in theirs:
             lines[_lines_of(ours)] = other.lines[_lines_of(theirs[ours.name])]
     return cell.text if lines == cell.lines else "\n".join(lines)

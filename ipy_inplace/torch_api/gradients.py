@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ipy_inplace.torch_api.internals import Node
+from ipy_inplace.torch_api.nodes import Node
 
 C: Any = torch._C
 

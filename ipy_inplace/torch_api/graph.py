@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import gc
 import re
-import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
-from ipy_inplace.torch_api import internals
-from ipy_inplace.torch_api.internals import BackwardCall, Node
+from ipy_inplace.torch_api.backward import BackwardCall
+from ipy_inplace.torch_api.nodes import (
+    SHOWS_SAVES,
+    Node,
+    Slot,
+    sequence_number,
+    slots_in,
+    unpack_error,
+)
+from ipy_inplace.torch_api.tensors import grad_fn_of, shape_of, version_of
 
 STALE_PHRASE = "modified by an inplace operation"
 FREED_PHRASE = "backward through the graph a second time"
 
-_ROW = 4099
 _DTYPES = {
     "Float": "float32",
     "Double": "float64",
@@ -66,7 +71,7 @@ class Stale(NamedTuple):
     """A saved tensor whose version has moved on. Some nodes hide the tensor and its slot."""
 
     node: Node | None
-    slot: internals.Slot | None
+    slot: Slot | None
     fields: ErrorFields
 
     @property
@@ -75,7 +80,7 @@ class Stale(NamedTuple):
 
 
 def root_nodes(roots: Iterable[Any]) -> list[Node]:
-    nodes = (internals.grad_fn_of(r) if isinstance(r, torch.Tensor) else r.node for r in roots)
+    nodes = (grad_fn_of(r) if isinstance(r, torch.Tensor) else r.node for r in roots)
     return [node for node in nodes if node is not None]
 
 
@@ -154,21 +159,21 @@ def leading_to(ends: Iterable[Node], nodes: Iterable[Node]) -> set[Node]:
 def stale_saves(nodes: Iterable[Node]) -> list[Stale]:
     """In the order in which backward would meet them."""
     found = [stale for node in nodes for stale in _stale_in(node)]
-    return sorted(found, key=lambda stale: -internals.sequence_number(stale.node))
+    return sorted(found, key=lambda stale: -sequence_number(stale.node))
 
 
 def _stale_in(node: Node) -> Iterator[Stale]:
-    slots = internals.slots(node)
+    slots = slots_in(node)
     if any(slot.hooked for slot in slots):
         return
     for slot in slots:
-        if slot.content is None and not internals.SHOWS_SAVES:
-            message = internals.unpack_error(node, slot.name) or ""
+        if slot.content is None and not SHOWS_SAVES:
+            message = unpack_error(node, slot.name) or ""
             if STALE_PHRASE in message:
                 yield Stale(node, slot, ErrorFields.parse(message))
             continue
-        version = internals.version(slot.content) if slot.content is not None else None
-        message = (version and internals.unpack_error(node, slot.name)) or ""
+        version = version_of(slot.content) if slot.content is not None else None
+        message = (version and unpack_error(node, slot.name)) or ""
         if STALE_PHRASE in message:
             fields = ErrorFields.parse(message)
             # A list of tensors raises for its first stale member, whichever we ask about.
@@ -177,35 +182,5 @@ def _stale_in(node: Node) -> Iterator[Stale]:
 
 
 def is_freed(node: Node) -> bool:
-    empty = (slot for slot in internals.slots(node) if slot.content is None and not slot.hooked)
-    return any(FREED_PHRASE in (internals.unpack_error(node, slot.name) or "") for slot in empty)
-
-
-def shape_of(tensor: torch.Tensor) -> tuple[int, ...] | None:
-    return None if tensor.is_nested else tuple(tensor.shape)
-
-
-def checksum(tensor: torch.Tensor) -> int | None:
-    """Of the elements in order; None for a tensor whose memory cannot be read plainly."""
-    with internals.unobserved():
-        tensor = internals.unwrapped(tensor)
-        if tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested:
-            return None
-        try:
-            dense = _summarised(tensor.detach().contiguous()).cpu()
-            address, size = dense.data_ptr(), dense.numel() * dense.element_size()
-        except RuntimeError:
-            return None
-        # Not through NumPy, which would leave the user's storage marked as not resizable.
-        return zlib.crc32((ctypes.c_char * size).from_address(address)) if address else None
-
-
-def _summarised(dense: torch.Tensor) -> torch.Tensor:
-    """For a large tensor on a device: the sums of its bits by row and by column, taken there."""
-    if dense.is_cpu or dense.numel() <= _ROW:
-        return dense
-    words = {1: torch.int8, 2: torch.int16}.get(dense.element_size(), torch.int32)
-    flat = dense.flatten().view(words)
-    whole = len(flat) - len(flat) % _ROW
-    rows = flat[:whole].view(-1, _ROW)
-    return torch.cat([rows.sum(0, dtype=words), rows.sum(1, dtype=words), flat[whole:]])
+    empty = (slot for slot in slots_in(node) if slot.content is None and not slot.hooked)
+    return any(FREED_PHRASE in (unpack_error(node, slot.name) or "") for slot in empty)

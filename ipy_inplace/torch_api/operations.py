@@ -23,18 +23,6 @@ EXPORTS = frozenset({"numpy", "__array__", "__dlpack__", "data_ptr"})
 UNVERSIONED = re.compile(r"data =|_fused_\w+_|(\w+_)?(batch|instance)_norm")
 """These write without counting the version up."""
 
-BROADCASTS = frozenset({"broadcast_tensors", "meshgrid"})
-"""These return an expanded view of each argument."""
-
-VIEWS = BROADCASTS | frozenset(
-    """__getitem__ T H mT mH real imag data adjoint as_strided as_subclass broadcast_to chunk
-    contiguous detach diagonal dsplit expand expand_as flatten hsplit moveaxis movedim narrow
-    permute ravel reshape reshape_as select split split_with_sizes squeeze swapaxes swapdims t
-    tensor_split transpose unbind unflatten unfold unsqueeze view view_as view_as_complex
-    view_as_real vsplit""".split()  # noqa: SIM905
-)
-"""These may return a tensor that shares the memory of their first argument."""
-
 
 def name_of(func: Any) -> str:
     """`add_` for a method, `T` for reading an attribute and `data =` for setting one."""
@@ -110,11 +98,20 @@ def _running_statistics(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[
 
 
 def _by_schema(operator: Any) -> Targets | None:
-    from ipy_inplace.torch_api.internals import written_parameters
-
-    written = written_parameters(operator)
+    written = _written_parameters(operator)
 
     def targets(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
         return tensors_in(args[i] if i < len(args) else kwargs.get(name) for i, name in written)
 
     return targets if written else None
+
+
+def _written_parameters(operator: Any) -> set[tuple[int, str]]:
+    """The position and name of each parameter that an entry of `torch.ops` declares it writes."""
+    schemas = operator._schemas.values() if hasattr(operator, "overloads") else [operator._schema]
+    return {
+        (position, parameter.name)
+        for schema in schemas
+        for position, parameter in enumerate(schema.arguments)
+        if parameter.alias_info and parameter.alias_info.is_write
+    }

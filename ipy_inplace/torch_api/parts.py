@@ -1,12 +1,13 @@
-"""The private names inside TorchScript, DataLoader, `torch.ops` and the compiler."""
+"""The private names inside modules, optimizers, TorchScript, DataLoader and `torch.ops`."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from ipy_inplace.torch_api.state import C, leaves
+from ipy_inplace.torch_api.state import C, flattened
 
 # By dotted name, as the rules for copying take them.
 OPERATORS = ("torch._ops", "torch._library")
@@ -64,7 +65,7 @@ def script_tensors(script: Any) -> list[torch.Tensor]:
     for each in found:
         if isinstance(each, torch.ScriptModule):
             module: Any = each
-            found += leaves([module.getattr(name) for name in script_members(module)])
+            found += flattened([module.getattr(name) for name in script_members(module)])
     return [value for value in found if isinstance(value, torch.Tensor)]
 
 
@@ -77,3 +78,18 @@ def may_write(script: Any) -> bool:
         )
 
     return writes(script.inlined_graph)
+
+
+def is_within_step(scaler: object) -> bool:
+    """Whether a `GradScaler` has unscaled or stepped since its last `update`."""
+    return bool(vars(scaler).get("_per_optimizer_states"))
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def module_members(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
+    state = vars(module)
+    for group in ("_parameters", "_buffers", "_modules"):
+        yield from state.get(group, {}).items()

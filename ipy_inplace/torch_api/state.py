@@ -13,8 +13,9 @@ from typing import Any
 import torch
 import torch.utils._device
 
-from ipy_inplace.journal import Journal
-from ipy_inplace.torch_api import internals
+from ipy_inplace.core.journal import Journal
+from ipy_inplace.torch_api.modes import mode_stack, restore_modes
+from ipy_inplace.torch_api.nodes import has_saved_tensors_hooks
 
 C: Any = torch._C
 _WORD = ctypes.sizeof(ctypes.c_void_p)
@@ -29,19 +30,8 @@ def plain_torch() -> Iterator[None]:
         yield
 
 
-def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
-    with C.DisableTorchFunction():
-        while C._functorch.is_functorch_wrapped_tensor(tensor):
-            tensor = C._functorch.get_unwrapped(tensor)
-        return tensor.untyped_storage() if is_dense(tensor) else None
-
-
 def identity(storage: torch.UntypedStorage) -> int:
     return storage._cdata
-
-
-def base_of(tensor: torch.Tensor) -> Any:
-    return tensor._base
 
 
 def is_leaf(tensor: torch.Tensor) -> bool:
@@ -128,7 +118,7 @@ def keep_thread_state(journal: Journal) -> None:
     """Undo the contexts that an aborted or careless cell entered and never left."""
     journal.keep(torch.nn.modules.module, "_global_is_full_backward_hook")
     journal.keep_contents(vars(torch._tensor_str.PRINT_OPTS))
-    journal.on_undo(restore_modes, modes())
+    journal.on_undo(restore_modes, mode_stack())
     journal.keep(torch._GLOBAL_DEVICE_CONTEXT, "device_context")
     journal.keep(torch.utils._device, "CURRENT_DEVICE")
     journal.on_undo(_restore_autocast_depth, _autocast_depth())
@@ -148,13 +138,6 @@ def readable_switches() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
             yield flag, "setter", flag.getter
 
 
-def without_compiling() -> contextlib.AbstractContextManager[Any]:
-    """Compiled code writes unseen, and compiling it again would use up its recompile limit."""
-    if internals.has_compiler():
-        return torch.compiler.set_stance("force_eager")
-    return contextlib.nullcontext()
-
-
 def exchange_memory(storage: Any, size: int) -> None:
     """Free a storage's memory, or give it `size` bytes anew. Its tensors stay tied to it."""
     if hasattr(storage, "_swap_data_ptr_"):
@@ -167,17 +150,6 @@ def exchange_memory(storage: Any, size: int) -> None:
 def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
     """With a version counter of its own, so that a write through it is not counted."""
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-
-
-def modes() -> list[Any]:
-    return torch.overrides._get_current_function_mode_stack()
-
-
-def restore_modes(stack: list[Any]) -> None:
-    while C._len_torch_function_stack():
-        C._pop_torch_function_stack()
-    for mode in stack:
-        C._push_on_torch_function_stack(mode)
 
 
 def _autocast_depth() -> int:
@@ -195,7 +167,7 @@ def _saved_tensors_hooks() -> Any:
     """The innermost pair. Before torch 2.8, only whether there is one."""
     if read := getattr(C._autograd, "_top_saved_tensors_default_hooks", None):
         return read(True)
-    return (None, None) if internals.has_saved_tensors_hooks() else None
+    return (None, None) if has_saved_tensors_hooks() else None
 
 
 def _pop_saved_tensors_hooks(top: object) -> None:
@@ -240,5 +212,6 @@ def keep_queued_seeds(journal: Journal, backend: Any) -> None:
     journal.on_undo(restore)
 
 
-def leaves(nested: object) -> list[Any]:
+def flattened(nested: object) -> list[Any]:
+    """The values in nested lists, tuples and dicts."""
     return torch.utils._pytree.tree_leaves(nested)

@@ -2,7 +2,10 @@
 
 from dataclasses import replace
 
-from ipy_inplace.report import Edit, Event, Finding, Fix, Frame, Link, Report, Site, TensorInfo
+from ipy_inplace.core.causes import IndexAssignment
+from ipy_inplace.core.places import Frame, Site
+from ipy_inplace.core.records import Edit, Event, Finding, Fix, Link, TensorInfo
+from ipy_inplace.report import Report
 
 MODEL = """\
 class Decoder(nn.Module):
@@ -79,7 +82,7 @@ def decoder_report(iterations=8):
         ("needed", "EmbeddingBackward0", needed, "last", 1, iterations - 1, iterations, True),
     ]
     finding = Finding(
-        kind="saved",
+        cause=IndexAssignment(),
         evidence="reproduced",
         tensor=TensorInfo("tokens", (4, 9), "int64", "cpu"),
         written=written,

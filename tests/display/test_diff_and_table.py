@@ -3,8 +3,9 @@ import subprocess
 import pytest
 from sample_reports import decoder_report
 
+from ipy_inplace.core.records import Edit, Event
 from ipy_inplace.display.diff import changed_lines, unified_diff
-from ipy_inplace.report import Edit, Event, Report
+from ipy_inplace.report import Report
 
 
 @pytest.mark.parametrize("path", ["helper.py", "my models/слой.py"])

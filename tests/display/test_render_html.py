@@ -6,9 +6,10 @@ from bs4 import BeautifulSoup
 from markdown_it import MarkdownIt
 from sample_reports import MARKUP, decoder_report, markup_report, site, with_finding
 
+from ipy_inplace.core.records import Edit
 from ipy_inplace.display.html import render_html, render_page
 from ipy_inplace.display.markdown import render_markdown
-from ipy_inplace.report import Edit, Report
+from ipy_inplace.report import Report
 
 
 def parsed(html):

@@ -3,8 +3,17 @@ from dataclasses import replace
 import pytest
 from sample_reports import decoder_report, site, with_finding
 
+from ipy_inplace.core.causes import (
+    InferenceTensor,
+    InferenceUse,
+    LeafWrite,
+    SecondBackward,
+    SilentWrite,
+    Unnoticed,
+)
+from ipy_inplace.core.records import GradientError
 from ipy_inplace.display.text import render_text
-from ipy_inplace.report import GradientError, Report
+from ipy_inplace.report import Report
 
 
 def underlined(text, mark="^"):
@@ -56,24 +65,26 @@ def test_what_was_not_observed_is_said_with_the_next_step():
 
 
 @pytest.mark.parametrize(
-    ("kind", "labels"),
+    ("cause", "labels"),
     [
-        ("silent", ["Saved", "Written", "Needed"]),
-        ("twice", ["Saved", "Freed", "Needed"]),
-        ("leaf", ["Made", "Written"]),
-        ("inference", ["Made", "Used"]),
+        (SilentWrite(Unnoticed.DATA), ["Saved", "Written", "Needed"]),
+        (SecondBackward(), ["Saved", "Freed", "Needed"]),
+        (LeafWrite(), ["Made", "Written"]),
+        (InferenceTensor(InferenceUse.WRITE), ["Made", "Used"]),
     ],
 )
-def test_labels_fit_the_kind(kind, labels):
+def test_labels_fit_the_kind(cause, labels):
     report = decoder_report()
-    report = with_finding(report, kind=kind, needed=report.findings[0].written)
+    report = with_finding(report, cause=cause, needed=report.findings[0].written)
     lines = render_text(replace(report, fixes=())).splitlines()
     assert [line.split()[0] for line in lines if line[:2] == "  " and line[2] != " "] == labels
 
 
 def test_wrong_gradients_are_listed():
     wrong = (GradientError("w", 0.5), GradientError("b", 0.0012), GradientError("c"))
-    text = render_text(with_finding(decoder_report(), kind="silent", wrong_gradients=wrong))
+    text = render_text(
+        with_finding(decoder_report(), cause=SilentWrite(Unnoticed.DATA), wrong_gradients=wrong)
+    )
     assert "Affected: `w` (off by 50%), `b` (off by 0.12%) and `c`." in text
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from shells import place, span
 
-from ipy_inplace.torch_api.internals import SHOWS_SAVES
+from ipy_inplace.torch_api.nodes import SHOWS_SAVES
 
 WEIGHT = "w = torch.randn(3, requires_grad=True)"
 FAULT = "y = w.exp()\ny += 1\ny.sum().backward()"
@@ -204,7 +204,7 @@ def test_loading_imports_nothing_heavy(tmp_path):
 
 def test_an_error_of_ours_is_one_line(shell, monkeypatch):
     monkeypatch.delenv("IPY_INPLACE_DEBUG")
-    monkeypatch.setattr("ipy_inplace.investigate.diagnose", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("ipy_inplace.investigation.investigate.diagnose", lambda *_, **__: 1 / 0)
     result = shell.run(WEIGHT, FAULT)
     assert "inplace operation" in str(result.error_in_exec)
     assert shell.printed.splitlines() == [

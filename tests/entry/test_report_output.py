@@ -16,11 +16,11 @@ from bs4 import BeautifulSoup
 from nbclient import NotebookClient
 from sample_reports import decoder_report
 
+from ipy_inplace.core.records import Handover
 from ipy_inplace.display import widgets
 from ipy_inplace.display.basic import BasicTable
 from ipy_inplace.entry.ipython import output
 from ipy_inplace.entry.ipython.output import ReportOutput
-from ipy_inplace.records import Handover
 from ipy_inplace.report import Report
 
 WIDGET = "application/vnd.jupyter.widget-view+json"

@@ -19,7 +19,7 @@ def stoppable():
 @pytest.mark.parametrize(
     ("during", "is_named"),
     [
-        ("ipy_inplace.investigate.diagnose", False),
+        ("ipy_inplace.investigation.investigate.diagnose", False),
         ("ipy_inplace.fixes.search.Search.run", True),
         ("ipy_inplace.entry.ipython.reporter.Reporter.new_output", False),
     ],
@@ -57,6 +57,6 @@ def test_hidden_requests_are_no_cells(kernel):
     hidden("names = [name for name in dir() if w is not None]")
     hidden("1 / 0")
     runs = "get_ipython().magics_manager.registry['InplaceMagics'].handler.history.runs"
-    assert kernel.value(f"{runs}[-1].unit.text") == FAULT
+    assert kernel.value(f"{runs}[-1].source.text") == FAULT
     kernel.ok("%inplace replay")
     assert kernel.report()["findings"][0]["written"]["cell"] == failed.number

@@ -8,11 +8,11 @@ import pytest
 
 from ipy_inplace.diagnosis.diagnose import diagnose
 from ipy_inplace.diagnosis.failure import Failure
-from ipy_inplace.diagnosis.reproduce import Reproducer
-from ipy_inplace.fixes.verify import Verifier
+from ipy_inplace.reproduce.reproducer import Reproducer
 from ipy_inplace.run.budget import Budget
 from ipy_inplace.run.runner import Runner
 from ipy_inplace.source.index import SourceIndex
+from ipy_inplace.verify.bench import Bench
 
 ACCEPTANCE = casebook.CASES
 TEMPTING = sorted(path.name for path in (ACCEPTANCE / "tempting").glob("*.py"))
@@ -20,7 +20,7 @@ WEIGHT = "w = torch.randn(4, requires_grad=True)"
 
 
 def proof_for(bare, case_name, edited_path):
-    """What the verifier makes of the cells and files in `edited_path` as a fix of the case."""
+    """What the judge makes of the cells and files in `edited_path` as a fix of the case."""
     case = casebook.Notebook.read(ACCEPTANCE / "core" / case_name)
     edited = casebook.Notebook.read(edited_path)
     for name, code in case.files.items():
@@ -30,18 +30,18 @@ def proof_for(bare, case_name, edited_path):
     handler = bare.ipython.magics_manager.registry["InplaceMagics"].handler
     run, error = handler.last_failure()
     history = handler.history.up_to(run)
-    catalog, failure = SourceIndex([run.unit for run in history]), Failure(error)
+    catalog, failure = SourceIndex([run.source for run in history]), Failure(error)
     runner = Runner(bare.variables, history, catalog, Budget(200))
     known = diagnose(failure, catalog, bare.variables, runner.cell)
     reproducer = Reproducer(runner, failure, known)
     assert reproducer.search()
-    units = [*(run.unit for run in history), *map(catalog.file, edited.files)]
+    units = [*(run.source for run in history), *map(catalog.file, edited.files)]
     texts = zip(units, [*edited.cells, *edited.files.values()], strict=True)
-    edits = {unit.key: unit.edited(text) for unit, text in texts if text != unit.text}
-    verifier = Verifier(runner, reproducer.from_the_start(), is_large=False)
+    edits = {source.key: source.edited(text) for source, text in texts if text != source.text}
+    bench = Bench(runner, reproducer.from_the_start(), is_large=False)
     assert edits
-    assert verifier.reference
-    return verifier.proof(verifier.run(edits))
+    assert bench.reference.can_verify
+    return bench.judge(bench.try_edits(edits)).comparison
 
 
 @pytest.mark.parametrize("name", TEMPTING)

@@ -11,7 +11,9 @@ import ipy_inplace
 from ipy_inplace.observe import log
 from ipy_inplace.observe.tracker import Tracker
 from ipy_inplace.observe.tracking import track
-from ipy_inplace.torch_api import graph, internals
+from ipy_inplace.torch_api import graph
+from ipy_inplace.torch_api.private import PRIVATE_FUNCTIONS
+from ipy_inplace.torch_api.tensors import checksum_of
 
 
 def test_log_is_bounded_but_keeps_the_write_of_a_live_save(monkeypatch):
@@ -40,7 +42,7 @@ def test_log_keeps_no_tensor_alive():
 
 def test_checksum_sees_order_and_leaves_the_storage_resizable():
     values = torch.arange(4.0)
-    assert graph.checksum(values) != graph.checksum(values.flip(0))
+    assert checksum_of(values) != checksum_of(values.flip(0))
     assert values.untyped_storage().resizable()
 
 
@@ -63,13 +65,13 @@ def test_every_field_of_the_message_is_optional(described, dtype, shape):
 CELL = "%%gradcheck\nw = torch.ones(3, requires_grad=True)\ny = w.exp()\ny += 1\ny.sum().backward()"
 
 
-@pytest.mark.parametrize("private_function", sorted(internals.PRIVATE_FUNCTIONS))
+@pytest.mark.parametrize("private_function", sorted(PRIVATE_FUNCTIONS))
 def test_missing_private_function_costs_only_its_feature(shell, monkeypatch, private_function):
     shell.run("%config InplaceMagics.replay = False\nimport torch._dynamo")
     monkeypatch.setitem(
-        internals.PRIVATE_FUNCTIONS,
+        PRIVATE_FUNCTIONS,
         private_function,
-        (internals.PRIVATE_FUNCTIONS[private_function][0], "_renamed"),
+        (PRIVATE_FUNCTIONS[private_function][0], "_renamed"),
     )
     with pytest.warns() if private_function == "backward" else pytest.MonkeyPatch.context():
         result = shell.run(CELL)

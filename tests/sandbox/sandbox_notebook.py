@@ -1,8 +1,15 @@
 """A namespace whose cells run either for real or on a copy."""
 
+import contextlib
+import re
 from textwrap import dedent
 
+import pytest
+
+from ipy_inplace.display.wording.endings import because
+from ipy_inplace.display.wording.notes import deviation
 from ipy_inplace.sandbox import Sandbox
+from ipy_inplace.sandbox.outcomes import RefusedError
 
 PRELUDE = "import os, sys, time, threading, numpy as np, torch; from torch import nn"
 
@@ -33,9 +40,17 @@ class Notebook:
             self.namespace["stop"] = stage.stop
             if error := stage.attempt(lambda: exec(code, self.namespace)):
                 raise error
-            self.notes = stage.notes
+            self.notes = [*map(deviation, stage.deviations)]
             return self.namespace.get("result", "stopped")
 
         if self._sandbox is None or allowed:
             self._sandbox = Sandbox(self.namespace, allowed)
         return self._sandbox.run(job, seconds=seconds, **options)
+
+
+@contextlib.contextmanager
+def refused(words):
+    """Expect a refusal whose sentence in a report has these words."""
+    with pytest.raises(RefusedError) as caught:
+        yield caught
+    assert re.search(words, because(caught.value.reason))

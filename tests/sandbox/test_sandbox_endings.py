@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from sandbox_notebook import Notebook
+from sandbox_notebook import Notebook, refused
 
-from ipy_inplace import journal
-from ipy_inplace.sandbox import OutOfTimeError, RefusedError, Sandbox
+from ipy_inplace.core import journal
+from ipy_inplace.sandbox import OutOfTimeError, Sandbox
 
 RETRY = "while True:\n try:\n  a.append(1); {}\n except:\n  continue"
 ENDLESS = {
@@ -51,7 +51,7 @@ def test_the_deadline_ends_a_wait():
 
 
 def test_waiting_for_an_older_thread_is_refused():
-    with pytest.raises(RefusedError, match="wait for a thread"):
+    with refused("wait for a thread"):
         Notebook("done = threading.Event()").rerun("done.wait()")
 
 
@@ -142,7 +142,7 @@ def test_progress_is_reported_and_not_muted(capsys):
     ],
 )
 def test_outside_effects_decline(cell, words):
-    with pytest.raises(RefusedError, match=words) as declined:
+    with refused(words) as declined:
         Notebook("a = []").rerun(RETRY.format(cell))
     assert declined.value.stack[0][0].co_name != "attempt"
 
@@ -153,7 +153,7 @@ def test_nothing_is_sent_on_a_socket():
         notebook = Notebook(f"import socket; address = {server.getsockname()}")
         notebook.namespace["held"] = ours
         for cell in ("held.sendall(b'x')", "socket.socket().connect(address)"):
-            with pytest.raises(RefusedError, match=r"network|socket"):
+            with refused(r"network|socket"):
                 notebook.rerun(cell)
         for end, receive in ((theirs, lambda: theirs.recv(1)), (server, server.accept)):
             end.setblocking(False)
@@ -165,7 +165,7 @@ def test_a_new_event_loop_runs_and_an_older_one_takes_no_work(monkeypatch):
     monkeypatch.setattr(asyncio, "older", asyncio.new_event_loop(), raising=False)
     notebook = Notebook("import asyncio")
     assert notebook.rerun("", "asyncio.run(asyncio.to_thread(lambda: 1))") == 1
-    with pytest.raises(RefusedError, match="event loop"):
+    with refused("event loop"):
         notebook.rerun("asyncio.older.call_soon(print)")
     asyncio.older.close()
 
@@ -213,7 +213,7 @@ def test_a_refusal_on_a_worker_ends_the_run_and_spares_the_pool():
         "from concurrent.futures import ThreadPoolExecutor as P; pool = P(1); pool.submit(int)"
     )
     assert notebook.rerun("with pool: n = pool.submit(int, '1').result()", "n") == 1
-    with pytest.raises(RefusedError, match="input"):
+    with refused("input"):
         notebook.rerun("pool.submit(lambda: input()); time.sleep(600)")
     assert notebook["pool.submit(int, '2').result(), pool.shutdown()"] == (2, None)
 
@@ -222,7 +222,7 @@ def test_a_pool_that_a_library_keeps_is_guarded_and_still_works(monkeypatch):
     with ThreadPoolExecutor(1) as pool:
         monkeypatch.setattr(threading, "pool", pool, raising=False)
         for _ in range(2):
-            with pytest.raises(RefusedError, match="input"):
+            with refused("input"):
                 Notebook().rerun("threading.pool.submit(lambda: input()).result()")
             assert pool.submit(int, "1").result() == 1
 

@@ -189,6 +189,7 @@ exit()
 RANK = """
 import sys, torch
 from sandbox_notebook import Notebook
+from ipy_inplace.display.wording.endings import because
 from ipy_inplace.sandbox import RefusedError
 store, rank, world = sys.argv[1:]
 notebook = Notebook(f'''
@@ -205,7 +206,7 @@ for cell in [
         notebook.rerun(cell)
         print('ran')
     except RefusedError as declined:
-        print('declined' if 'torch.distributed' in declined.reason else declined)
+        print('declined' if 'torch.distributed' in because(declined.reason) else declined)
 print(notebook['model.module.weight.grad'])
 notebook.run('model(x).sum().backward(); dist.all_reduce(x); dist.destroy_process_group()')
 print(notebook['x.item()'])

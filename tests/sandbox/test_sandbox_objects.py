@@ -5,7 +5,8 @@ import weakref
 import pytest
 from sandbox_notebook import Notebook
 
-from ipy_inplace.journal import ABSENT
+from ipy_inplace.core.journal import ABSENT
+from ipy_inplace.display.wording.endings import because
 from ipy_inplace.sandbox import RefusedError, Sandbox
 
 # A setup, a change, and an expression that shows the change.
@@ -191,7 +192,7 @@ def test_an_uncopyable_object_declines_only_when_used(setup, use, words):
     assert notebook.rerun("other = thing; thing = 1", "thing") == 1
     with pytest.raises(RefusedError) as declined:
         notebook.rerun(f"while True:\n try: {use}\n except: pass")
-    assert words in declined.value.reason
+    assert words in because(declined.value.reason)
     assert declined.value.stack[-1][0].co_filename == "<cell>"
 
 

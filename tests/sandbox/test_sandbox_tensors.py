@@ -1,8 +1,8 @@
 import pytest
 import torch
-from sandbox_notebook import Notebook
+from sandbox_notebook import Notebook, refused
 
-from ipy_inplace.sandbox import STUB_NODE, RefusedError
+from ipy_inplace.sandbox import STUB_NODE
 from ipy_inplace.sandbox.copy import capacity, memory
 
 DEVICES = [
@@ -222,7 +222,7 @@ def test_compiled_code_gets_no_shared_data(large):
 def test_a_copy_that_does_not_fit_is_declined_before_it_is_made(large, monkeypatch):
     monkeypatch.setattr(capacity, "free_bytes", lambda device: 6000)
     assert large.rerun("", "float((data + weight).sum() + other.sum())") == 0
-    with pytest.raises(RefusedError, match="not enough free memory"):
+    with refused("not enough free memory"):
         large.rerun("weight; other += 1")
     assert not large["other.any().item()"]
 
@@ -245,7 +245,7 @@ def test_no_gradient_reaches_a_real_leaf_through_a_custom_function(monkeypatch):
             backward = staticmethod(lambda ctx, gradient: gradient)
         """
     )
-    with pytest.raises(RefusedError, match="gradient would reach"):
+    with refused("gradient would reach"):
         notebook.rerun("Same.apply(torch.held[0]).sum().backward()")
     assert weight.grad is None
 

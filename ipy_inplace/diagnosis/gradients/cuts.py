@@ -8,7 +8,9 @@ from functools import cached_property
 
 import torch
 
-from ipy_inplace.causes import Cause, Cut, CutBy, UnknownCut, Unused, UnusedInput
+from ipy_inplace.core.causes import Cause, Cut, CutBy, UnknownCut, Unused, UnusedInput
+from ipy_inplace.core.places import Frame, Site
+from ipy_inplace.core.records import Finding, TensorInfo
 from ipy_inplace.diagnosis import names
 from ipy_inplace.diagnosis.context import DiagnosisContext, Fault
 from ipy_inplace.diagnosis.failure import Failure
@@ -16,10 +18,10 @@ from ipy_inplace.diagnosis.gradients import grad_mode, numbers
 from ipy_inplace.observe.gradients.cuts import CutTracer, Reach
 from ipy_inplace.observe.log import origin_of
 from ipy_inplace.observe.stacks import Stack
-from ipy_inplace.records import Finding, Frame, Site, TensorInfo
 from ipy_inplace.sandbox import STUB_NODE
-from ipy_inplace.torch_api import graph, internals
+from ipy_inplace.torch_api import graph
 from ipy_inplace.torch_api.operations import tensors_in
+from ipy_inplace.torch_api.tensors import grad_fn_of, shape_of
 
 # A mask from a comparison, or a frozen layer, is part of most correct losses.
 _LIKELIHOOD = {CutBy.LEFT_OFF: -1, CutBy.NO_GRAD: 1, CutBy.STEP_FUNCTION: 2, CutBy.FREEZE: 3}
@@ -58,7 +60,7 @@ class CutFinder:
             found = self._unused_input(failure, finding)
         else:
             found = self._loss_without_graph(finding)
-        return found or Fault(finding, failure.cause)
+        return found or Fault(finding)
 
     def silent_faults(self) -> Iterator[tuple[Fault, bool]]:
         """Each with whether it is a finding rather than a hazard."""
@@ -81,7 +83,7 @@ class CutFinder:
                 is_sure = reach.starts_at_leaf or bool(starved & whole) or is_plain
                 forced = self._site(reach.forced_by)
                 cause = self._cause(line, starved, needed, forced)
-                blank = Finding(kind="cut", evidence=self._context.evidence, tensor=TensorInfo())
+                blank = Finding(cause=cause, evidence=self._context.evidence, tensor=TensorInfo())
                 blank = replace(blank, needed=needed)
                 yield self._fault(blank, line, replace(cause, is_doubtful=not is_sure)), is_sure
 
@@ -127,10 +129,10 @@ class CutFinder:
         nodes = graph.walk(graph.root_nodes(call.roots))
         used = {*nodes, *map(id, graph.leaves(nodes))}
         inputs = tensors_in(call.inputs)
-        unused = next((t for t in inputs if (internals.grad_fn_of(t) or id(t)) not in used), None)
+        unused = next((t for t in inputs if (grad_fn_of(t) or id(t)) not in used), None)
         if unused is None:
             return None
-        behind, own = tracer.leaves_behind(unused), internals.grad_fn_of(unused)
+        behind, own = tracer.leaves_behind(unused), grad_fn_of(unused)
         is_sibling = own is not None and not used.isdisjoint(graph.walk([own]))
         lines = [] if is_sibling else self._ranked(tracer.latest, behind, finding.needed)
         if lines and lines[0].leaves & behind and lines[0].by is not CutBy.FREEZE:
@@ -153,10 +155,10 @@ class CutFinder:
             return None
         name = None if reason is Unused.APART else self._context.assigned_name(site)
         name = name or (self._context.live.name(unused) if own is None else None)
-        tensor = TensorInfo(name or site.split()[1], graph.shape_of(unused))
+        tensor = TensorInfo(name or site.split()[1], shape_of(unused))
         if reason is Unused.APART:
             tensor = replace(tensor, name=name)
-        return Fault(replace(finding, written=site, tensor=tensor), UnusedInput(reason))
+        return Fault(replace(finding, written=site, tensor=tensor, cause=UnusedInput(reason)))
 
     def _ranked(self, reach: Reach, wanted: int, needed: Site | None) -> list[_Line]:
         """The lines whose cuts are part of a loss, the likeliest culprit first."""
@@ -271,7 +273,7 @@ class CutFinder:
         tensors = [(path, value) for path, value in paths if issubclass(type(value), torch.Tensor)]
         for path, tensor in sorted(tensors, key=lambda pair: "[" in pair[0] or "." not in pair[0]):
             is_trainable = tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
-            if is_trainable and internals.grad_fn_of(tensor) is None:
+            if is_trainable and grad_fn_of(tensor) is None:
                 found.setdefault(id(tensor), (path, tensor))
         return dict(found.values())
 
@@ -289,7 +291,7 @@ class CutFinder:
         name = next(iter(cause.starved), None) or self._context.assigned_name(line.site)
         tensor = TensorInfo(name or "the loss")
         finding = replace(blank, written=line.site, tensor=tensor, write_operation=line.operation)
-        return Fault(finding, cause, slot=line.by.name)
+        return Fault(replace(finding, cause=cause), slot=line.by.name)
 
     def _site(self, stack: Stack | None) -> Site | None:
         return self._context.site_of_stack(stack)

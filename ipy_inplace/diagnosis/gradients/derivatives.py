@@ -9,11 +9,12 @@ import inspect
 from dataclasses import dataclass, field
 from typing import Any
 
-from ipy_inplace.causes import WrongDerivative
+from ipy_inplace.core.causes import WrongDerivative
+from ipy_inplace.core.places import Site
+from ipy_inplace.core.records import Finding, TensorInfo
 from ipy_inplace.diagnosis.context import Fault
-from ipy_inplace.diagnosis.gradients.differences import Comparison, compare
+from ipy_inplace.diagnosis.gradients.differences import DerivativeCheck, compare
 from ipy_inplace.observe.gradients.functions import FunctionCall, FunctionCalls
-from ipy_inplace.records import Finding, Site, TensorInfo
 from ipy_inplace.sandbox import OnCopy, OutOfTimeError, RefusedError, Sandbox
 from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.source.text import FUNCTIONS
@@ -37,7 +38,7 @@ def check_derivatives(
     """It takes the copies of the inputs out of `recorded`, so that they are freed."""
     calls = {function: [*each.values()] for function, each in recorded.calls.items()}
     recorded.calls = {}
-    results: dict[tuple[Any, int], Comparison | None] = {}
+    results: dict[tuple[Any, int], DerivativeCheck | None] = {}
 
     def job(on_copy: OnCopy) -> None:
         for function, each in calls.items():
@@ -66,7 +67,11 @@ def check_derivatives(
 
 
 def _fault(
-    function: Any, call: FunctionCall, result: Comparison, sources: SourceIndex, cell: int | None
+    function: Any,
+    call: FunctionCall,
+    result: DerivativeCheck,
+    sources: SourceIndex,
+    cell: int | None,
 ) -> Fault:
     worst, *others = result.mismatches
     tensor = call.arguments[worst.position]
@@ -83,13 +88,13 @@ def _fault(
     )
     name, dtype = _argument_name(function, worst.position), str(tensor.dtype)
     finding = Finding(
-        kind="derivative",
+        cause=cause,
         evidence="observed",
         tensor=TensorInfo(name, tuple(tensor.shape), dtype.removeprefix("torch.")),
         written=_backward_line(function, sources, cell),
         node=f"{function.__name__}Backward",
     )
-    return Fault(finding, cause)
+    return Fault(finding)
 
 
 def _argument_name(function: Any, position: int) -> str:
@@ -112,15 +117,15 @@ def _backward_line(function: Any, sources: SourceIndex, cell: int | None) -> Sit
     node = sources.node(site) if site else None
     if site is None or node is None:
         return site
-    unit = sources.unit(site)
-    scope = node if isinstance(node, FUNCTIONS) else unit.scope(node)
-    returns = [n for n in ast.walk(scope) if isinstance(n, ast.Return) and unit.scope(n) is scope]
+    source = sources.source_of(site)
+    scope = node if isinstance(node, FUNCTIONS) else source.scope(node)
+    returns = [n for n in ast.walk(scope) if isinstance(n, ast.Return) and source.scope(n) is scope]
     if len(returns) == 1:
-        return sources.site_of(unit, returns[0])
+        return sources.site_of(source, returns[0])
     header = ast.Pass(
         lineno=scope.lineno,
         end_lineno=scope.lineno,
         col_offset=scope.col_offset,
-        end_col_offset=len(unit.lines[scope.lineno - 1].rstrip().encode()),
+        end_col_offset=len(source.lines[scope.lineno - 1].rstrip().encode()),
     )
-    return sources.site_of(unit, header)
+    return sources.site_of(source, header)

@@ -37,7 +37,7 @@ class Mismatch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Comparison:
+class DerivativeCheck:
     """Plain data. Without mismatches, the backward is right or is a surrogate by design."""
 
     mismatches: tuple[Mismatch, ...] = ()
@@ -48,7 +48,9 @@ class Comparison:
     is_doubtful: bool = False
 
 
-def compare(function: Any, arguments: Sequence[Any], wanted: Sequence[int]) -> Comparison | None:
+def compare(
+    function: Any, arguments: Sequence[Any], wanted: Sequence[int]
+) -> DerivativeCheck | None:
     """None if no element could be compared. It runs the user's code, so only on a copy."""
     for dtype in (torch.float64, torch.float32, None):
         try:
@@ -73,12 +75,12 @@ class _Check:
         self._outputs = [outputs[i].detach() for i in self._kept]
         self._incoming = [self._noise(output) for output in self._outputs]
 
-    def run(self) -> Comparison | None:
+    def run(self) -> DerivativeCheck | None:
         if not self._outputs or not all(map(gradients.is_readable, self._outputs)):
             return None
         inputs = [self._arguments[position] for position in self._wanted]
         if all(any(_are_equal(output, x) for x in inputs) for output in self._outputs):
-            return Comparison(is_surrogate=True)
+            return DerivativeCheck(is_surrogate=True)
         if self._change(self._wanted[0], None) != 0:  # it has a state, or its own random numbers
             return None
         returned = self._backward(1)
@@ -88,14 +90,14 @@ class _Check:
         if any(
             returned[position].any() and self._is_stepwise(position) for position in self._wanted
         ):
-            return Comparison(is_surrogate=True)
+            return DerivativeCheck(is_surrogate=True)
         found = [m for p in self._wanted if (m := self._mismatch(p, slopes[p], returned[p]))]
         if not found:
             # A forgotten mask looks just like a gradient that is passed through on purpose.
             leaks = (
                 self._mismatch(p, slopes[p], returned[p], where_flat=True) for p in self._wanted
             )
-            return Comparison(tuple(filter(None, leaks)), is_doubtful=True)
+            return DerivativeCheck(tuple(filter(None, leaks)), is_doubtful=True)
         position = found[0].position
         ours, opposite, larger = (g[position] for g in (returned, *map(self._backward, (-1, 8))))
         ignores = bool(ours.any()) and _are_close(opposite, ours)
@@ -107,7 +109,7 @@ class _Check:
         )
         has_steps = any(map(self._is_stepwise, range(len(self._arguments))))
         is_doubtful = passes_through or has_steps or not (is_linear or ignores)
-        return Comparison(tuple(found), False, ignores, is_swapped, is_doubtful)
+        return DerivativeCheck(tuple(found), False, ignores, is_swapped, is_doubtful)
 
     def _forward(
         self, with_grad: bool, changed: dict[int, torch.Tensor] | None = None

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from ipy_inplace.causes import Nonfinite, SharedGradientWrite
+from ipy_inplace.core.causes import Nonfinite, SharedGradientWrite
+from ipy_inplace.core.records import Finding, GradientError, TensorInfo
 from ipy_inplace.diagnosis.context import DiagnosisContext, Fault
 from ipy_inplace.diagnosis.failure import Failure
 from ipy_inplace.diagnosis.gradients.cuts import CutFinder
@@ -14,7 +15,6 @@ from ipy_inplace.observe.gradients.nonfinite import BadGradient, NonfiniteWatche
 from ipy_inplace.observe.gradients.shared import SharedWrite
 from ipy_inplace.observe.log import StorageHistory
 from ipy_inplace.observe.tracker import Tracker
-from ipy_inplace.records import Finding, GradientError, TensorInfo
 
 
 def checks_of(tracker: Tracker | None) -> GradientChecks | None:
@@ -42,7 +42,7 @@ def _shared(context: DiagnosisContext, write: SharedWrite) -> Fault:
     written = context.site_of_stack(write.stack)
     name = context.written_name(written) or "the gradient"
     finding = Finding(
-        kind="silent",
+        cause=SharedGradientWrite(),
         evidence=context.evidence,
         tensor=TensorInfo(name, write.shape, str(write.dtype).removeprefix("torch.")),
         written=written,
@@ -52,7 +52,7 @@ def _shared(context: DiagnosisContext, write: SharedWrite) -> Fault:
         write_operation=write.operation,
         wrong_gradients=_named(context, write.leaves),
     )
-    return Fault(finding, SharedGradientWrite())
+    return Fault(finding)
 
 
 def _nonfinite(
@@ -68,7 +68,8 @@ def _nonfinite(
     elif watcher.bad_loss and watcher.bad_loss.birth:
         fault = _bad_gradient(context, watcher.bad_loss, was_skipped=False)
         if isinstance(fault.cause, Nonfinite) and fault.finding.written:
-            yield replace(fault, cause=replace(fault.cause, is_only_loss=True)), False
+            fault.cause = replace(fault.cause, is_only_loss=True)
+            yield fault, False
 
 
 def _bad_gradient(context: DiagnosisContext, bad: BadGradient, was_skipped: bool) -> Fault:
@@ -98,7 +99,7 @@ def _bad_gradient(context: DiagnosisContext, bad: BadGradient, was_skipped: bool
             was_skipped=was_skipped,
         )
     finding = Finding(
-        kind="nonfinite",
+        cause=cause,
         evidence=context.evidence,
         tensor=tensor,
         written=site,
@@ -106,7 +107,7 @@ def _bad_gradient(context: DiagnosisContext, bad: BadGradient, was_skipped: bool
         write_operation=cause.operation,
         wrong_gradients=wrong,
     )
-    return Fault(finding, cause)
+    return Fault(finding)
 
 
 def _named(

@@ -9,8 +9,10 @@ from __future__ import annotations
 import ast
 from typing import Any
 
-from ipy_inplace.records import Frame, Site
+from ipy_inplace.core.places import Frame, Site
 from ipy_inplace.source.index import SourceIndex
+from ipy_inplace.source.syntax.calls import called_name, is_method_call
+from ipy_inplace.source.syntax.variables import parameter_names
 from ipy_inplace.source.text import FUNCTIONS
 
 _COLLECTING = ("append", "extend", "add", "insert", "update", "appendleft")
@@ -30,7 +32,7 @@ def flows(sources: SourceIndex, escape: Site, entry: Site) -> bool:
     up, down = ups[fork], downs[fork]
     if up.function != down.function:
         return False
-    if sources.unit(up) is sources.unit(down):
+    if sources.source_of(up) is sources.source_of(down):
         trail.follow(_statements(sources, up, start=up, end=down))
     else:  # from one cell to a later one
         trail.follow(_statements(sources, up, start=up) + _statements(sources, down, end=down))
@@ -70,7 +72,11 @@ class _Trail:
                 self._assign(statement.target, value, keeps=True)
             elif isinstance(statement, ast.Return) and self.is_in(value):
                 self._returned = value
-            elif isinstance(value, ast.Call) and getattr(value.func, "attr", "") in _COLLECTING:
+            elif (
+                isinstance(value, ast.Call)
+                and is_method_call(value)
+                and called_name(value) in _COLLECTING
+            ):
                 self._assign(value.func.value, ast.Tuple(value.args), keeps=True)  # type: ignore[attr-defined]
 
     def _assign(self, target: Any, value: Any, keeps: bool) -> None:
@@ -94,7 +100,7 @@ class _Trail:
     def in_callee(self, call: Any, function: Any) -> _Trail:
         paths = self._lasting()
         if isinstance(call, ast.Call) and isinstance(function, FUNCTIONS):
-            names = [a.arg for a in function.args.args if a.arg not in ("self", "cls", "ctx")]
+            names = [n for n in parameter_names(function) if n not in ("self", "cls", "ctx")]
             keywords = [(keyword.arg or "", keyword.value) for keyword in call.keywords]
             given = [*zip(names, call.args, strict=False), *keywords]
             paths |= {name for name, value in given if self.is_in(value)}
@@ -114,19 +120,19 @@ def _path(node: Any) -> str:
 
 
 def _scope(sources: SourceIndex, frame: Frame) -> Any:
-    return sources.unit(frame).scope(sources.node(frame))
+    return sources.source_of(frame).scope(sources.node(frame))
 
 
 def _statements(
     sources: SourceIndex, frame: Frame, start: Frame | None = None, end: Frame | None = None
 ) -> list[Any]:
     """Those of the frame's function, in order, from `start`'s on and before `end`'s."""
-    unit, scope = sources.unit(frame), _scope(sources, frame)
+    source, scope = sources.source_of(frame), _scope(sources, frame)
     found = [n for n in ast.walk(scope) if isinstance(n, ast.stmt) and n is not scope]
-    found = sorted((n for n in found if unit.scope(n) is scope), key=unit.span)
-    first, last = (f and unit.span(unit.statement(sources.node(f))) for f in (start, end))
+    found = sorted((n for n in found if source.scope(n) is scope), key=source.span)
+    first, last = (f and source.span(source.statement(sources.node(f))) for f in (start, end))
     return [
         n
         for n in found
-        if (not first or unit.span(n) >= first) and (not last or unit.span(n) < last)
+        if (not first or source.span(n) >= first) and (not last or source.span(n) < last)
     ]

@@ -44,7 +44,7 @@ function timeline(trace, row) {
 }
 
 function source(trace, site) {
-  const text = trace.sources[site.cell === null ? site.file : site.unit] ?? "";
+  const text = trace.sources[site.cell === null ? site.file : site.source] ?? "";
   const lines = text.replace(/[\r\n]+$/, "").split(/\r\n|\r|\n/);
   const first = Math.max(site.line - 1 - CONTEXT_LINES, 0);
   const end = site.line - 1 + site.lineCount;

@@ -136,9 +136,9 @@ function gridCell(title, ...content) {
   return element("div", { role: "gridcell", title }, ...content);
 }
 
-function headingCell({ unit, open, saves, writes, conflicts }) {
+function headingCell({ source, open, saves, writes, conflicts }) {
   const counts = [counted(saves, "save"), counted(writes, "write"), counted(conflicts, "conflict")];
-  return gridCell(null, element("b", {}, `${open ? "▾" : "▸"} ${unit} `), counts.join(" · "));
+  return gridCell(null, element("b", {}, `${open ? "▾" : "▸"} ${source} `), counts.join(" · "));
 }
 
 function eventCells(row) {

@@ -1,6 +1,6 @@
 // The trace as data: unpacking, filtering, folding, sorting, grouping and CSV. No DOM here.
 
-const NO_SITE = { label: "", unit: "(no line)", parts: ["", "", ""], code: "", stack: [] };
+const NO_SITE = { label: "", source: "(no line)", parts: ["", "", ""], code: "", stack: [] };
 const collator = new Intl.Collator("en", { numeric: true });
 
 /** Reads what `payload.py` packed. */
@@ -48,7 +48,7 @@ export function choices(events, key, most = 200) {
 }
 
 /** `tensor` is a storage's number, or a name, which stands for every storage that went by it. */
-export function filtered(events, { tensor, unit, kind, text }) {
+export function filtered(events, { tensor, source, kind, text }) {
   const storages = new Set([tensor]);
   for (const event of events) {
     if (event.tensor === tensor && event.storage !== null) storages.add(event.storage);
@@ -62,7 +62,7 @@ export function filtered(events, { tensor, unit, kind, text }) {
   return events.filter(
     (event) =>
       (tensor === "" || event.tensor === tensor || storages.has(event.storage)) &&
-      (unit === "" || event.site.unit === unit) &&
+      (source === "" || event.site.source === source) &&
       (kind === "" || (kind === "conflict" ? event.conflict : event.event === kind)) &&
       (words.length === 0 || hasWords(event)),
   );
@@ -109,10 +109,10 @@ export function sorted(rows, column, descending) {
 
 /** The rows under one heading per cell or file, less those of the `collapsed` ones. */
 export function grouped(rows, collapsed) {
-  const groups = [...groupBy(rows, (row) => row.site.unit)];
+  const groups = [...groupBy(rows, (row) => row.site.source)];
   groups.sort((a, b) => collator.compare(a[0], b[0]));
-  return groups.flatMap(([unit, members]) => {
-    const heading = { unit, open: !collapsed.has(unit), saves: 0, writes: 0, conflicts: 0 };
+  return groups.flatMap(([source, members]) => {
+    const heading = { source, open: !collapsed.has(source), saves: 0, writes: 0, conflicts: 0 };
     for (const event of members.flatMap((row) => row.repeats ?? row)) {
       heading.saves += event.event === "saved";
       heading.writes += event.event === "written";

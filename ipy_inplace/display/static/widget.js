@@ -15,7 +15,7 @@ class TraceTable {
   selected = null;
 
   constructor(trace) {
-    this.filter = { tensor: trace.opensOn ?? "", unit: "", kind: "", text: "" };
+    this.filter = { tensor: trace.opensOn ?? "", source: "", kind: "", text: "" };
     this.fold = filtered(trace.events, this.filter).length > FOLD_ABOVE;
     this.grid = new Grid({
       sort: (column) => {
@@ -23,8 +23,8 @@ class TraceTable {
         this.refresh();
       },
       select: (row) => this.select(row),
-      toggle: ({ unit }) => {
-        if (!this.collapsed.delete(unit)) this.collapsed.add(unit);
+      toggle: ({ source }) => {
+        if (!this.collapsed.delete(source)) this.collapsed.add(source);
         this.refresh({ keepScroll: true });
       },
     });
@@ -63,9 +63,9 @@ class TraceTable {
         ["All tensors", ""],
         ...plain(choices(events, (event) => event.tensor)),
       ]),
-      this.menu("Cell", "unit", [
+      this.menu("Cell", "source", [
         ["All cells", ""],
-        ...plain(choices(events, (event) => event.site.unit)),
+        ...plain(choices(events, (event) => event.site.source)),
       ]),
       this.menu("Event", "kind", [["All events", ""], ["conflicts", "conflict"], ...plain(KINDS)]),
     );
@@ -137,7 +137,7 @@ class TraceTable {
 
 /** Rows are made anew by each fold and load, so they are compared by content. */
 function sameRow(a, b) {
-  if (a.heading || b.heading) return a.heading?.unit === b.heading?.unit;
+  if (a.heading || b.heading) return a.heading?.source === b.heading?.source;
   return ["step", "event", "operation", "storage"].every((name) => a[name] === b[name]);
 }
 

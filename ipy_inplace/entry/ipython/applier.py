@@ -7,14 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from ipy_inplace.core.own_errors import is_debugging
+from ipy_inplace.core.records import Edit, Fix, Handover, ReportData
 from ipy_inplace.entry import latest
 from ipy_inplace.entry.ipython.history import CellHistory
 from ipy_inplace.entry.ipython.stop import StopButton
-from ipy_inplace.own_errors import is_debugging
-from ipy_inplace.records import Edit, Fix, Handover, ReportData
 
 if TYPE_CHECKING:
-    from ipy_inplace.fixes.apply import Applied
+    from ipy_inplace.apply.change import Applied
 
 Texts = Mapping[str, str]
 """What the editor shows, by cell id."""
@@ -38,8 +38,8 @@ class Applier:
         return next((n for n, each in self._applied if any(each.fix is f for f in fixes)), None)
 
     def apply(self, report: ReportData, number: int, texts: Texts | None = None) -> Handover:
-        from ipy_inplace.display import applying
-        from ipy_inplace.fixes.apply import apply
+        from ipy_inplace.apply.change import apply
+        from ipy_inplace.display.wording import applying
 
         fix = report.fixes[number - 1]
         if report.is_check:
@@ -52,7 +52,7 @@ class Applier:
             done = apply(fix, report.findings or report.hazards, runs, self._namespace)
             self._applied.append((number, done))
             left, edits = done.next_run, _of_cells(fix.edits)
-            last = (run.unit.cell_id for run in runs if run.unit.cell in left.cells[-1:])
+            last = (run.source.cell_id for run in runs if run.source.cell in left.cells[-1:])
             steps = applying.next_step(left, edits), applying.partial_gradients(report)
             return Handover(
                 applying.applied(fix, number, len(done.switched)),
@@ -66,11 +66,11 @@ class Applier:
         return _attempt(work, fix.edits, texts)
 
     def undo(self, texts: Texts | None = None) -> Handover:
-        from ipy_inplace.display import applying
+        from ipy_inplace.display.wording import applying
 
         if not self._applied:
             return Handover(applying.NOTHING_TO_UNDO)
-        from ipy_inplace.fixes.apply import reverse, undo
+        from ipy_inplace.apply.change import reverse, undo
 
         number, done = self._applied[-1]
         edits = [*map(reverse, done.fix.edits)]
@@ -86,7 +86,7 @@ class Applier:
         self, fixes: Sequence[Fix], number: int, is_undo: bool, texts: Texts | None
     ) -> Handover:
         """`fixes` are those of the report that the button is in."""
-        from ipy_inplace.display import applying
+        from ipy_inplace.display.wording import applying
 
         with self.lock:
             if self._is_busy():
@@ -107,8 +107,8 @@ def _of_cells(edits: Sequence[Edit]) -> tuple[Edit, ...]:
 
 
 def _attempt(work: Callable[[], Handover], edits: Sequence[Edit], texts: Texts | None) -> Handover:
-    from ipy_inplace.display import applying
-    from ipy_inplace.fixes.apply import NotApplied
+    from ipy_inplace.apply.change import NotApplied
+    from ipy_inplace.display.wording import applying
 
     for edit in edits:
         shown = (texts or {}).get(edit.cell_id or "", edit.original)
@@ -118,7 +118,9 @@ def _attempt(work: Callable[[], Handover], edits: Sequence[Edit], texts: Texts |
         with StopButton().taken_over():
             return work()
     except NotApplied as refusal:
-        return Handover(str(refusal))
+        if refusal.write_error:
+            return Handover(applying.cannot_write(refusal.edit, refusal.write_error))
+        return Handover(applying.has_changed(refusal.edit))
     except Exception as error:
         if is_debugging():
             raise

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from IPython.core.interactiveshell import InteractiveShell
 
+from ipy_inplace.core.own_errors import own_errors_as_one_line
 from ipy_inplace.entry import latest
 from ipy_inplace.entry.ipython.gradcheck import without_gradcheck_line
 from ipy_inplace.entry.ipython.magics import InplaceMagics
-from ipy_inplace.own_errors import own_errors_as_one_line
 
 _NAME = InplaceMagics.__name__
 
@@ -21,7 +21,7 @@ def load(shell: InteractiveShell) -> None:
     shell.input_transformers_cleanup.append(without_gradcheck_line)
     with own_errors_as_one_line("look at the last error"):
         if failure := magics.handler.last_failure():
-            cell = failure[0].unit.label
+            cell = failure[0].source.label
             print(f"{cell} failed with an in-place error. Run `%inplace replay` to find the line.")
 
 

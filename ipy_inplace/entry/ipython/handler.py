@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from IPython.core.error import UsageError
 
+from ipy_inplace.core.own_errors import is_debugging, own_errors_as_one_line
 from ipy_inplace.diagnosis.errors import Recognised, recognise
 from ipy_inplace.entry.ipython import gradcheck
 from ipy_inplace.entry.ipython.applier import Applier
@@ -17,7 +18,6 @@ from ipy_inplace.entry.ipython.history import CellHistory
 from ipy_inplace.entry.ipython.reporter import Reporter, Subject
 from ipy_inplace.entry.ipython.settings import Settings
 from ipy_inplace.entry.ipython.stop import StopButton
-from ipy_inplace.own_errors import is_debugging, own_errors_as_one_line
 from ipy_inplace.run.cell_snapshot import CellRun
 from ipy_inplace.source.index import SourceIndex, instructions_of, is_top_level
 from ipy_inplace.source.text import Source
@@ -63,7 +63,7 @@ class Handler:
         with own_errors_as_one_line("note how the cell starts"):
             self._run = self.history.begin(info)
         self._error_before = getattr(sys, "last_value", None)
-        is_awaited = self._run is not None and self._is_awaited(self._run.unit)
+        is_awaited = self._run is not None and self._is_awaited(self._run.source)
         if self._check or is_awaited or (self.mode == "watch" and not self._is_hidden(info)):
             with own_errors_as_one_line("track the cell"):
                 self._start_tracking()
@@ -77,14 +77,14 @@ class Handler:
         return len(self._to_track) < count
 
     def _track_next(self, runs: Sequence[CellRun]) -> None:
-        self._to_track = [run.unit for run in runs]
+        self._to_track = [run.source for run in runs]
 
     def _start_tracking(self) -> None:
         from ipy_inplace.observe.tracker import Tracker
         from ipy_inplace.observe.tracking import track
 
         self._tracker = self._tracker or Tracker(type(self._shell).run_code.__code__)
-        cell = self._run.unit.cell if self._run else None
+        cell = self._run.source.cell if self._run else None
         tracking = track(
             self._tracker,
             cell,
@@ -135,8 +135,8 @@ class Handler:
             self.history.runs.remove(run)
             return
         number = getattr(result, "execution_count", None)
-        if number and number != run.unit.cell and result.info.store_history:
-            run.unit = replace(run.unit, cell=number)
+        if number and number != run.source.cell and result.info.store_history:
+            run.source = replace(run.source, cell=number)
         run.note_time()
         run.failed = error is not None
         try:
@@ -181,13 +181,13 @@ class Handler:
         if self._failed_run and self._failed_run[0] == id(recognised.outer):
             return self._failed_run[1], recognised
         runs = [run for run in self.history.runs if run.first_node is None or run.failed]
-        sources = SourceIndex([run.unit for run in runs])
+        sources = SourceIndex([run.source for run in runs])
         for code, _ in instructions_of(recognised.outer.__traceback__):
-            unit, _ = sources.locate(code) or (None, None)
-            if is_top_level(code) and unit and unit.cell:
-                return next(run for run in runs if run.unit is unit), recognised
+            source, _ = sources.locate(code) or (None, None)
+            if is_top_level(code) and source and source.cell:
+                return next(run for run in runs if run.source is source), recognised
         # `%run` leaves its cell out of the traceback.
-        magics = [run for run in runs if "%run" in run.unit.text or "%time" in run.unit.text]
+        magics = [run for run in runs if "%run" in run.source.text or "%time" in run.source.text]
         return (magics[-1], recognised) if magics else None
 
     def replay(self, run: CellRun, error: Recognised, budget: float, allow: Sequence[str]) -> None:

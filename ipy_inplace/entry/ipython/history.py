@@ -36,17 +36,17 @@ class CellHistory:
     def __init__(self, shell: InteractiveShell) -> None:
         self.runs = earlier_runs(shell)
         self._shell = shell
-        self._globals = {n for run in self.runs for n in _declared_global(run.unit.text)}
+        self._globals = {n for run in self.runs for n in _declared_global(run.source.text)}
 
     def begin(self, info: Any) -> CellRun:
         text: str = info.raw_cell
         # Some versions of IPython count a cell before it runs, and others afterwards.
         number = self._shell.execution_count
         number -= bool(info.store_history) and len(_texts(self._shell)) == number - 1
-        unit = Source(text, cell=number, cell_id=getattr(info, "cell_id", None))
+        source = Source(text, cell=number, cell_id=getattr(info, "cell_id", None))
         # A function that the cell calls may rebind these without the cell naming them.
         self._globals |= _declared_global(text)
-        run = CellRun.before(unit, {*_NAME.findall(text), *self._globals}, self._shell.user_ns)
+        run = CellRun.before(source, {*_NAME.findall(text), *self._globals}, self._shell.user_ns)
         self.runs.append(run)
         if len(self.runs) > _NOTED_CELLS:
             self.runs[-_NOTED_CELLS - 1].forget()

@@ -14,10 +14,10 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import cell_magic, line_magic, magics_class
 
+from ipy_inplace.core.records import Edit, Handover
 from ipy_inplace.entry import latest
 from ipy_inplace.entry.ipython.handler import Handler
 from ipy_inplace.entry.ipython.settings import Settings
-from ipy_inplace.records import Edit, Handover
 from ipy_inplace.report import Report
 
 _USAGE = (
@@ -124,7 +124,7 @@ class InplaceMagics(Settings):
             self.handler.replay(*failure, budget, allow)
 
     def _show_fix(self, report: Report, number: int) -> None:
-        from ipy_inplace.display import applying
+        from ipy_inplace.display.wording import applying
 
         fix = report.fixes[number - 1]
         print(f"Fix {number} ({fix.verdict}): {fix.title}.")
@@ -143,7 +143,7 @@ class InplaceMagics(Settings):
             print(handover.next_step)
 
     def _hand_over(self, edits: Sequence[Edit], code: str | None) -> None:
-        from ipy_inplace.display import applying
+        from ipy_inplace.display.wording import applying
 
         # A front end takes only one new cell per run.
         for edit in edits if code else edits[:-1]:

@@ -99,7 +99,7 @@ class _Terminal:
     def show(self, report: Report) -> None:
         new = [block for block in text_blocks(report) if block not in self._printed]
         self._printed.update(new)
-        text = "\r\x1b[K" * bool(self._status) + "".join(f"{block}\n" for block in new)
+        text = ("\r\x1b[K" if self._status else "") + "".join(f"{block}\n" for block in new)
         self._status = (report.pending or "")[:79] if self._stream.isatty() else ""
         encoding = getattr(self._stream, "encoding", None) or "utf-8"
         self._stream.write((text + self._status).encode(encoding, "replace").decode(encoding))

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from ipy_inplace.core.records import Finding
 from ipy_inplace.diagnosis.errors import Recognised
 from ipy_inplace.entry import latest
 from ipy_inplace.entry.ipython.applier import Applier
 from ipy_inplace.entry.ipython.history import CellHistory
 from ipy_inplace.entry.ipython.settings import Settings
 from ipy_inplace.entry.ipython.stop import StopButton
-from ipy_inplace.records import Finding
 from ipy_inplace.report import Report
 from ipy_inplace.run.cell_snapshot import CellRun
 
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
     from ipy_inplace.entry.ipython.output import ReportOutput
-    from ipy_inplace.fixes.baseline import Baseline
-    from ipy_inplace.investigate import Session
+    from ipy_inplace.investigation.baseline import Baseline
+    from ipy_inplace.investigation.session import Session
     from ipy_inplace.observe.tracker import Tracker
 
 
@@ -65,8 +65,7 @@ class Reporter:
     def report(
         self, subject: Subject, budget: float, allow: Sequence[str], stop: StopButton
     ) -> None:
-        from ipy_inplace.display import notes
-        from ipy_inplace.investigate import investigate
+        from ipy_inplace.investigation.investigate import investigate
 
         output, history = self.new_output(), self._history.up_to(subject.run)
         session = self._session(history, budget, allow, output, stop)
@@ -78,16 +77,15 @@ class Reporter:
                 with contextlib.suppress(KeyboardInterrupt), contextlib.closing(reports):  # type: ignore[type-var]
                     while not is_final:
                         with stop.interruptible():
-                            report = next(reports)
-                        is_final = not report.pending
+                            report, is_final = next(reports)
                         if not is_final:
                             latest.remember(report := replace(report, has_magics=True))
                             output.update(report)
                 if report is not None:
                     break
-            stopped = each is not session or not is_final
-            stopped = stopped or notes.INTERRUPTED in report.notes  # type: ignore[union-attr]
-            report = replace(report or Report(), pending=None, stopped=stopped, has_magics=True)
+            report = report or Report()
+            stopped = report.stopped or each is not session or not is_final
+            report = replace(report, pending=None, stopped=stopped, has_magics=True)
             report = self._completed(report, subject)
             self._keep_baseline(report, history, subject)
         finally:
@@ -103,7 +101,7 @@ class Reporter:
         output: ReportOutput,
         stop: StopButton,
     ) -> Session:
-        from ipy_inplace.investigate import Session
+        from ipy_inplace.investigation.session import Session
 
         def on_progress(prose: str) -> None:
             with stop.held():
@@ -122,8 +120,8 @@ class Reporter:
 
     def _completed(self, report: Report, subject: Subject) -> Report:
         if subject.error and report.fixes and not report.stopped:
+            from ipy_inplace.apply.holdings import partial_gradients
             from ipy_inplace.diagnosis.failure import Failure
-            from ipy_inplace.fixes.holdings import partial_gradients
 
             names = partial_gradients(Failure(subject.error), self._shell.user_ns)
             report = replace(report, partial_gradients=names)
@@ -131,11 +129,11 @@ class Reporter:
 
     def _without_old_hazards(self, report: Report, subject: Subject) -> Report:
         """A graph stays spoiled for as long as a variable holds it, but that is said once."""
-        from ipy_inplace.display import notes
+        from ipy_inplace.display.wording import notes
 
         def is_news(hazard: Finding) -> bool:
             cells = [frame.cell for frame in hazard.culprit.stack[:1]] if hazard.culprit else []
-            return subject.run.unit.cell in cells or _place(hazard) not in self._shown_hazards
+            return subject.run.source.cell in cells or _place(hazard) not in self._shown_hazards
 
         hazards = tuple(filter(is_news, report.hazards))
         self._shown_hazards.update(map(_place, hazards))
@@ -149,21 +147,21 @@ class Reporter:
         return replace(report, all_clear=notes.all_clear(tally["saved"], tally["written"]))
 
     def _keep_baseline(self, report: Report, history: Sequence[CellRun], subject: Subject) -> None:
-        from ipy_inplace.fixes.baseline import Baseline
+        from ipy_inplace.investigation.baseline import Baseline
 
-        kinds = [finding.kind for finding in report.findings[:1]]
+        causes = [finding.cause for finding in report.findings[:1]]
         # Silent faults in an edit of the failing cell are what a check is there to measure.
-        is_workaround = self._baseline and self._baseline.is_failing_cell(subject.run.unit)
-        if kinds and (subject.error or (kinds[0] in ("silent", "cut") and not is_workaround)):
+        is_workaround = self._baseline and self._baseline.is_failing_cell(subject.run.source)
+        if causes and (subject.error or (causes[0].can_be_rerun and not is_workaround)):
             self._baseline = Baseline(history, report, self._baseline)
             self._has_offered_check = False
 
     def offer_check(self, run: CellRun) -> None:
         """After a cell that ended well. It costs nothing unless a failure is still open."""
         baseline = self._baseline
-        if baseline is None or self._has_offered_check or not baseline.is_failing_cell(run.unit):
+        if baseline is None or self._has_offered_check or not baseline.is_failing_cell(run.source):
             return
-        from ipy_inplace.display import checking
+        from ipy_inplace.display.wording import checking
 
         revisions = baseline.revisions(self._history.runs)
         offered = {edit.source.strip() for fix in baseline.report.fixes for edit in fix.edits}
@@ -173,7 +171,7 @@ class Reporter:
             self.new_output().aside(checking.OFFER)
 
     def check(self, budget: float, allow: Sequence[str], stop: StopButton) -> None:
-        from ipy_inplace.display import checking
+        from ipy_inplace.display.wording import checking
 
         if (baseline := self._baseline) is None:
             print(checking.NO_FAILURE)
@@ -181,7 +179,7 @@ class Reporter:
         if not (revisions := baseline.revisions(self._history.runs)):
             print(checking.no_edit(baseline.cell.label))
             return
-        from ipy_inplace.check import check
+        from ipy_inplace.investigation.check import check
 
         output = self.new_output()
         session = self._session(self._history.runs, budget, allow, output, stop)

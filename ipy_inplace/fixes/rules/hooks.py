@@ -5,10 +5,13 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from ipy_inplace.diagnosis import names
-from ipy_inplace.fixes.editing import Candidate, FixContext, SourceNode, method_name
+from ipy_inplace.core.remedies import Alteration, Remedy, action
+from ipy_inplace.fixes.context import Candidate, FixContext
 from ipy_inplace.fixes.rules.write import without_write
-from ipy_inplace.records import quoted
+from ipy_inplace.source.syntax.calls import called_name
+from ipy_inplace.source.syntax.editing import SourceNode
+from ipy_inplace.source.syntax.variables import parameter_names
+from ipy_inplace.source.syntax.writes import underlying, written_expression
 from ipy_inplace.source.text import FUNCTIONS
 
 
@@ -19,13 +22,13 @@ def return_from_hook(context: FixContext) -> Iterator[Candidate]:
         return
     caller = written.stack[written.stack.index(written.own_frames[-1]) - 1]
     returns = any(isinstance(node, ast.Return) for node in ast.walk(hook))
-    target = names.written_expression(write.node)
-    variable = target and names.underlying(target)
+    target = written_expression(write.node)
+    variable = target and underlying(target)
     if returns or not (
         caller.library and "hook(" in caller.code and isinstance(variable, ast.Name)
     ):
         return
-    parameters = [argument.arg for argument in hook.args.args if argument.arg != "self"]
+    parameters = [name for name in parameter_names(hook) if name != "self"]
     name, last = variable.id, write.at(hook.body[-1])
     if name in parameters[2:3]:
         result = name
@@ -33,7 +36,7 @@ def return_from_hook(context: FixContext) -> Iterator[Candidate]:
         result = f"({name}, *{parameters[1]}[1:])"
     else:
         return
-    title = f"Let the hook return a new {quoted(name)} instead of writing to the old one"
+    does = action(Remedy.RETURN_FROM_HOOK, name)
     edits = without_write(write, target) if target is variable else None
     if (
         edits
@@ -41,10 +44,10 @@ def return_from_hook(context: FixContext) -> Iterator[Candidate]:
         and write.node is last.node
         and result == name
     ):
-        yield Candidate(title, [write.replace(edits[0].text.replace(f"{name} =", "return", 1))])
+        yield Candidate(does, [write.replace(edits[0].text.replace(f"{name} =", "return", 1))])
     else:
         edits = edits or [write.statement.insert_before(f"{name} = {name}.clone()")]
-        yield Candidate(title, [*edits, last.insert_after(f"return {result}")])
+        yield Candidate(does, [*edits, last.insert_after(f"return {result}")])
 
 
 def _is_first_of(function: ast.AST, name: str, arguments: str) -> bool:
@@ -55,9 +58,10 @@ def _is_first_of(function: ast.AST, name: str, arguments: str) -> bool:
 def tensor_hook_for_module_hook(context: FixContext) -> Iterator[Candidate]:
     """A full backward hook makes the module's output a view; a hook on that tensor does not."""
     calls = [
-        spot
-        for spot in context.everywhere(ast.Call)
-        if method_name(spot.node) == "register_full_backward_hook" and len(spot.node.args) == 1
+        located
+        for located in context.everywhere(ast.Call)
+        if called_name(located.node) == "register_full_backward_hook"
+        and len(located.node.args) == 1
     ]
     for call in calls:
         hook: SourceNode = call.at(call.node.args[0])
@@ -69,12 +73,11 @@ def tensor_hook_for_module_hook(context: FixContext) -> Iterator[Candidate]:
             "        output.register_hook(lambda grad: hook(module, (), (grad,)))\n"
         )
         yield Candidate(
-            f"Watch the gradient of {quoted(owner)} with a hook on its output",
+            action(Alteration.HOOK_ON_OUTPUT, owner),
             [
                 call.statement.insert_before(helper),
                 call.replace(f"{owner}.register_forward_hook(watch_output)"),
             ],
-            "The hook still gets the gradient of the output, but no longer that of the input.",
             rebuilds=True,
             is_search=len(calls) > 1,
         )

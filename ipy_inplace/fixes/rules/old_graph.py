@@ -4,60 +4,58 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from ipy_inplace.diagnosis import names
-from ipy_inplace.fixes.editing import (
-    Candidate,
-    FixContext,
-    Replacement,
-    SourceNode,
-    binds,
-    keyword,
-    method_name,
-    reads,
-)
+from ipy_inplace.core.causes import SecondBackward
+from ipy_inplace.core.remedies import Action, Alteration, Remedy, action
+from ipy_inplace.fixes.context import Candidate, FixContext
 from ipy_inplace.fixes.rules.order import dependents, side_by_side, statements_from
-from ipy_inplace.records import quoted
+from ipy_inplace.source.syntax.calls import called_name, keyword
+from ipy_inplace.source.syntax.editing import Replacement, SourceNode
+from ipy_inplace.source.syntax.variables import assigned_text, binds, parameter_names, reads
 from ipy_inplace.source.text import FUNCTIONS
-
-_TRUNCATED = (
-    "Each backward now covers only the work since the previous one, and no longer reaches into "
-    "earlier steps."
-)
-_FRESH = "{} is now computed in each step from the current weights, not once from the first ones."
 
 
 def _step(context: FixContext) -> tuple[SourceNode, SourceNode] | None:
     """The innermost loop around the backward call, and the statement in it that leads there."""
-    for spot in context.backwards[::-1]:
-        if loops := spot.unit.loops(spot.node):
-            return spot.at(loops[0]), spot.statement
+    for located in context.backwards[::-1]:
+        if loops := located.source.loops(located.node):
+            return located.at(loops[0]), located.statement
     return None
 
 
 def _candidates(
-    context: FixContext, title: str, replacements: list[Replacement], changes: str, **more: bool
+    context: FixContext,
+    actions: Sequence[Action],
+    replacements: list[Replacement],
+    rebuilds: bool = False,
 ) -> Iterator[Candidate]:
-    """With `retain_graph=True` dropped if it can be, since it only postponed the error."""
+    """Yield the edit, first without `retain_graph=True`, which only postponed the error."""
+    first, *also = actions
+    plain = Candidate(first, replacements, tuple(also), is_root_cause=True, rebuilds=rebuilds)
     call = context.backwards[-1]
     if (retained := keyword(call.node, "retain_graph")) and not _is_followed_by_backward(context):
-        both = [*replacements, call.remove_argument(retained)]
-        yield Candidate(f"{title}, and drop `retain_graph`", both, changes, True, **more)
-    yield Candidate(title, replacements, changes, True, **more)
+        yield replace(
+            plain,
+            replacements=[*replacements, call.remove_argument(retained)],
+            also=(*also, action(Remedy.DROP_RETAIN_GRAPH)),
+        )
+    yield plain
 
 
 def _is_followed_by_backward(context: FixContext) -> bool:
     """Whether the same step goes on to another backward, which may need the graph."""
     step = _step(context)
-    spots = [spot for spot in context.backwards if not step or not spot.contains(step[0])]
+    nodes = [located for located in context.backwards if not step or not located.contains(step[0])]
     later = (
         n
-        for spot in spots
-        for s in statements_from(context, spot.statement)[1:]
+        for located in nodes
+        for s in statements_from(context, located.statement)[1:]
         for n in ast.walk(s.node)
     )
-    return any(isinstance(node, ast.Call) and method_name(node) == "backward" for node in later)
+    return any(isinstance(node, ast.Call) and called_name(node) == "backward" for node in later)
 
 
 def _is_in_step(context: FixContext, loop: SourceNode) -> bool:
@@ -71,45 +69,49 @@ def cut_carried_state(context: FixContext) -> Iterator[Candidate]:
         return
     loop, backward = step
     appended = {
-        ast.unparse(spot.node.func.value)
-        for spot in context.everywhere(ast.Call)
-        if method_name(spot.node) == "append" and isinstance(spot.node.func, ast.Attribute)
+        ast.unparse(located.node.func.value)
+        for located in context.everywhere(ast.Call)
+        if called_name(located.node) == "append" and isinstance(located.node.func, ast.Attribute)
     }
-    cuts: dict[str, tuple[str, str]] = {}
+    cuts: dict[str, tuple[Alteration, str]] = {}
     for path, is_scalar in context.fault.holders.items():
         name = re.sub(r"(\[\d+\].*)", "", path)
         if name in cuts or not _is_carried(name, loop):
             continue
         if name == path and is_scalar and _is_running_sum(context, name):
-            cuts[name] = "reset", f"{name} = 0"
+            cuts[name] = Alteration.RESET_SUM, f"{name} = 0"
         elif name == path:
-            cuts[name] = "detach", f"{name} = {name}.detach()"
+            cuts[name] = Alteration.DETACH_STATE, f"{name} = {name}.detach()"
         elif any(tail.rpartition(".")[2] == name.rpartition(".")[2] for tail in appended):
             # Lists that grow in step with it, such as rewards, have to go too.
             uses = (s for s in context.everywhere(ast.Assign) if name in reads(s.node))
             partners = sorted({other for use in uses for other in reads(use.node) & appended})
             cuts[name] = (
-                "clear",
+                Alteration.CLEAR_LIST,
                 "\n".join(f"{n}.clear()" for n in dict.fromkeys([name, *partners])),
             )
         else:
-            cuts[name] = "detach", f"{name} = tuple(part.detach() for part in {name})"
-    groups = [[name] for name in cuts] + [list(cuts)] * (len(cuts) > 1)
+            cuts[name] = (
+                Alteration.DETACH_STATE,
+                f"{name} = tuple(part.detach() for part in {name})",
+            )
+    groups = [[name] for name in cuts]
+    if len(cuts) > 1:
+        groups.append(list(cuts))
     for group in groups:
-        title = ", ".join(f"{cuts[name][0]} {quoted(name)}" for name in group)
-        yield from _candidates(
-            context,
-            f"{title[0].upper()}{title[1:]} after each backward",
-            [backward.insert_after("\n".join(cuts[name][1] for name in group))],
-            _TRUNCATED,
-        )
+        names_by_cut = defaultdict(list)
+        for name in group:
+            names_by_cut[cuts[name][0]].append(name)
+        actions = [action(cut, *names) for cut, names in names_by_cut.items()]
+        lines = "\n".join(cuts[name][1] for name in group)
+        yield from _candidates(context, actions, [backward.insert_after(lines)])
 
 
 def _is_running_sum(context: FixContext, name: str) -> bool:
     """As opposed to state, such as a moving average, whose value has to be kept."""
-    for spot in context.everywhere((ast.Assign, ast.AugAssign)):
-        if name in binds(spot.node) and name in reads(spot.node):
-            update = spot.node if isinstance(spot.node, ast.AugAssign) else spot.node.value
+    for located in context.everywhere((ast.Assign, ast.AugAssign)):
+        if name in binds(located.node) and name in reads(located.node):
+            update = located.node if isinstance(located.node, ast.AugAssign) else located.node.value
             if name in map(ast.unparse, _terms(update)):
                 return True
     return False
@@ -148,29 +150,27 @@ def compute_in_loop(context: FixContext) -> Iterator[Candidate]:
             continue
         in_reach = first.scope is loop.scope or isinstance(first.scope, ast.Module)
         again = dependents(statements_from(context, first, loop)) if in_reach else [first]
-        code = "\n".join(spot.lines for spot in again)
+        code = "\n".join(located.lines for located in again)
         for parameter, attribute in () if in_reach else _stored_parameters(first):
             code = re.sub(rf"(?<![\w.]){parameter}\b", attribute, code)
-        name = quoted(", ".join(sorted(binds(again[-1].node))))
+        name = ", ".join(sorted(binds(again[-1].node)))
         held = {re.sub(r"\[.*", "", path) for path in context.fault.holders}
-        if held.isdisjoint(set().union(*(binds(spot.node) for spot in again))):
+        if held.isdisjoint(set().union(*(binds(located.node) for located in again))):
             continue
         if not in_reach and "." not in name:
             continue
-        if not context.fault.is_trained and context.fault.finding.kind == "twice":
+        if not context.fault.is_trained and isinstance(context.fault.cause, SecondBackward):
             # What is built on the result may be no tensor, but a data set or a loader.
             yield from map(_detached, again[::-1])
         insertion = loop.at(loop.node.body[0]).insert_before(code)
-        title = f"Compute {name} inside the loop"
-        yield from _candidates(context, title, [insertion], _FRESH.format(name))
+        does = action(Alteration.COMPUTE_IN_LOOP, name)
+        yield from _candidates(context, [does], [insertion])
 
 
 def _detached(assignment: SourceNode) -> Candidate:
-    name = quoted(", ".join(sorted(binds(assignment.node))))
     return Candidate(
-        f"Detach {name}, which the loop treats as a constant",
+        action(Alteration.DETACH_UNTRAINED, ", ".join(sorted(binds(assignment.node)))),
         [assignment.at(assignment.node.value).call("detach")],
-        f"No gradient flows into what made {name}; no step updates that part.",
         is_root_cause=True,
     )
 
@@ -195,7 +195,7 @@ def recompute_stored_loss(context: FixContext) -> Iterator[Candidate]:
         return
     loop = step[0]
     for save in context.saves:
-        pair = next((n for n in save.unit.ancestors(save.node) if isinstance(n, ast.Tuple)), None)
+        pair = next((n for n in save.source.ancestors(save.node) if isinstance(n, ast.Tuple)), None)
         if pair is None or len(pair.elts) != len(targets):
             continue
         partners = list(zip(pair.elts, targets, strict=True))
@@ -204,17 +204,17 @@ def recompute_stored_loss(context: FixContext) -> Iterator[Candidate]:
         code = re.sub(r"(?<![\w.])\w+", lambda m: renamed.get(m[0], m[0]), save.at(value).text)  # noqa: B023
         name = loop.at(target).text
         insertion = loop.at(loop.node.body[0]).insert_before(f"{name} = {code}")
-        title = f"Compute {quoted(name)} again just before its backward"
-        yield from _candidates(context, title, [insertion], _FRESH.format(quoted(name)))
+        does = action(Alteration.COMPUTE_BEFORE_BACKWARD, name)
+        yield from _candidates(context, [does], [insertion])
 
 
 def compute_where_used(context: FixContext) -> Iterator[Candidate]:
     """A method stored a result as an attribute once, and the loop is somewhere else."""
     for save in context.saves[::-1]:
         stored = save.statement
-        attribute = names.assigned_text(stored.node) or ""
+        attribute = assigned_text(stored.node) or ""
         owner = next(
-            (n for n in save.unit.ancestors(save.node) if isinstance(n, ast.ClassDef)), None
+            (n for n in save.source.ancestors(save.node) if isinstance(n, ast.ClassDef)), None
         )
         if not attribute.startswith("self.") or owner is None or attribute in reads(stored.node):
             continue
@@ -222,11 +222,11 @@ def compute_where_used(context: FixContext) -> Iterator[Candidate]:
             save.at(node)
             for node in ast.walk(owner)
             if isinstance(node, ast.Attribute) and ast.unparse(node) == attribute
-            if save.unit.scope(node) is not stored.scope
+            if save.source.scope(node) is not stored.scope
         ]
         if not uses or any(isinstance(use.node.ctx, ast.Store) for use in uses):
             continue
-        arguments = {argument.arg for argument in stored.scope.args.args}
+        arguments = set(parameter_names(stored.scope))
         variables = reads(stored.node.value) & (binds(stored.scope) | arguments)
         kept = sorted(name for name in variables - {"self"} if name.isidentifier())
         code = stored.at(stored.node.value).operand
@@ -235,9 +235,8 @@ def compute_where_used(context: FixContext) -> Iterator[Candidate]:
         lines = "\n".join(f"self.{name} = {name}" for name in kept)
         edits = [stored.rewrite(lines) if kept else stored.remove()]
         edits += [use.replace(code) for use in uses]
-        title = f"Compute {quoted(attribute)} where it is used"
-        changes = _FRESH.format(quoted(attribute))
-        yield from _candidates(context, title, edits, changes, rebuilds=True)
+        does = action(Alteration.COMPUTE_WHERE_USED, attribute)
+        yield from _candidates(context, [does], edits, rebuilds=True)
 
 
 def recompute_after_step(context: FixContext) -> Iterator[Candidate]:
@@ -249,16 +248,16 @@ def recompute_after_step(context: FixContext) -> Iterator[Candidate]:
         and not reads(pair[0].node) & binds(pair[0].node)
     ):
         save, step = pair
-        name = quoted(", ".join(sorted(binds(save.node))))
-        changes = f"The next pass gets {name} from the updated weights."
-        title = f"Compute {name} again after the step"
-        yield from _candidates(context, title, [step.insert_after(save.lines)], changes)
+        does = action(Alteration.COMPUTE_AFTER_STEP, ", ".join(sorted(binds(save.node))))
+        yield from _candidates(context, [does], [step.insert_after(save.lines)])
 
 
 def detach_where_read(context: FixContext) -> Iterator[Candidate]:
     """A method carries state in an attribute, and the loop that calls it may be a library's."""
     held = {re.sub(r"\[.*", "", path).rpartition(".")[2]: path for path in context.fault.holders}
-    for save in (spot for spot in context.saves[::-1] if isinstance(spot.scope, FUNCTIONS)):
+    for save in (
+        located for located in context.saves[::-1] if isinstance(located.scope, FUNCTIONS)
+    ):
         for name in sorted(binds(save.scope) & reads(save.scope)):
             path = held.get(name.removeprefix("self.")) if name.startswith("self.") else None
             if path is None:
@@ -270,19 +269,19 @@ def detach_where_read(context: FixContext) -> Iterator[Candidate]:
             )
             first = next(node for node in save.scope.body if name in reads(node))
             code = f"{name} = None if {name} is None else {cut}"
-            title = f"Detach {quoted(name)} before each use"
-            yield from _candidates(context, title, [save.at(first).insert_before(code)], _TRUNCATED)
+            does = action(Alteration.DETACH_BEFORE_USE, name)
+            yield from _candidates(context, [does], [save.at(first).insert_before(code)])
 
 
 def stop_caching(context: FixContext) -> Iterator[Candidate]:
     for save in context.saves[::-1]:
         for decorator in save.scope.decorator_list if isinstance(save.scope, FUNCTIONS) else ():
-            spot, name = save.at(decorator), quoted(save.scope.name)
-            if spot.text.endswith("cached_property"):
-                edit = spot.replace("property")
-            elif re.search(r"\b(lru_)?cache\b", spot.text):
-                edit = spot.remove_lines()
+            located, name = save.at(decorator), save.scope.name
+            if located.text.endswith("cached_property"):
+                edit = located.replace("property")
+            elif re.search(r"\b(lru_)?cache\b", located.text):
+                edit = located.remove_lines()
             else:
                 continue
-            title = f"Do not cache {name}"
-            yield from _candidates(context, title, [edit], _FRESH.format(name), rebuilds=True)
+            does = action(Alteration.STOP_CACHING, name)
+            yield from _candidates(context, [does], [edit], rebuilds=True)

@@ -6,9 +6,11 @@ import ast
 from collections.abc import Iterator
 from typing import Any
 
-from ipy_inplace.diagnosis import names
-from ipy_inplace.fixes.editing import Candidate, FixContext, SourceNode
-from ipy_inplace.records import quoted
+from ipy_inplace.core.remedies import Remedy, action
+from ipy_inplace.fixes.context import Candidate, FixContext
+from ipy_inplace.source.syntax.calls import is_method_call, is_module_function
+from ipy_inplace.source.syntax.editing import SourceNode
+from ipy_inplace.source.syntax.writes import variable_text, written_expression
 
 _KEEP_COPIES = "with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda t: t):"
 _NO_TENSORS = (ast.Constant, ast.Lambda, ast.Starred, ast.Slice, ast.JoinedStr, ast.Dict)
@@ -17,14 +19,14 @@ _NO_TENSORS = (ast.Constant, ast.Lambda, ast.Starred, ast.Slice, ast.JoinedStr, 
 def clone_saved_view(context: FixContext) -> Iterator[Candidate]:
     """Copy just the slice that is saved, where it is taken."""
     write = context.write
-    target = write and names.written_expression(write.node)
-    written = target and names.variable_text(target)
+    target = write and written_expression(write.node)
+    written = target and variable_text(target)
     for link in context.fault.finding.links[::-1] if not _saves_result(context) else ():
-        spot = context.spot(link.site)
-        if spot and isinstance(spot.node, ast.expr) and ", " not in (link.name or ""):
-            what = quoted(link.name or spot.text)
+        located = context.node_at(link.site)
+        if located and isinstance(located.node, ast.expr) and ", " not in (link.name or ""):
+            what = link.name or located.text
             if link.name != written:
-                yield Candidate(f"Make {what} a copy instead of a view", [spot.call("clone")])
+                yield Candidate(action(Remedy.COPY_FOR_VIEW, what), [located.call("clone")])
 
 
 def clone_known_operand(context: FixContext) -> Iterator[Candidate]:
@@ -40,15 +42,15 @@ def clone_result(context: FixContext) -> Iterator[Candidate]:
     """The operation saved its own output, so hand a copy of that on."""
     save = context.save
     if save and _saves_result(context) and isinstance(save.node, ast.expr):
-        yield Candidate(f"Go on with a copy of {quoted(save.text)}", [save.call("clone")])
+        yield Candidate(action(Remedy.COPY_RESULT, save.text), [save.call("clone")])
 
 
 def keep_copies(context: FixContext) -> Iterator[Candidate]:
     """The last resort, for a tensor that only library code can reach."""
     save, saved = context.save, context.fault.finding.saved
     if save and saved and saved.library_frames and not hasattr(save.statement.node, "body"):
-        title = f"Let {quoted(save.text)} keep its own copy of all it saves (costs that memory)"
-        yield Candidate(title, [save.statement.wrap(_KEEP_COPIES)])
+        does = action(Remedy.KEEP_COPIES, save.text)
+        yield Candidate(does, [save.statement.wrap(_KEEP_COPIES)])
 
 
 def _saves_result(context: FixContext) -> bool:
@@ -57,32 +59,33 @@ def _saves_result(context: FixContext) -> bool:
 
 def _cloned(operands: Iterator[SourceNode]) -> Iterator[Candidate]:
     for operand in operands:
-        title = f"Save a copy of {quoted(operand.text)} for backward"
-        yield Candidate(title, [operand.call("clone")])
+        does = action(Remedy.SAVE_COPY, operand.text)
+        yield Candidate(does, [operand.call("clone")])
 
 
 def _operands(context: FixContext) -> Iterator[SourceNode]:
     """Of the saving operation, then of the calls that lead to it."""
-    for depth, spot in enumerate(() if _saves_result(context) else context.saves[::-1][:3]):
-        for node in _parts(spot.node, with_receiver=depth == 0):
-            is_copy = names.is_method_call(node) and node.func.attr == "clone"
+    for depth, located in enumerate(() if _saves_result(context) else context.saves[::-1][:3]):
+        for node in _parts(located.node, with_receiver=depth == 0):
+            is_copy = is_method_call(node) and node.func.attr == "clone"
             is_new = isinstance(node, (ast.BinOp, ast.UnaryOp, ast.Compare))
             if not (is_copy or is_new or isinstance(node, _NO_TENSORS)):
-                yield spot.at(node)
+                yield located.at(node)
 
 
 def _parts(node: Any, with_receiver: bool) -> list[Any]:
     if isinstance(node, ast.Call):
         parts = [*node.args, *(argument.value for argument in node.keywords)]
-        if with_receiver and names.is_method_call(node) and not names.is_module_function(node):
+        if with_receiver and is_method_call(node) and not is_module_function(node):
             receiver = node.func.value  # type: ignore[attr-defined]
-            parts += [receiver] * (getattr(receiver, "id", None) != "self")
+            if getattr(receiver, "id", None) != "self":
+                parts.append(receiver)
     elif isinstance(node, ast.BinOp):
         parts = [node.left, node.right]
     elif isinstance(node, ast.Subscript):
         parts = [node.slice]
     elif isinstance(node, (ast.AugAssign, ast.Assign)):
-        target = names.written_expression(node)
+        target = written_expression(node)
         parts = [node.value, *([target.slice] if isinstance(target, ast.Subscript) else [])]
     else:
         parts = []
@@ -93,4 +96,4 @@ def _is_linked(context: FixContext, operand: SourceNode) -> bool:
     finding = context.fault.finding
     linked = [finding.tensor.name, *(link.name for link in finding.links)]
     tails = {name.rpartition(".")[2] for name in linked if name}
-    return (names.variable_text(operand.node) or "").rpartition(".")[2] in tails
+    return (variable_text(operand.node) or "").rpartition(".")[2] in tails

@@ -10,27 +10,25 @@ import ast
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ipy_inplace.diagnosis import names
-from ipy_inplace.fixes.editing import (
-    Candidate,
-    FixContext,
-    Replacement,
-    SourceNode,
-    is_read_later,
-    method_name,
-    reads,
-)
-from ipy_inplace.records import quoted
+from ipy_inplace.core.remedies import Alteration, Remedy, action
+from ipy_inplace.fixes.context import Candidate, FixContext
+from ipy_inplace.source.syntax.calls import called_name, is_method_call, is_module_function
+from ipy_inplace.source.syntax.editing import Replacement, SourceNode, is_read_later
+from ipy_inplace.source.syntax.variables import is_variable, reads
 
 
 class _Form(NamedTuple):
     base: str
     replacement: Replacement
-    changes: str | None = None
+    parts: str | None = None
+    """The number of chunks, whose sizes may now be other ones."""
 
     def candidate(self) -> Candidate:
-        title = f"Take views that may be written to, so that the write reaches {quoted(self.base)}"
-        return Candidate(title, [self.replacement], self.changes)
+        if self.parts:
+            does = action(Alteration.UNEVEN_VIEWS, self.base, self.parts)
+        else:
+            does = action(Remedy.WRITABLE_VIEWS, self.base)
+        return Candidate(does, [self.replacement])
 
 
 def writable_views(context: FixContext) -> Iterator[Candidate]:
@@ -47,12 +45,12 @@ def writable_views_of_used_base(context: FixContext) -> Iterator[Candidate]:
 def _forms(origin: SourceNode | None) -> Iterator[_Form]:
     if origin is None:
         return
-    name = method_name(origin.node)
+    name = called_name(origin.node)
     if name in ("unbind", "chunk", "split"):
         yield from _instead_of_call(origin)
         return
     for node in origin.node.args if name in ("enumerate", "zip") else [origin.node]:
-        if names.is_variable(node):
+        if is_variable(node):
             base, i = origin.at(node).text, _index_name(node)
             yield _Form(
                 base, origin.at(node).replace(f"({base}[{i}] for {i} in range(len({base})))")
@@ -60,25 +58,24 @@ def _forms(origin: SourceNode | None) -> Iterator[_Form]:
 
 
 def _instead_of_call(call: SourceNode) -> Iterator[_Form]:
-    is_method = names.is_method_call(call.node) and not names.is_module_function(call.node)
+    is_method = is_method_call(call.node) and not is_module_function(call.node)
     arguments = [call.node.func.value] if is_method else []
     arguments += call.node.args
     arguments += [k.value for k in sorted(call.node.keywords, key=lambda k: k.arg == "dim")]
-    if not arguments or not names.is_variable(arguments[0]):
+    if not arguments or not is_variable(arguments[0]):
         return
     base, *rest = (call.at(argument).text for argument in arguments)
-    if method_name(call.node) == "unbind":
+    if called_name(call.node) == "unbind":
         dim, i = (*rest, "0")[0], _index_name(call.node)
         selected = f"[{base}.select({dim}, {i}) for {i} in range({base}.size({dim}))]"
         yield _Form(base, call.replace(selected))
-    elif rest and method_name(call.node) == "split":
+    elif rest and called_name(call.node) == "split":
         size, dim = (*rest, "0")[:2]
         starts = f"list(range({size}, {base}.size({dim}), {size}))"
         yield _Form(base, call.replace(f"{base}.tensor_split({starts}, {dim})"))
     elif rest:
         count, dim = (*rest, "0")[:2]
-        changes = f"The parts get other sizes if the length is no multiple of {quoted(count)}."
-        yield _Form(base, call.replace(f"{base}.tensor_split({count}, {dim})"), changes)
+        yield _Form(base, call.replace(f"{base}.tensor_split({count}, {dim})"), count)
 
 
 def _index_name(node: ast.AST) -> str:

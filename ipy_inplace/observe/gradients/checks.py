@@ -20,9 +20,9 @@ from ipy_inplace.observe.gradients.readings import Readings
 from ipy_inplace.observe.gradients.shared import SharedGradients
 from ipy_inplace.observe.stacks import Stack
 from ipy_inplace.observe.tracker import Checks, Tracker
-from ipy_inplace.torch_api import gradients, graph, internals
-from ipy_inplace.torch_api.backward import around_backward
-from ipy_inplace.torch_api.internals import BackwardCall
+from ipy_inplace.torch_api import gradients, graph
+from ipy_inplace.torch_api.backward import BackwardCall, around_backward
+from ipy_inplace.torch_api.private import MissingInternal
 
 
 class GradientChecks(Checks):
@@ -61,7 +61,7 @@ class GradientChecks(Checks):
             ):
                 try:
                     undo.enter_context(hook())
-                except internals.MissingInternal as missing:
+                except MissingInternal as missing:
                     tracker.missing[feature] = str(missing)
             yield
 

@@ -15,13 +15,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ipy_inplace.causes import CutBy
+from ipy_inplace.core.causes import CutBy
 from ipy_inplace.observe.log import origin_of, tick
 from ipy_inplace.observe.stacks import Stack
 from ipy_inplace.observe.tracker import Tracker
-from ipy_inplace.torch_api import gradients, graph, internals
-from ipy_inplace.torch_api.internals import BackwardCall, Node
+from ipy_inplace.torch_api import gradients, graph
+from ipy_inplace.torch_api.backward import BackwardCall
+from ipy_inplace.torch_api.nodes import Node
 from ipy_inplace.torch_api.operations import tensors_in
+from ipy_inplace.torch_api.tensors import base_of, grad_fn_of, storage_of
 
 _TRACED_BACKWARDS = 4
 """Steps repeat, so tracing rests after this many, until a new backward call or optimizer comes."""
@@ -126,10 +128,10 @@ class CutTracer:
         return sum({self.bit_of(leaf) for leaf in leaves})
 
     def leaves_behind(self, tensor: torch.Tensor) -> int:
-        root = internals.grad_fn_of(tensor)
+        root = grad_fn_of(tensor)
         if root is None:  # a view that was taken without grad still says that it requires grad
-            base = tensor if torch.is_grad_enabled() else internals.base_of(tensor)
-            if (root := internals.grad_fn_of(base)) is None:
+            base = tensor if torch.is_grad_enabled() else base_of(tensor)
+            if (root := grad_fn_of(base)) is None:
                 return self.bit_of(base)
         pending = [root]
         while pending:
@@ -251,7 +253,7 @@ class CutTracer:
         if len(each) > 1 and name.endswith(_LOSSES):
             self.targets |= each[1] & ~each[0]
         for result in results:
-            node = internals.grad_fn_of(result)
+            node = grad_fn_of(result)
             if node is not None and name != "data =":
                 if inherited:
                     node.metadata[_CUTS] = self._token, inherited | (self._noted(node, _CUTS) or 0)
@@ -272,7 +274,7 @@ class CutTracer:
                 bits |= self._bit(Mark(self._here(place), by, name, behind, switch))
             bits |= self._passage(caller)
             self._set_marks(result, bits)
-            if is_input and (base := internals.base_of(result)) is not result and name[-1] == "_":
+            if is_input and (base := base_of(result)) is not result and name[-1] == "_":
                 self._set_marks(base, bits | self._marks_of(base))  # a write through a view
 
     def _note_escape(self, name: str, tensor: torch.Tensor, caller: FrameType) -> None:
@@ -300,12 +302,12 @@ class CutTracer:
 
     def _marks_of(self, tensor: torch.Tensor) -> int:
         # By storage and id, since torch refuses to swap a tensor that has a weak reference.
-        storage = internals.storage_of(tensor) if self._marked else None
+        storage = storage_of(tensor) if self._marked else None
         bits = 0 if storage is None else self._marked.get(storage, {}).get(id(tensor), 0)
-        return bits if bits and internals.grad_fn_of(tensor) is None else 0
+        return bits if bits and grad_fn_of(tensor) is None else 0
 
     def _set_marks(self, tensor: torch.Tensor, bits: int) -> None:
-        if (storage := internals.storage_of(tensor)) is None:
+        if (storage := storage_of(tensor)) is None:
             return
         if bits:
             self._marked.setdefault(storage, {})[id(tensor)] = bits

@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch.compiler import is_compiling
 
+from ipy_inplace.core.journal import replaced
 from ipy_inplace.observe.stacks import Stack
 from ipy_inplace.observe.tracker import Tracker
 from ipy_inplace.source.ownership import is_users_module
-from ipy_inplace.torch_api import gradients, internals
-from ipy_inplace.torch_api.internals import Node
+from ipy_inplace.torch_api import gradients
+from ipy_inplace.torch_api.nodes import Node
 from ipy_inplace.torch_api.operations import tensors_in
-from ipy_inplace.torch_api.patching import replaced
+from ipy_inplace.torch_api.private import private_function
 
 _MOST_ELEMENTS = 1 << 23
 _MOST_PLACES = 2
@@ -41,7 +42,7 @@ class FunctionCalls:
 
     def hook(self) -> AbstractContextManager[None]:
         """Meet each `ctx` as it is made, which is before `forward` can change an input."""
-        owner, _ = internals.private_function("function")
+        owner, _ = private_function("function")
         earlier = vars(owner).get("__init__")
 
         def made(node: Node) -> None:

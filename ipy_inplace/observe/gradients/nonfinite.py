@@ -23,8 +23,9 @@ from ipy_inplace.observe.gradients.readings import (
 from ipy_inplace.observe.log import StorageHistory, origin_of
 from ipy_inplace.observe.stacks import Stack
 from ipy_inplace.observe.tracker import Tracker
-from ipy_inplace.torch_api import gradients, graph, internals
-from ipy_inplace.torch_api.internals import BackwardCall, Node
+from ipy_inplace.torch_api import gradients, graph
+from ipy_inplace.torch_api.backward import BackwardCall
+from ipy_inplace.torch_api.nodes import Node, is_custom, slots_in
 from ipy_inplace.torch_api.operations import tensors_in
 
 _STEEP = re.compile(
@@ -138,11 +139,11 @@ class NonfiniteWatcher:
         gradient, name = found[0][0], type(node).__name__
         if gradient.is_cpu and before:
             return
-        slots = internals.slots(node) if _is_steep(type(node)) else []  # type: ignore[arg-type]
+        slots = slots_in(node) if _is_steep(type(node)) else []  # type: ignore[arg-type]
         slots.sort(key=lambda slot: (slot.name.startswith("result"), slot.name != "self"))
         saved = [slot.content for slot in slots if not slot.hooked and slot.content is not None]
         values = values_at_fault(saved[:1], gradient if _ELEMENTWISE.fullmatch(name) else None)
-        made_by = self.readings.of(gradient) if internals.is_custom(node) else None
+        made_by = self.readings.of(gradient) if is_custom(node) else None
         after, form = [extremes for _, extremes in found], (tuple(gradient.shape), gradient.dtype)
         self._passages.append(_Passage(node, before, after, values, made_by, *form))
 
@@ -204,7 +205,7 @@ class NonfiniteWatcher:
             if not _any_bad(passage.incoming)
         ]
         # A reentrant checkpoint is a custom node, and only hands on what was born inside it.
-        births.sort(key=lambda each: (each.node not in unshielded, internals.is_custom(each.node)))
+        births.sort(key=lambda each: (each.node not in unshielded, is_custom(each.node)))
         if not births:  # a plain node that multiplies by a bad value of the forward pass
             readings = (reading_of_node(node) for node in self._nodes if node in upstream)
             any(_trace_back(bad, reading) for reading in readings)
@@ -214,7 +215,7 @@ class NonfiniteWatcher:
             return
         if origin := origin_of(node):
             name = type(node).__name__.partition("Backward")[0]
-            name = name if internals.is_custom(node) else _snake_case(name)
+            name = name if is_custom(node) else _snake_case(name)
             extremes = next(each for each in outgoing if _any_bad([each]))
             bad.birth = Reading(origin.stack, name, extremes, shape, dtype, inputs=saved)
             bad.in_backward = True

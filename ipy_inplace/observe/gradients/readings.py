@@ -19,16 +19,18 @@ import torch
 from ipy_inplace.observe.log import StorageHistory
 from ipy_inplace.observe.stacks import Stack
 from ipy_inplace.observe.tracker import Tracker
-from ipy_inplace.torch_api import gradients, internals, operations
-from ipy_inplace.torch_api.internals import Node
+from ipy_inplace.source.syntax.writes import VIEWS
+from ipy_inplace.torch_api import gradients
+from ipy_inplace.torch_api.nodes import Node
 from ipy_inplace.torch_api.operations import tensors_in
+from ipy_inplace.torch_api.tensors import base_of, grad_fn_of, storage_of
 
 Extremes = tuple[Any, Any]
 """The least and the greatest value, as numbers or as tensors that have not been read yet."""
 
 _LONGEST_CHAIN = 5_000
 _READING = "ipy_inplace.reading"
-_NO_NEW_VALUES = (operations.VIEWS - {"__getitem__", "contiguous", "flatten", "reshape"}) | {
+_NO_NEW_VALUES = (VIEWS - {"__getitem__", "contiguous", "flatten", "reshape"}) | {
     "grad",
     "requires_grad_",
 }
@@ -139,7 +141,7 @@ class Readings:
         self._by_storage: weakref.WeakKeyDictionary[Any, Reading] = weakref.WeakKeyDictionary()
 
     def of(self, tensor: torch.Tensor) -> Reading | None:
-        storage = internals.storage_of(tensor) if self._by_storage else None
+        storage = storage_of(tensor) if self._by_storage else None
         return None if storage is None else self._by_storage.get(storage)
 
     def forget_step(self) -> None:
@@ -163,19 +165,19 @@ class Readings:
             result = result[0]
         if not isinstance(result, torch.Tensor) or not gradients.is_readable(result):
             return
-        if name in operations.VIEWS and internals.base_of(result) is not result:
+        if name in VIEWS and base_of(result) is not result:
             return
         if gradients.has_dispatch_mode():  # it may count on seeing the same operations again
             return
         if (extremes := extremes_of(result)) is not None:
             self._note(name, [*args, *kwargs.values()], result, extremes, caller)
-        elif args and result is args[0] and internals.base_of(result) is result:
+        elif args and result is args[0] and base_of(result) is result:
             self._forget(result)
 
     def _forget(self, tensor: torch.Tensor) -> None:
         """It has been overwritten, as the rubbish in a new parameter is."""
         if self.of(tensor):
-            del self._by_storage[internals.storage_of(tensor)]
+            del self._by_storage[storage_of(tensor)]
 
     def _note(
         self,
@@ -185,14 +187,14 @@ class Readings:
         extremes: Extremes,
         caller: FrameType,
     ) -> None:
-        storage = internals.storage_of(result)
+        storage = storage_of(result)
         if storage is None or (name in ("to", "float", "contiguous") and result is args[0]):
             return
         stack, operation = self._tracker.stacks.take(caller), name.strip("_")
         if operation in _REVERSED:
             operation, args = _REVERSED[operation], args[::-1]
         tensors = [t for t in tensors_in(args) if gradients.is_readable(t)]
-        others = [t for t in tensors if internals.storage_of(t) is not storage]
+        others = [t for t in tensors if storage_of(t) is not storage]
         parents = [parent for t in others if (parent := self._parent(t, stack, operation))]
         is_in_place = len(others) < len(tensors)
         if is_in_place and (before := self.of(result)):
@@ -217,7 +219,7 @@ class Readings:
             if reading.depth > _LONGEST_CHAIN:
                 reading.parents, reading.depth = (), -1
         self._by_storage[storage] = reading
-        if (node := internals.grad_fn_of(result)) is not None:
+        if (node := grad_fn_of(result)) is not None:
             node.metadata[_READING] = reading
 
     def _parent(self, tensor: torch.Tensor, stack: Stack, operation: str) -> Reading | None:

@@ -18,8 +18,9 @@ import torch
 from ipy_inplace.observe.log import NodeOrigin, StorageHistory, origin_of
 from ipy_inplace.observe.stacks import Stack
 from ipy_inplace.observe.tracker import Tracker
-from ipy_inplace.torch_api import gradients, graph, internals
-from ipy_inplace.torch_api.internals import Node
+from ipy_inplace.torch_api import gradients, graph
+from ipy_inplace.torch_api.nodes import Node, is_custom
+from ipy_inplace.torch_api.tensors import checksum_of
 
 _WATCHED_BACKWARDS = 8
 """From each place. Which gradients are shared follows from the graph, and steps repeat."""
@@ -129,10 +130,10 @@ class SharedGradients:
 
 
 def _runs_python(node: Node) -> bool:
-    return internals.is_custom(node) or (graph.is_leaf(node) and gradients.has_hooks(node.variable))
+    return is_custom(node) or (graph.is_leaf(node) and gradients.has_hooks(node.variable))
 
 
 def _checksum(gradient: _Waiting) -> int | None:
     if (storage := gradient.history()) is None:
         return None
-    return graph.checksum(torch.empty(0, dtype=gradient.dtype, device=storage.device).set_(storage))
+    return checksum_of(torch.empty(0, dtype=gradient.dtype, device=storage.device).set_(storage))

@@ -6,12 +6,9 @@ from typing import Any
 
 import torch
 
+from ipy_inplace.core.outcomes import Deviation, Reason, Refusal
 from ipy_inplace.sandbox.control import Control
 from ipy_inplace.torch_api import parts
-
-_COLLECTIVE = "it would enter a `torch.distributed` collective that the other ranks do not join"
-_GROUP_CHANGE = "it would create or destroy a `torch.distributed` process group"
-_ALONE = "Only this rank was re-run: its gradients were compared before any exchange with others."
 
 _METHOD_WORDS = ("reduce", "gather", "scatter", "alltoall", "broadcast", "barrier", "send", "recv")
 _FUNCTIONS = (
@@ -26,21 +23,21 @@ def refuse_collectives(control: Control) -> None:
         return
     for module in (dist, dist.distributed_c10d):
         functions = [name for name in _FUNCTIONS if callable(getattr(module, name, None))]
-        control.forbid(module, *functions, reason=_GROUP_CHANGE)
+        control.forbid(module, *functions, refusal=Refusal.PROCESS_GROUP)
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return
     methods = [name for name in vars(dist.ProcessGroup) if any(w in name for w in _METHOD_WORDS)]
-    control.forbid(dist.ProcessGroup, *methods, reason=_COLLECTIVE)
+    control.forbid(dist.ProcessGroup, *methods, refusal=Refusal.COLLECTIVE)
     # These reach the group from C++.
     wrapper = torch.nn.parallel.DistributedDataParallel
-    control.forbid(wrapper, "__init__", "__setstate__", reason=_COLLECTIVE)
+    control.forbid(wrapper, "__init__", "__setstate__", refusal=Refusal.COLLECTIVE)
 
     def forward_alone(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        control.note(_ALONE)
+        control.note(Deviation.ONE_RANK)
         return model.module(*args, **kwargs)
 
     control.divert(wrapper, "forward", forward_alone)
-    control.forbid(dist, *parts.NATIVE_COLLECTIVES, reason=_COLLECTIVE)
+    control.forbid(dist, *parts.NATIVE_COLLECTIVES, refusal=Refusal.COLLECTIVE)
     for operator in parts.operator_classes():
         control.divert(operator, "__call__", _checker(control))
 
@@ -48,7 +45,7 @@ def refuse_collectives(control: Control) -> None:
 def _checker(control: Control) -> Any:
     def call(original: Any, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
         if "c10d" in str(operator).partition(".")[0]:
-            control.refuse(_COLLECTIVE)
+            control.refuse(Reason(Refusal.COLLECTIVE))
         return original(operator, *args, **kwargs)
 
     return call

@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, RandomSampler
 
+from ipy_inplace.core.outcomes import Deviation
 from ipy_inplace.sandbox.control import Control
 from ipy_inplace.sandbox.copy import kinds
-from ipy_inplace.sandbox.copy.copier import Copier, Rule
+from ipy_inplace.sandbox.copy.copier import Copier, CopyRule
 from ipy_inplace.torch_api import parts
 
 
@@ -42,7 +43,7 @@ def _start_later(sampler: Any) -> Any:
     yield from sampler
 
 
-RULES: dict[Any, Rule] = {
+RULES: dict[Any, CopyRule] = {
     GeneratorType: _copy_generator,
     parts.WORKER_ITERATOR: kinds.withhold,
 }
@@ -52,7 +53,7 @@ def load_in_this_process(control: Control) -> None:
     def iterate(original: Any, loader: Any) -> Any:
         if not loader.num_workers:
             return original(loader)
-        control.note("A DataLoader ran without its worker processes.")
+        control.note(Deviation.NO_WORKERS)
         single = copy.copy(loader)
         parts.without_workers(single)
         iterator = original(single)

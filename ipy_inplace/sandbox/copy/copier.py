@@ -16,7 +16,6 @@ import functools
 import itertools
 import operator
 import sys
-import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -25,8 +24,8 @@ from typing import Any
 
 import torch
 
-from ipy_inplace.journal import Journal
-from ipy_inplace.records import quoted
+from ipy_inplace.core.journal import Journal
+from ipy_inplace.core.outcomes import Reason, Refusal
 from ipy_inplace.sandbox.control import Control
 from ipy_inplace.sandbox.copy import native
 from ipy_inplace.sandbox.copy.finalizers import disarm, finalizer_of
@@ -34,12 +33,11 @@ from ipy_inplace.sandbox.copy.layouts import native_base, slots_of
 from ipy_inplace.sandbox.copy.memory import Memory
 from ipy_inplace.sandbox.copy.placeholders import Placeholder
 from ipy_inplace.sandbox.membership import current
-from ipy_inplace.sandbox.outcomes import OUT_OF_MEMORY
 from ipy_inplace.sandbox.owners import HEAP_TYPE, is_users_class
 from ipy_inplace.sandbox.packages import Trust, package_of
 from ipy_inplace.source.ownership import is_users_module, module_globals
 
-Rule = Callable[[Any, Any], Any]
+CopyRule = Callable[[Any, Any], Any]
 """Takes the copier and an original, and gives the copy."""
 
 ATOMS = frozenset({NoneType, bool, int, float, complex, str, bytes, range, object, torch.dtype})
@@ -51,11 +49,6 @@ _EXTRA_FRAMES = 3000
 _CONTAINERS = (object, dict, OrderedDict, defaultdict, list, set, deque)
 # A thread may be waiting on these, so the re-run must have others.
 _SYNCHRONISING = ("queue", "threading", "concurrent", "asyncio")
-_DESCRIPTIONS: dict[type, str] = {
-    types.GeneratorType: "a generator",
-    types.CoroutineType: "a coroutine",
-    types.AsyncGeneratorType: "an asynchronous generator",
-}
 
 
 def share(copier: Copier, original: Any) -> Any:
@@ -66,7 +59,7 @@ class Copier:
     """Copies each object once, by the rule for its class."""
 
     def __init__(
-        self, control: Control, memory: Memory, journal: Journal, rules: dict[Any, Rule]
+        self, control: Control, memory: Memory, journal: Journal, rules: dict[Any, CopyRule]
     ) -> None:
         """`rules` are keyed by a class or by its dotted name, and cover its subclasses."""
         self.control = control
@@ -80,7 +73,7 @@ class Copier:
         self.is_busy = False
         self.variable: str | None = None
         self._rules = rules
-        self._rule_of: dict[type, tuple[Rule, bool]] = {}
+        self._rule_of: dict[type, tuple[CopyRule, bool]] = {}
         self._library_globals: dict[str, set[int]] = {}
         self._originals: list[object] = []  # held, so that no id in the memo is used again
         self._later: deque[tuple[str | None, bool, bool, Callable[[], object]]] = deque()
@@ -101,7 +94,7 @@ class Copier:
             rule, can_stay = self._rule_of.get(cls) or self._find_rule(cls)
             copy = self._keep(original) if can_stay and self.is_keeping else rule(self, original)
         except (MemoryError, torch.OutOfMemoryError):
-            self.control.give_up(OUT_OF_MEMORY)
+            self.control.give_up(Reason(Refusal.OUT_OF_MEMORY))
         except Exception:
             copy = self.placeholder(original)
         finally:
@@ -126,8 +119,7 @@ class Copier:
                 self.variable, self.is_training, self.is_keeping, step = self._later.popleft()
                 step()
         except Exception as error:
-            subject = quoted(self.variable) if self.variable else "the state"
-            self.control.give_up(f"copying {subject} raised {quoted(repr(error))}")
+            self.control.give_up(Reason(Refusal.COPY_FAILED, repr(error), self.variable))
         finally:
             self.variable, self.is_training, self.is_keeping = None, False, False
             self.is_busy = False
@@ -160,18 +152,15 @@ class Copier:
         if package in control.packages.allowed:
             return original
         name = cls.__name__ if package in ("builtins", "main__") else f"{package}.{cls.__name__}"
-        subject = kind = _DESCRIPTIONS.get(cls) or f"an object of type {quoted(name)}"
-        if self.variable:
-            variable = quoted(self.variable)
-            subject = f"{variable}, {kind}" if self._depth == 1 else f"{kind} in {variable}"
+        reason = Reason(Refusal.UNCOPIED_OBJECT, name, self.variable, is_part=self._depth != 1)
         owner = package if control.packages.trust(cls.__module__) is Trust.OTHER else None
 
         def use() -> object:
             if current() is control:
                 if getattr(copier(), "is_busy", False):  # nor can what is rebuilt around it
-                    raise TypeError(f"{kind} cannot be copied")
+                    raise TypeError(f"{name} cannot be copied")
                 if not (owner and native.is_vouched_for(control, owner)):
-                    control.refuse(f"it would use {subject}, which cannot be copied", owner)
+                    control.refuse(reason, owner)
             return original
 
         return Placeholder(use)
@@ -294,7 +283,7 @@ class Copier:
             self.copy_attributes(original, copy)
         return copy
 
-    def _find_rule(self, cls: type) -> tuple[Rule, bool]:
+    def _find_rule(self, cls: type) -> tuple[CopyRule, bool]:
         """The rule, and whether an instance can stay in place while `keeping`."""
         is_users = is_users_class(cls)
         if cls.__flags__ & HEAP_TYPE:
@@ -309,7 +298,7 @@ class Copier:
             rule = functools.partial(Copier._unless_singleton, rule=rule, can_stay=can_stay)
         return self._rule_of.setdefault(cls, (rule, can_stay))
 
-    def _rule_by_layout(self, cls: type) -> Rule:
+    def _rule_by_layout(self, cls: type) -> CopyRule:
         base = native_base(cls)
         if base in _CONTAINERS:
             return Copier.by_fields
@@ -323,7 +312,7 @@ class Copier:
             return Copier.placeholder
         return Copier.by_pickle_protocol
 
-    def _listed_rule(self, cls: type) -> Rule | None:
+    def _listed_rule(self, cls: type) -> CopyRule | None:
         # One of the user's modules may have the name of a library.
         bases = [base for base in cls.__mro__ if not is_users_class(base)]
         keys = [key for base in bases for key in (base, f"{base.__module__}.{base.__name__}")]
@@ -331,7 +320,7 @@ class Copier:
         keys += [".".join(path[:levels]) for path in paths for levels in (2, 1)]
         return next((self._rules[key] for key in keys if key in self._rules), None)
 
-    def _unless_singleton(self, original: object, rule: Rule, can_stay: bool) -> Any:
+    def _unless_singleton(self, original: object, rule: CopyRule, can_stay: bool) -> Any:
         """A library compares its own globals by identity, as with `dataclasses.MISSING`."""
         name = type(original).__module__
         if name not in self._library_globals:
@@ -366,7 +355,7 @@ def _set_parts(base: Any, container: Any, parts: list[Any]) -> None:
         (base.update if base is set else base.extend)(container, parts)
 
 
-def _as_training_state(rule: Rule, copier: Copier, original: object) -> Any:
+def _as_training_state(rule: CopyRule, copier: Copier, original: object) -> Any:
     with copier.training():
         return rule(copier, original)
 

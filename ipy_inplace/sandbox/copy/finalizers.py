@@ -9,7 +9,7 @@ import weakref
 from types import FunctionType, GeneratorType
 from typing import Any
 
-from ipy_inplace.journal import Journal
+from ipy_inplace.core.journal import Journal
 from ipy_inplace.sandbox.owners import is_users, is_users_function
 from ipy_inplace.source.ownership import is_library
 

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 from ipy_inplace.sandbox.copy import native, tensors
-from ipy_inplace.sandbox.copy.copier import Copier, Rule, share
+from ipy_inplace.sandbox.copy.copier import Copier, CopyRule, share
 from ipy_inplace.sandbox.owners import is_users
 from ipy_inplace.sandbox.packages import Trust
 from ipy_inplace.torch_api import parts
@@ -232,7 +232,7 @@ _COMPILER = parts.COMPILER
 # These look like plain objects, but hold a process or a descriptor as a number.
 _HANDLES = ["subprocess.Popen", "multiprocessing", "selectors", "asyncio"]
 
-RULES: dict[Any, Rule] = {
+RULES: dict[Any, CopyRule] = {
     **dict.fromkeys([*_IMMUTABLE, *_GUARDED, *_COMPILER], share),
     **dict.fromkeys([*_HANDLES, "concurrent.futures.process.ProcessPoolExecutor"], withhold),
     **dict.fromkeys([io.TextIOWrapper, io.BufferedReader, io.BufferedWriter], _open_file),

@@ -18,8 +18,8 @@ import torch
 
 from ipy_inplace.sandbox.copy import capacity
 from ipy_inplace.sandbox.copy.parking import Parking
-from ipy_inplace.torch_api import internals
 from ipy_inplace.torch_api import state as torch_state
+from ipy_inplace.torch_api.tensors import READ_ONLY
 
 ALLOWANCE = 32 * 2**20
 """About this many bytes are copied on each device before anything is known to be written."""
@@ -30,7 +30,7 @@ _CPU = torch.device("cpu")
 _EXACT_RESTARTS = 3
 _USABLE_SHARE = 0.8  # the re-run needs room for its activations too
 
-Key = tuple[torch.device, int, int]
+BlockKey = tuple[torch.device, int, int]
 """A device, an address and a size."""
 
 
@@ -48,7 +48,7 @@ class Block:
     """None if it is shared."""
 
     @property
-    def key(self) -> Key:
+    def key(self) -> BlockKey:
         return self.device, self.start, self.size
 
 
@@ -58,7 +58,7 @@ class Lessons:
 
     spans: dict[torch.device, list[tuple[int, int]]] = field(default_factory=dict)
     """The start and end of each block that has several overlapping owners."""
-    written: set[Key] = field(default_factory=set)
+    written: set[BlockKey] = field(default_factory=set)
     up_to_size: int = 0
     trains: bool = False
 
@@ -73,7 +73,7 @@ class Lessons:
         is_stepped = self.trains and block.is_trained
         return is_stepped or block.key in self.written or block.size <= self.up_to_size
 
-    def note_overlaps(self, overlaps: list[Key]) -> None:
+    def note_overlaps(self, overlaps: list[BlockKey]) -> None:
         for device in {device for device, _, _ in overlaps}:
             spans = [(start, start + size) for d, start, size in overlaps if d == device]
             merged: list[tuple[int, int]] = []
@@ -90,7 +90,7 @@ class Memory:
 
     def __init__(self, lessons: Lessons, parking: Parking) -> None:
         self.shared: list[Block] = []
-        self.overlaps: list[Key] = []
+        self.overlaps: list[BlockKey] = []
         """Blocks that turned out to be one. The pass has to start again."""
         self._lessons, self._parking = lessons, parking
         self._blocks: dict[torch.device, list[Block]] = {}
@@ -114,7 +114,7 @@ class Memory:
         block = self._block((original.device, start, size), original, is_trained, is_written)
         if block.copy is None:
             shared = original[0:size]  # another storage, so that the original keeps its flags
-            setattr(shared, internals.READ_ONLY, True)
+            setattr(shared, READ_ONLY, True)
             return shared
         if block.size == size and len(block.owners) == 1:
             return block.copy
@@ -146,7 +146,7 @@ class Memory:
         is_inside = block and block.copy is None and address < block.start + block.size
         return block if is_inside else None
 
-    def _block(self, key: Key, owner: object, is_trained: bool, is_written: bool) -> Block:
+    def _block(self, key: BlockKey, owner: object, is_trained: bool, is_written: bool) -> Block:
         device, start, size = key
         spans = self._lessons.spans.get(device, [])
         after = bisect.bisect_right(spans, start, key=lambda span: span[0])

@@ -6,7 +6,7 @@ import sys
 from types import CodeType, ModuleType
 from typing import Any
 
-from ipy_inplace.journal import ABSENT, Journal, rebind
+from ipy_inplace.core.journal import ABSENT, Journal, rebind
 from ipy_inplace.sandbox.owners import HEAP_TYPE, is_users, names_in
 from ipy_inplace.source.ownership import is_library, module_globals
 

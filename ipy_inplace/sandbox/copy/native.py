@@ -12,7 +12,7 @@ import types
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
-from ipy_inplace.records import quoted
+from ipy_inplace.core.outcomes import Reason, Refusal
 from ipy_inplace.sandbox import unwinding
 from ipy_inplace.sandbox.control import Control
 from ipy_inplace.sandbox.copy.layouts import native_base
@@ -107,7 +107,7 @@ class _Closed(Placeholder):
                     package_of(_holder_of(target) or package) if package == _NAMELESS else package
                 )
                 if not is_vouched_for(control, name):
-                    control.refuse(f"it would call native code of {quoted(name)}", name)
+                    control.refuse(Reason(Refusal.NATIVE_CODE, name), name)
             return target
 
         super().__init__(use)

@@ -11,16 +11,18 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ipy_inplace.journal import Journal
+from ipy_inplace.core.journal import Journal
+from ipy_inplace.core.outcomes import Reason, Refusal
 from ipy_inplace.sandbox.control import Control
 from ipy_inplace.sandbox.copy.memory import Block, Lessons
 from ipy_inplace.sandbox.copy.swap import Swap
 from ipy_inplace.sandbox.membership import current
 from ipy_inplace.sandbox.outcomes import Restart
-from ipy_inplace.torch_api import graph, internals, parts
+from ipy_inplace.torch_api import graph, parts
 from ipy_inplace.torch_api import state as torch_state
-from ipy_inplace.torch_api.backward import around_backward
+from ipy_inplace.torch_api.backward import BackwardCall, around_backward
 from ipy_inplace.torch_api.operations import Targets, name_of, targets_rule, write_targets
+from ipy_inplace.torch_api.tensors import storage_of, unobserved, unwrapped
 
 _AS_ARRAY = ("numpy", "__array__")
 # After these, memory can be written where no torch function sees it.
@@ -96,15 +98,15 @@ class ReadOnly:
         return self._swap.take(value) if id(value) in self._real else value
 
     @contextlib.contextmanager
-    def _backward(self, call: internals.BackwardCall) -> Iterator[None]:
+    def _backward(self, call: BackwardCall) -> Iterator[None]:
         if current() is not self._control:
             yield
             return
         self._protect(call.seeds)  # they may end up as `.grad`
-        with internals.unobserved():  # a custom Function takes its inputs past any mode
+        with unobserved():  # a custom Function takes its inputs past any mode
             leaves = graph.leaves(graph.walk(graph.root_nodes(call.roots)))
         if any(id(leaf) in self._real for leaf in leaves):
-            self._control.give_up("its gradient would reach a tensor that could not be copied")
+            self._control.give_up(Reason(Refusal.UNCOPIED_LEAF))
         with self.mode():  # a mode is off while it handles a call, and backward runs user code
             yield
 
@@ -114,8 +116,8 @@ class ReadOnly:
         if parts.may_write(script):
             held = parts.script_tensors(script)
             if any(id(tensor) in self._real for tensor in held):
-                self._control.refuse("it would run a scripted module that could not be copied")
-            self._protect([*torch_state.leaves((args, kwargs)), *held])
+                self._control.refuse(Reason(Refusal.UNCOPIED_SCRIPT))
+            self._protect([*torch_state.flattened((args, kwargs)), *held])
         return original(script, *args, **kwargs)
 
     def _write_storage(self, original: Any, storage: Any, *args: Any, **kwargs: Any) -> Any:
@@ -136,7 +138,10 @@ class ReadOnly:
                 self._copy_too(block)
 
     def _block_of(self, value: object) -> Block | None:
-        storage = torch_state.storage_of(value) if isinstance(value, torch.Tensor) else None
+        if not isinstance(value, torch.Tensor):
+            return None
+        with unobserved():
+            storage = storage_of(value) if torch_state.is_dense(unwrapped(value)) else None
         if storage is None or storage.resizable():  # shared memory is lent, and so never is
             return None
         return self._memory.shared_block(storage.device, storage.data_ptr())

@@ -16,11 +16,11 @@ from dataclasses import dataclass, field
 from types import BuiltinFunctionType, CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
-from ipy_inplace.journal import ABSENT, Journal, rebind, refill
+from ipy_inplace.core.journal import ABSENT, Journal, rebind, refill
 from ipy_inplace.observe import lines
 from ipy_inplace.sandbox.control import Control
 from ipy_inplace.sandbox.copy import kinds, native
-from ipy_inplace.sandbox.copy.copier import ATOMS, Copier, Rule
+from ipy_inplace.sandbox.copy.copier import ATOMS, Copier, CopyRule
 from ipy_inplace.sandbox.copy.memory import Lessons, Memory
 from ipy_inplace.sandbox.copy.monkeypatches import Monkeypatches
 from ipy_inplace.sandbox.copy.parking import Parking
@@ -67,10 +67,10 @@ class Swap:
         journal: Journal,
         lessons: Lessons,
         parking: Parking,
-        rules: Mapping[Any, Rule],
+        rules: Mapping[Any, CopyRule],
         swapped_packages: set[str],
     ) -> None:
-        own: dict[Any, Rule] = {
+        own: dict[Any, CopyRule] = {
             type: self._class,
             FunctionType: self._function,
             ModuleType: self._module,

@@ -9,7 +9,7 @@ import torch
 
 from ipy_inplace.sandbox.copy.copier import Copier
 from ipy_inplace.torch_api import state as torch_state
-from ipy_inplace.torch_api.internals import set_version, version
+from ipy_inplace.torch_api.tensors import base_of, set_version, version_of
 
 STUB_NODE = "EarlierGraphBackward"
 
@@ -65,15 +65,15 @@ def _bare_copy(copier: Copier, original: torch.Tensor) -> torch.Tensor:
 
 
 def _has_base_with_graph(tensor: torch.Tensor) -> bool:
-    base = torch_state.base_of(tensor)
-    return base is not None and not base.is_leaf
+    base = base_of(tensor)
+    return base is not tensor and not base.is_leaf
 
 
 def _is_plain_view(tensor: torch.Tensor) -> bool:
     """A view without a graph stays a view, since writing to it gives its base a graph."""
-    base = torch_state.base_of(tensor)
+    base = base_of(tensor)
     return (
-        base is not None
+        base is not tensor
         and type(tensor) is torch.Tensor
         and torch_state.is_leaf(tensor)
         and base.is_leaf
@@ -86,7 +86,7 @@ def _is_plain_view(tensor: torch.Tensor) -> bool:
 
 
 def _view_of_copied_base(copier: Copier, original: torch.Tensor) -> torch.Tensor:
-    base = copier.copy(torch_state.base_of(original))
+    base = copier.copy(base_of(original))
     with torch.set_grad_enabled(not base.requires_grad):
         view = base.as_strided(original.shape, original.stride(), original.storage_offset())
     return view.requires_grad_() if original.requires_grad and not view.requires_grad else view
@@ -115,7 +115,7 @@ def _on_shared_counter(copier: Copier, original: torch.Tensor, values: Any) -> t
             alias = first.detach()
             alias.data = values
             return alias
-    set_version(values, version(original) or 0)
+    set_version(values, version_of(original) or 0)
     return values
 
 

@@ -11,14 +11,14 @@ from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from typing import Any
 
-from ipy_inplace.journal import Journal
-from ipy_inplace.records import quoted
+from ipy_inplace.core.journal import Journal
+from ipy_inplace.core.outcomes import Reason, Refusal
 from ipy_inplace.sandbox.control import Control
 from ipy_inplace.sandbox.membership import excused
 from ipy_inplace.sandbox.outcomes import Restart
 from ipy_inplace.sandbox.packages import Trust, package_of
 from ipy_inplace.source.ownership import is_extension, is_library
-from ipy_inplace.torch_api import internals
+from ipy_inplace.torch_api.private import STACK_MODULE
 
 
 def guard_imports(
@@ -27,7 +27,7 @@ def guard_imports(
     """`take` gives what a re-run may have of a module. `broken` are those that failed to load."""
 
     def find(original: Any, name: str, *args: Any, **kwargs: Any) -> Any:
-        if name == internals.STACK_MODULE:  # torch imports it anew for every node
+        if name == STACK_MODULE:  # torch imports it anew for every node
             return original(name, *args, **kwargs)
         module, importer = original(name, *args, **kwargs), sys._getframe(2)
         is_own = not is_library(importer.f_code.co_filename)
@@ -46,7 +46,7 @@ def guard_imports(
         if spec.name in broken:
             raise ImportError(f"{spec.name} cannot be imported", name=spec.name)
         if (package := package_of(spec.name)) not in sys.modules:
-            control.refuse(f"it would import {quoted(package)}", package)
+            control.refuse(Reason(Refusal.IMPORT, package), package)
         # A module registers itself with others, which must be their real selves for that.
         return control.end(Restart(lambda: _import_for_real(spec.name, broken)))
 

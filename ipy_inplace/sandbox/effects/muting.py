@@ -9,6 +9,7 @@ import threading
 import warnings
 from typing import Any
 
+from ipy_inplace.core.outcomes import Refusal
 from ipy_inplace.sandbox.control import Control
 
 _RUNNERS = ("run_cell", "run_cell_async", "run_line_magic", "run_cell_magic", "system", "getoutput")
@@ -36,12 +37,12 @@ def mute_output(control: Control) -> None:
         control.mute(channel, "open", "send", "close", "on_msg", "on_close")
     # Colab's `drive.mount` and `userdata.get` would wait minutes for the answer to a muted request.
     session = getattr(sys.modules.get("jupyter_client.session"), "Session", None)
-    control.forbid(session, "send", reason="it would send a request to the front end")
+    control.forbid(session, "send", refusal=Refusal.FRONT_END)
     ipython: Any = sys.modules.get("IPython")
     if ipython and (shell := ipython.get_ipython()):
         control.mute(shell.display_pub, "publish", "clear_output")
         control.mute(shell, "set_next_input", "showtraceback")
-        control.forbid(shell, *_RUNNERS, reason="it would run another cell or a magic")
-        control.forbid(shell.events, "register", "unregister", reason="it would change IPython")
-        control.forbid(shell, "enable_gui", "set_custom_exc", reason="it would change IPython")
+        control.forbid(shell, *_RUNNERS, refusal=Refusal.OTHER_CELL)
+        control.forbid(shell.events, "register", "unregister", refusal=Refusal.CHANGE_IPYTHON)
+        control.forbid(shell, "enable_gui", "set_custom_exc", refusal=Refusal.CHANGE_IPYTHON)
         control.divert(shell, "ask_exit", lambda original: sys.exit())

@@ -19,16 +19,10 @@ import socket
 import sys
 from typing import Any
 
-from ipy_inplace.records import quoted
+from ipy_inplace.core.outcomes import Reason, Refusal
 from ipy_inplace.sandbox.control import Control
 from ipy_inplace.sandbox.membership import excused, install_audit_hook
 from ipy_inplace.torch_api import parts
-
-_PROCESS = "it would start another process"
-_NETWORK = "it would use the network"
-_INPUT = "it would ask for input"
-_FILE = "it would write a file"
-_DESCRIPTOR = "it would use a file descriptor that was opened before"
 
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 # They read, or change what is put back, or lead to a further event that is judged by itself.
@@ -39,10 +33,17 @@ _HARMLESS = (
     *("os.putenv", "os.unsetenv", "os.chdir", "pathlib.", "shutil.", "tempfile.", "numpy."),
     *("socket.__new__", "socket.gethostname", "sqlite3.connect/handle", "_asyncio.", "setopen"),
 )
-_REASONS = {
-    ("subprocess.", "os.system", "os.exec", "os.fork", "os.posix_spawn", "os.spawn"): _PROCESS,
-    ("socket.", "http.", "urllib.", "ftplib.", "smtplib."): _NETWORK,
-    ("builtins.input", "builtins.breakpoint", "pdb."): _INPUT,
+_REFUSALS = {
+    (
+        "subprocess.",
+        "os.system",
+        "os.exec",
+        "os.fork",
+        "os.posix_spawn",
+        "os.spawn",
+    ): Refusal.START_PROCESS,
+    ("socket.", "http.", "urllib.", "ftplib.", "smtplib."): Refusal.NETWORK,
+    ("builtins.input", "builtins.breakpoint", "pdb."): Refusal.INPUT,
 }
 # Where the native code of a listed package takes a path to write to.
 _NATIVE_WRITERS = {
@@ -60,14 +61,14 @@ def refuse_outside_effects(control: Control) -> None:
     control.on_audit_event = functools.partial(_judge, control)
     control.journal.set(sys, "dont_write_bytecode", True)
     # These raise no audit event.
-    control.forbid(builtins, "input", reason=_INPUT)
-    control.forbid(getpass, "getpass", reason=_INPUT)
+    control.forbid(builtins, "input", refusal=Refusal.INPUT)
+    control.forbid(getpass, "getpass", refusal=Refusal.INPUT)
     with contextlib.suppress(AttributeError):
-        control.forbid(sys.stdin, "read", "readline", "readlines", reason=_INPUT)
-    control.forbid(multiprocessing.process.BaseProcess, "start", reason=_PROCESS)
-    control.forbid(os, "_exit", "abort", reason="it would end this process")
-    control.forbid(os, "mkfifo", "mknod", reason=_FILE)
-    control.forbid(_thread, "start_new_thread", reason="it would start a thread with `_thread`")
+        control.forbid(sys.stdin, "read", "readline", "readlines", refusal=Refusal.INPUT)
+    control.forbid(multiprocessing.process.BaseProcess, "start", refusal=Refusal.START_PROCESS)
+    control.forbid(os, "_exit", "abort", refusal=Refusal.END_PROCESS)
+    control.forbid(os, "mkfifo", "mknod", refusal=Refusal.WRITE_FILE)
+    control.forbid(_thread, "start_new_thread", refusal=Refusal.RAW_THREAD)
     control.divert(signal, "signal", lambda original, number, handler: signal.getsignal(number))
     control.divert(signal, "alarm", lambda original, seconds: 0)
     control.divert(signal, "setitimer", lambda original, *args: (0.0, 0.0))
@@ -84,21 +85,23 @@ def _judge(control: Control, event: str, details: tuple[Any, ...]) -> None:
     if event == "open":
         path, _, flags = details
         if flags & _WRITE_FLAGS and path != os.devnull:
-            control.refuse(_DESCRIPTOR if isinstance(path, int) else _changing(path))
+            control.refuse(
+                Reason(Refusal.OLD_DESCRIPTOR) if isinstance(path, int) else _changing(path)
+            )
     elif event == "os.mkdir":
         if not os.path.lexists(details[0]):
             control.refuse(_changing(details[0]))
     elif event == "sqlite3.connect":
         if details[0] not in ("", ":memory:"):
-            control.refuse(f"it would open the database {quoted(os.fsdecode(details[0]))}")
-    elif reason := next((text for names, text in _REASONS.items() if event.startswith(names)), ""):
-        control.refuse(reason)
+            control.refuse(Reason(Refusal.DATABASE, os.fsdecode(details[0])))
+    elif known := [refusal for names, refusal in _REFUSALS.items() if event.startswith(names)]:
+        control.refuse(Reason(known[0]))
     else:
-        control.refuse(f"it would call {quoted(event)}")
+        control.refuse(Reason(Refusal.OTHER_CALL, event))
 
 
-def _changing(path: Any) -> str:
-    return f"it would write to {quoted(os.fsdecode(path))}"
+def _changing(path: Any) -> Reason:
+    return Reason(Refusal.WRITE_FILE, os.fsdecode(path))
 
 
 def _refuse_native_writers(control: Control) -> None:
@@ -108,7 +111,7 @@ def _refuse_native_writers(control: Control) -> None:
             owner: Any = sys.modules[module]
             for part in owners:
                 owner = getattr(owner, part, None)
-            control.forbid(owner, name, reason=_FILE)
+            control.forbid(owner, name, refusal=Refusal.WRITE_FILE)
 
     def open_archive(original: Any, writer: Any, target: Any, *args: Any) -> None:
         if isinstance(target, str):  # `torch.save` may also write to a buffer
@@ -139,7 +142,7 @@ def _refuse_old_descriptors(control: Control) -> None:
         if descriptor in (1, 2) and original.__name__ == "write":
             return len(args[0])
         if descriptor not in own:
-            control.refuse(_DESCRIPTOR)
+            control.refuse(Reason(Refusal.OLD_DESCRIPTOR))
         return original(descriptor, *args)
 
     def make_pair(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -163,7 +166,7 @@ def _refuse_running_loops(control: Control) -> None:
 
     def schedule(original: Any, loop: Any, *args: Any, **kwargs: Any) -> Any:
         if loop not in loops:
-            control.refuse("it would schedule work on an event loop that outlives it")
+            control.refuse(Reason(Refusal.OLD_EVENT_LOOP))
         return original(loop, *args, **kwargs)
 
     control.divert(asyncio.BaseEventLoop, "__init__", make)

@@ -16,7 +16,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ipy_inplace.journal import Journal
+from ipy_inplace.core.journal import Journal
+from ipy_inplace.core.outcomes import Refusal
 from ipy_inplace.sandbox.control import Control
 from ipy_inplace.source.ownership import is_users_module
 from ipy_inplace.torch_api import state as torch_state
@@ -63,7 +64,7 @@ def _guard_other_switches(control: Control) -> None:
     known = {getattr(getattr(write, "func", write), "__name__", "") for _, write in _settings()}
     unknown = {name for name in vars(torch) if name.startswith("set_")} - known
     unknown = {name for name in unknown if not name.startswith(_KEPT_ELSEWHERE)}
-    control.forbid(torch, *unknown, reason="it would change a setting of torch for good")
+    control.forbid(torch, *unknown, refusal=Refusal.TORCH_SETTING)
 
 
 def _settings() -> Iterator[_Setting]:

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Any
 
+from ipy_inplace.core.outcomes import Reason, Refusal
 from ipy_inplace.sandbox import unwinding
 from ipy_inplace.sandbox.control import Control
 from ipy_inplace.sandbox.copy.kinds import executor_arguments
@@ -102,7 +103,7 @@ class Threads:
     def _wait(self, original: Any, condition: threading.Condition, timeout: Any = None) -> Any:
         if not self._unfinished:  # an older thread never hears of the copy
             if timeout is None:
-                self._control.refuse("it would wait for a thread that was started before")
+                self._control.refuse(Reason(Refusal.OLD_THREAD))
             else:
                 timeout = 0
         ident = threading.get_ident()

@@ -1,0 +1,172 @@
+"""Turn edits into a fix that can be made by hand: the texts on screen, and the cells to re-run."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import PurePath
+from typing import Any
+
+from ipy_inplace.apply.holdings import Holdings
+from ipy_inplace.core.records import Edit, Fix
+from ipy_inplace.source import versions
+from ipy_inplace.source.index import SourceIndex
+from ipy_inplace.source.syntax.calls import called_name, is_method_call
+from ipy_inplace.source.syntax.statements import IMPORTS, top_statements
+from ipy_inplace.source.syntax.variables import Definitions, bound_names, made_names, passed_on
+from ipy_inplace.source.text import Source
+
+# Any other use of a new model, such as saving it, is better not repeated.
+_SETS_UP = re.compile(
+    r"to|cuda|cpu|half|float|double|bfloat16|train|eval|apply|compile|append|add_\w+|load\w*"
+    r"|register_\w+|\w*[^_]_"
+)
+
+
+def planned_fix(
+    edited: Mapping[str, Source],
+    sources: SourceIndex,
+    graph_cells: Sequence[int | None],
+    edits_setup: bool,
+) -> Fix:
+    """Return a fix with its edits and the cells to re-run, but no verdict and no words yet."""
+    ran = [cell for cell in sources.cells if cell.cell in graph_cells]
+    graph = [versions.newest(sources.cells, cell) for cell in ran]
+    # Without cell ids, identical cells cannot be told apart, and were all edited.
+    twins = [cell.edited(edited[cell.key].text) for cell in ran if cell.key in edited]
+    edits = edits_on_screen([*edited.values(), *twins], sources.cells)
+    rerun = _cells_to_rerun(edited.values(), edits, graph, sources, edits_setup)
+    return Fix(
+        edits=edits,
+        rerun=cell_numbers(rerun),
+        rebuilds=bool(models_built_by(rerun, Holdings(sources.namespace))),
+        graph_cells=cell_numbers(graph),
+        edits_setup=edits_setup,
+    )
+
+
+def cell_numbers(cells: Iterable[Source]) -> tuple[int, ...]:
+    return tuple(sorted({cell.cell for cell in cells if cell.cell}))
+
+
+def models_built_by(cells: Iterable[Source], holdings: Holdings) -> list[str]:
+    made = (made_names(statement) for cell in cells for statement in top_statements(cell))
+    return list(dict.fromkeys(name for names in made for name in sorted(holdings.models(names))))
+
+
+def edits_on_screen(edited: Iterable[Source], cells: Sequence[Source]) -> tuple[Edit, ...]:
+    """One edit for each file, and for each cell one of its newest text."""
+    edits: dict[object, Edit] = {}
+    for version in edited:
+        if version.original is None:
+            continue
+        ran = version.original
+        shown = versions.newest(cells, ran) if ran.cell_id else ran
+        edit = edits.get(shown.file or shown.cell) or _edit(shown, shown.text)
+        if ran.text != shown.text and all(ran.text != older.original for older in edit.older):
+            edit = replace(edit, older=(*edit.older, _edit(ran, version.text)))
+        text = versions.merged(ran.text, version.text, edit.source)
+        if text is not None and (ran is shown or Source(text).plain.tree):
+            edit = replace(edit, source=text)
+        edits[shown.file or shown.cell] = edit
+    return tuple(sorted(edits.values(), key=lambda edit: edit.cell or 0))
+
+
+def _edit(source: Source, text: str) -> Edit:
+    return Edit(
+        cell=source.cell,
+        file=source.file,
+        cell_id=source.cell_id,
+        encoding=source.encoding,
+        original=source.text,
+        source=text,
+    )
+
+
+def _cells_to_rerun(
+    edited: Collection[Source],
+    edits: Sequence[Edit],
+    graph: Sequence[Source],
+    sources: SourceIndex,
+    edits_setup: bool,
+) -> list[Source]:
+    """The edited cells, those that made something from the old code, and those of the graph."""
+    cells = versions.on_screen(sources.cells)
+    if not cells:
+        return []
+    definitions, holdings = Definitions(cells), Holdings(sources.namespace)
+    chosen = {*graph, *(cell for cell in cells if any(e.cell == cell.cell for e in edits))}
+    needed = _needed(cells, graph, definitions)
+    # A call finds the new function by itself. An instance, or a hook, keeps the old one.
+    renewed: set[str] = set()
+    functions: set[str] = set()
+    for version in edited:
+        for statement in _edited_statements(version):
+            is_called = isinstance(statement, ast.FunctionDef) and not edits_setup
+            (functions if is_called else renewed).update(bound_names(statement))
+    modules = {PurePath(version.file).stem for version in edited if version.file}
+    # A cell that ran earlier may use what a later one has defined again since.
+    for _ in cells:
+        before = len(chosen), len(renewed)
+        for cell in cells:
+            body = top_statements(cell)
+            stale = [s for s in body if definitions.reached(s) & renewed]
+            stale += [s for s in body if passed_on(s) & functions]
+            imports = [s for s in body if _imports_from(s, modules)]
+            if any(bound_names(s) & needed.get(cell, set()) or _sets_up(s) for s in stale):
+                chosen.add(cell)
+            if any(isinstance(s, ast.ImportFrom) for s in imports):
+                chosen.add(cell)
+            if renewed:
+                renewed.update(*map(bound_names, imports))
+            if cell in chosen and cell is not cells[-1]:
+                renewed.update(s.name for s in body if isinstance(s, ast.ClassDef))
+                renewed.update(models_built_by([cell], holdings), *map(made_names, stale))
+        if before == (len(chosen), len(renewed)):
+            break
+    return [cell for cell in cells if cell in chosen]
+
+
+def _needed(
+    cells: Sequence[Source], graph: Sequence[Source], definitions: Definitions
+) -> dict[Source, set[str]]:
+    """For each cell, the names whose values go from it into the failed graph."""
+    needed: dict[Source, set[str]] = {}
+    wanted: set[str] = set()
+    for cell in reversed(cells):
+        for statement in reversed(top_statements(cell)):
+            names = bound_names(statement)
+            if cell in graph or names & wanted:
+                needed.setdefault(cell, set()).update(names & wanted)
+                is_block = hasattr(statement, "body")  # it mostly reads what it has bound itself
+                reads = definitions.reached(statement) - (names if is_block else set())
+                wanted = (wanted - names) | reads
+    return needed
+
+
+def _edited_statements(version: Source) -> Iterator[Any]:
+    """At the top level."""
+    if version.original:
+        unchanged = {ast.dump(statement) for statement in top_statements(version.original)}
+        found = (s for s in top_statements(version) if ast.dump(s) not in unchanged)
+        yield from (s for s in found if not isinstance(s, (*IMPORTS, ast.For, ast.While)))
+
+
+def _imports_from(statement: Any, modules: set[str]) -> bool:
+    if not isinstance(statement, IMPORTS):
+        return False
+    paths = [getattr(statement, "module", None) or "", *(alias.name for alias in statement.names)]
+    return any(part in modules for path in paths for part in path.split("."))
+
+
+def _sets_up(statement: Any) -> bool:
+    """Whether it is like `model.to(device)` or `model.head = layer`."""
+    if isinstance(statement, ast.Assign):
+        return isinstance(statement.targets[0], ast.Attribute)
+    if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
+        return bool(_SETS_UP.fullmatch(called_name(statement) or "")) and is_method_call(
+            statement.value
+        )
+    return isinstance(statement, (ast.For, ast.With)) and all(map(_sets_up, statement.body))

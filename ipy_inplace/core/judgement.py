@@ -1,0 +1,67 @@
+"""What came of comparing edited code with the reference."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from ipy_inplace.core.outcomes import Raised
+from ipy_inplace.core.records import Comparison, Finding
+
+
+class Outcome(Enum):
+    """The first thing that stands between a trial and the word "verified"."""
+
+    VERIFIED = auto()
+    EDIT_FAILS = auto()
+    """An edited line raised, or had to be left out of the re-run."""
+    STILL_FAILS = auto()
+    """It has an in-place fault, the old one or another."""
+    RAISES = auto()
+    """It meets some other error, which the reference does not."""
+    STILL_CUT = auto()
+    """No parameter has gained a gradient."""
+    NO_REFERENCE = auto()
+    SAME_LOSS = auto()
+    """There is no reference gradient, but the loss is that of the code as written."""
+    SAME_AS_KEPT_GRAPH = auto()
+    """It equals a reference that keeps an old graph, which is no cure."""
+    DIFFERS = auto()
+    TOO_NOISY = auto()
+    FURTHER = auto()
+    """It ran on past the point at which the reference raised."""
+    NOT_REACHED = auto()
+    """All that was compared is equal, but some edited code did not run."""
+    ALL_ZERO = auto()
+
+
+@dataclass(frozen=True)
+class Differences:
+    """How a run differs from the reference, in the user's names."""
+
+    losses: tuple[str, ...] = ()
+    """The labels of the backward calls that start from another value."""
+    lost: tuple[str, ...] = ()
+    gained: tuple[str, ...] = ()
+    changed: tuple[str, ...] = ()
+    """Parameters that lose, gain or change their gradient, at the first point where any does."""
+    effects: tuple[str, ...] = ()
+    """Other state that ends up with other values."""
+
+
+@dataclass(frozen=True)
+class Judgement:
+    outcome: Outcome
+    keeps_losses: bool = True
+    """False if a loss was seen to differ from that of the code as written."""
+    takes_foreign_loss: bool = False
+    """One of several optimizers now steps on the gradients of a further loss."""
+    comparison: Comparison | None = None
+    """What was found equal, if it is verified."""
+    differences: Differences = Differences()
+    places: tuple[str, ...] = ()
+    """The labels of the lines that the outcome is about."""
+    fault: Finding | None = None
+    """The fault that it still has."""
+    error: Raised | None = None
+    """The error that it ended in."""

@@ -1,0 +1,61 @@
+"""Places in the user's code."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from dataclasses import dataclass
+
+
+def source_label(cell: int | None, file: str | None) -> str:
+    """`In[3]`, or a file's name without its folder."""
+    return f"In[{cell}]" if cell is not None else re.split(r"[\\/]", file or "?")[-1]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Frame:
+    """A span of code. Lines count from 1 and columns, in characters, from 0, as in the editor."""
+
+    cell: int | None = None
+    file: str | None = None
+    line: int
+    code: str
+    """The whole lines that the span touches, less `indent` leading characters on each."""
+    column: int = 0
+    end_line: int = 0
+    end_column: int = 0
+    indent: int = 0
+    function: str | None = None
+    library: bool = False
+    cell_id: str | None = None
+
+    @property
+    def label(self) -> str:
+        return f"{source_label(self.cell, self.file)}:{self.line}"
+
+    @property
+    def place(self) -> tuple[int | None, str | None, int]:
+        return self.cell, self.file, self.line
+
+    def split(self) -> tuple[str, str, str]:
+        """`code` before, within and after the span."""
+        start = max(self.column - self.indent, 0)
+        end = max(self.code.rfind("\n") + 1 + self.end_column - self.indent, start)
+        return self.code[:start], self.code[start:end], self.code[end:]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Site(Frame):
+    """The innermost line of the user's own code at which something happened."""
+
+    stack: tuple[Frame, ...] = ()
+    """From the cell inwards, through this line and on into libraries."""
+
+    @property
+    def own_frames(self) -> list[Frame]:
+        return [frame for frame in self.stack if not frame.library]
+
+    @property
+    def library_frames(self) -> list[Frame]:
+        """The way from this line into library code."""
+        return list(itertools.takewhile(lambda frame: frame.library, self.stack[::-1]))[::-1]

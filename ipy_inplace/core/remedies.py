@@ -1,0 +1,89 @@
+"""What a fix does, as records. `display/wording/remedies.py` has the sentences for each."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+
+class Remedy(Enum):
+    """An edit that has to leave the losses, gradients and effects as they are."""
+
+    OUT_OF_PLACE = auto()
+    FRESH_TENSOR = auto()
+    COPY_BEFORE_WRITE = auto()
+    COPY_BEFORE_LAYER = auto()
+    PASS_COPY = auto()
+    LAYER_WITHOUT_INPLACE = auto()
+    LAYERS_WITHOUT_INPLACE = auto()
+    LEAVE_INPLACE_OFF = auto()
+    SWITCH_INPLACE_OFF = auto()
+    RETURN_FROM_HOOK = auto()
+    COPY_FOR_VIEW = auto()
+    SAVE_COPY = auto()
+    COPY_RESULT = auto()
+    KEEP_COPIES = auto()
+    OWN_PARAMETERS_ONLY = auto()
+    DETACH_CONSTANT = auto()
+    WRITE_AFTER_BACKWARD = auto()
+    UPDATE_BEFORE_STEPS = auto()
+    STEPS_AFTER_LOOP = auto()
+    KEEP_GRAPH = auto()
+    DROP_RETAIN_GRAPH = auto()
+    WRITE_WITHOUT_GRAD = auto()
+    BUFFER_WITHOUT_GRAD = auto()
+    COPY_AT_ORIGIN = auto()
+    COPY_SOURCE = auto()
+    NO_GRAD_FOR_INFERENCE = auto()
+    VIEW_WITH_GRAD = auto()
+    WRITABLE_VIEWS = auto()
+    NEW_GRADIENT = auto()
+    COPY_GRADIENT = auto()
+
+
+class Alteration(Enum):
+    """An edit that changes the training on purpose."""
+
+    END_ALIAS = auto()
+    NO_BROADCAST = auto()
+    HOOK_ON_OUTPUT = auto()
+    ONE_STEP = auto()
+    ONE_BACKWARD = auto()
+    FORWARD_AGAIN = auto()
+    DETACH_IN_FIRST_LOSS = auto()
+    DETACH_STATE = auto()
+    RESET_SUM = auto()
+    CLEAR_LIST = auto()
+    DETACH_BEFORE_USE = auto()
+    DETACH_UNTRAINED = auto()
+    COMPUTE_IN_LOOP = auto()
+    COMPUTE_BEFORE_BACKWARD = auto()
+    COMPUTE_WHERE_USED = auto()
+    COMPUTE_AFTER_STEP = auto()
+    STOP_CACHING = auto()
+    INITIALISE_WITHOUT_GRAD = auto()
+    UNEVEN_VIEWS = auto()
+    DROP_CUT = auto()
+    USE_TENSOR = auto()
+    STACK_TENSORS = auto()
+    PASS_KEYWORD = auto()
+    LEAVE_NO_GRAD = auto()
+    DROP_NO_GRAD_DECORATOR = auto()
+    GRAD_MODE_ON = auto()
+
+
+@dataclass(frozen=True)
+class Action:
+    """One thing that a fix does."""
+
+    remedy: Remedy | Alteration
+    names: tuple[str, ...] = ()
+    """The pieces of the user's code that it is about."""
+
+    @property
+    def changes_training(self) -> bool:
+        return isinstance(self.remedy, Alteration)
+
+
+def action(remedy: Remedy | Alteration, *names: str) -> Action:
+    return Action(remedy, names)

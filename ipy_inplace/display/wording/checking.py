@@ -1,0 +1,72 @@
+"""The sentences of `%inplace check`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ipy_inplace.core.judgement import Judgement, Outcome
+from ipy_inplace.core.outcomes import Declined, OutOfTime
+from ipy_inplace.core.records import Edit
+from ipy_inplace.display.wording import endings, verdicts
+from ipy_inplace.display.wording.prose import listing, quoted
+
+OFFER = "The error is gone. `%inplace check` tells whether your edit kept the gradients."
+NO_FAILURE = (
+    "There is nothing to check yet. `%inplace check` needs a cell that has failed with an in-place "
+    "error since the extension was loaded: run the failing code, edit it, run it again, and then "
+    "check."
+)
+MAY_DIFFER = "The report's own fix changes the training too, so this may be what you want."
+_DIFFERS = "It runs, but its gradients or effects are not those of the code that failed."
+_OUTCOMES = {
+    Outcome.DIFFERS: _DIFFERS,
+    Outcome.FURTHER: _DIFFERS,
+    Outcome.STILL_CUT: "It runs, but no parameter has gained a gradient.",
+    Outcome.EDIT_FAILS: "On a copy, an edited line raised an error, or had to be left out.",
+    Outcome.SAME_AS_KEPT_GRAPH: "It runs, with the gradients of keeping the old graph. That proves "
+    "little: the graph was probably not meant to be used twice.",
+}
+HEADLINES = {
+    "verified": "Your edit keeps the gradients",
+    "differs": "Your edit does not compute what the failing code meant to",
+    "runs": "Your edit runs, but could not be verified",
+    "untested": "Your edit could not be checked",
+}
+
+
+def no_edit(label: str) -> str:
+    return (
+        f"No edit has been seen since {label} failed. Run the cells that you have edited, or save "
+        "the file, and check again."
+    )
+
+
+def title(edits: Sequence[Edit]) -> str:
+    return f"Your edit of {listing([*dict.fromkeys(edit.label for edit in edits)])}"
+
+
+def same_as_fix(number: int) -> str:
+    return (
+        f"It has the gradients and effects of the report's fix {number}, which changes the "
+        "training on purpose."
+    )
+
+
+def check(judgement: Judgement) -> str:
+    """Say what was run and compared."""
+    if fault := judgement.fault:
+        line = fault.blamed
+        where = f", from {quoted(line.split()[1] or line.label)}" if line else ""
+        return f"On a copy, the edited code still has a fault{where}."
+    if judgement.error and judgement.outcome is Outcome.RAISES:
+        return f"On a copy, it ends in {endings.error(judgement.error)}."
+    return _OUTCOMES.get(judgement.outcome) or verdicts.check(judgement)
+
+
+def not_compared(ending: Declined | OutOfTime | None, budget: float) -> str:
+    if isinstance(ending, OutOfTime):
+        return f"The time ran out; {endings.more_time('check', budget)} allows more."
+    if isinstance(ending, Declined):
+        allow = f" `%inplace check --allow {ending.package}` lets it go on."
+        return f"The re-run {endings.stopped(ending)}.{allow if ending.package else ''}"
+    return "On a copy, the old code no longer fails as it did, so there is nothing to compare with."

@@ -1,0 +1,265 @@
+"""The sentences for cut graphs, non-finite gradients, wrong derivatives and shared gradients."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+
+from ipy_inplace.core import causes
+from ipy_inplace.core.causes import CutBy, Unused
+from ipy_inplace.core.records import Finding
+from ipy_inplace.display.wording.causes import Wording, snippet, wording
+from ipy_inplace.display.wording.prose import counted, listing, quoted
+
+_CUTS = {
+    CutBy.DETACH: (
+        "`.detach()` and `.data` keep the values but not their history, so backward stops there.",
+        "Use the tensor itself. To avoid an in-place error, `.clone()` alone is enough. For NumPy "
+        "code, use torch's functions, or wrap it in an `autograd.Function`.",
+    ),
+    CutBy.NUMBER: (
+        "It makes a plain Python number, which has no history, and that number goes into the loss.",
+        "Keep the tensor for the loss, and take the number only for the log.",
+    ),
+    CutBy.REWRAP: (
+        "It makes a new leaf with the same values, and without their history.",
+        "Use the tensor itself, and join several with `torch.stack`.",
+    ),
+    CutBy.CHECKPOINT: (
+        "A reentrant checkpoint records nothing unless one of its own inputs requires grad, "
+        "whatever parameters it uses inside.",
+        "Pass `use_reentrant=False`.",
+    ),
+    CutBy.GRADIENT: (
+        "Without `create_graph=True`, the result of `autograd.grad` has no history.",
+        "Pass `create_graph=True`.",
+    ),
+    CutBy.NO_GRAD: (
+        "The forward pass runs with grad mode off there, so no graph is recorded.",
+        "Run the part that is trained outside `no_grad` and `inference_mode`.",
+    ),
+    CutBy.LEFT_OFF: (
+        "It turns grad mode off until something turns it on again, in later cells too, so no graph "
+        "is recorded.",
+        "Call `torch.set_grad_enabled(True)` before training, and evaluate in a "
+        "`with torch.no_grad():` block.",
+    ),
+    CutBy.STEP_FUNCTION: (
+        "Like a comparison or `argmax`, this operation has no derivative.",
+        "Train on the continuous values, such as logits or probabilities. Where the forward pass "
+        "must be hard, use `hard + soft - soft.detach()` or `F.gumbel_softmax`.",
+    ),
+    CutBy.FREEZE: (
+        "It freezes what the optimizer holds, and nothing else in the loss requires grad.",
+        "Call `requires_grad_(True)` on the part that is to be trained.",
+    ),
+}
+_UNUSED = {
+    Unused.SIBLING: (
+        "A slice, view or copy is a new tensor. The output was computed from the original, not "
+        "from this one.",
+        "Differentiate with respect to the original and slice the gradient, or make this tensor "
+        "first and compute the output from it.",
+    ),
+    Unused.LATE: (
+        "It was made, or told to require grad, only after the forward pass had begun.",
+        "Do that before the forward pass, and compute the output from this very tensor.",
+    ),
+    Unused.APART: (
+        "No operation that led to the output used it.",
+        "Leave it out of `inputs`, or pass `allow_unused=True` to get `None` for it.",
+    ),
+}
+_CURES = {
+    "softmax|logsumexp|attention|cross_entropy": "Keep one entry of each row unmasked, or mask "
+    "with `torch.finfo(x.dtype).min` rather than `-inf`.",
+    "^r?sqrt|norm|std|dist|hypot": "Keep the input above 0: `(x + eps).sqrt()`. Masking the result "
+    "afterwards does not help.",
+    "^x?log": "Keep the input above 0 with `.clamp_min(eps)`, or use `log_softmax`, `logsigmoid` "
+    "or `torch.xlogy`.",
+    "^exp": "Stay in log space with `logsumexp`, `log_softmax` or `softplus`, or subtract the "
+    "maximum first.",
+    "pow": "Keep the base of a fractional or negative power above 0 with `.clamp_min(eps)`.",
+    "div|reciprocal": "Keep the divisor away from 0 with `+ eps` or `.clamp_min(eps)`. A "
+    "`torch.where` around the result does not help.",
+    "^a(rc)?(cos|sin|tanh)": "Clamp the input inside the range: `.clamp(-1 + eps, 1 - eps)`.",
+    "^atan2|angle": "Keep the point away from the origin, where the angle has no derivative.",
+    "svd|eig": "Its derivative is infinite where two singular values or eigenvalues are equal: add "
+    "a little noise to the matrix.",
+    r"\.step": "Lower the learning rate. In half precision, raise the optimizer's `eps`.",
+    "^mean": "The mean of no elements is NaN: skip the term when the selection is empty.",
+    "empty": "`torch.empty` leaves whatever was in memory: initialise the tensor.",
+}
+_OTHER_CURE = (
+    "If the inputs have grown over the steps, lower the learning rate or clip the gradients."
+)
+
+
+@wording.register
+def _unknown_cut(cause: causes.UnknownCut, finding: Finding) -> Wording:
+    headline = "The loss has no graph, so there is nothing to differentiate"
+    if cause.is_unused_input:
+        headline = "The output was not computed from one of the tensors in `inputs`"
+    unused = (
+        " If it is unused on purpose, pass `allow_unused=True`." if cause.is_unused_input else ""
+    )
+    return Wording(
+        "cut-graphs",
+        headline,
+        "Either a line on the way left the graph, or the tensors never required grad.",
+        "Look for `.detach()`, `.item()`, `.data`, NumPy, `torch.tensor(…)`, `argmax` and "
+        "`no_grad` in the forward pass, and check that what you train has `requires_grad=True`."
+        + unused,
+    )
+
+
+@wording.register
+def _cut(cause: causes.Cut, finding: Finding) -> Wording:
+    why, advice = _CUTS[cause.by]
+    starved = _names(cause.starved) or "what comes before it"
+    sentences = [why]
+    if cause.forced_at:
+        sentences.append(
+            f"Forcing `requires_grad` at {cause.forced_at.label} only hides the error."
+        )
+    if cause.others:
+        sentences.append(f"Another path to the loss is cut at {listing(cause.others)}.")
+    if cause.is_doubtful:
+        sentences.append("If that part is frozen on purpose, all is well.")
+        advice += " To freeze it on purpose, call `requires_grad_(False)` on it."
+    headline = f"{_line(finding)} cuts the graph, so no gradient reaches {starved}"
+    return Wording("cut-graphs", headline, " ".join(sentences), advice)
+
+
+@wording.register
+def _unused(cause: causes.UnusedInput, finding: Finding) -> Wording:
+    name = quoted(finding.tensor.name) if finding.tensor.name else "one of the tensors in `inputs`"
+    return Wording("cut-graphs", f"The output was not computed from {name}", *_UNUSED[cause.reason])
+
+
+@wording.register
+def _nonfinite(cause: causes.Nonfinite, finding: Finding) -> Wording:
+    value, operation = "NaN" if cause.is_nan else "an infinity", cause.operation
+    sentences = []
+    if operation is None:
+        headline, advice = "A gradient is NaN or infinite", _OTHER_CURE
+    elif cause.is_given:
+        name = finding.tensor.name or "an input"
+        name = name if " " in name else quoted(name)
+        headline = f"{_line(finding)} reads {name}, which already holds {value}"
+        sentences.append("No tracked operation put it there.")
+        advice = (
+            "If it is data, clean it before the first operation: masking later does not help. If "
+            "it is a weight, an earlier step spoiled it: build the model again, and check that run."
+        )
+    else:
+        what = f"has {'a NaN' if cause.is_nan else 'an infinite'} derivative"
+        # A long chain of calls is cut short before the one that counts.
+        subject = quoted(operation) if _line(finding).endswith("…`") else _line(finding)
+        headline = f"{subject} {what if cause.in_backward else f'makes {value}'}"
+        headline += f", which reaches the {'loss' if cause.is_only_loss else 'gradients'}"
+        inputs = listing([_values(*pair) for pair in cause.inputs])
+        sentences += [f"{quoted(operation)} got {inputs}."] if inputs else []
+        sentences += [f"The infinity comes from {cause.mask}."] if cause.mask else []
+        advice = _cure(cause, finding.tensor.dtype)
+    if cause.is_loss_finite:
+        sentences.append("The loss itself is finite.")
+    if cause.is_only_loss:
+        sentences.append("The loss is not finite, although the gradients are.")
+    if cause.call > 1:
+        sentences.append(f"It first happened in backward call {cause.call:,} from this line.")
+    if cause.was_skipped:
+        sentences.append("The step seems to have been skipped or cleaned up.")
+    return Wording("non-finite-gradients", headline, " ".join(sentences), advice)
+
+
+def _cure(cause: causes.Nonfinite, dtype: str | None) -> str:
+    operation = cause.operation or ""
+    if cure := next((c for pattern, c in _CURES.items() if re.search(pattern, operation)), None):
+        return cure
+    if cause.mask or (
+        cause.is_nan and any(abs(v) == float("inf") for p in cause.inputs for v in p)
+    ):
+        return (
+            "`0 * inf` and `inf - inf` are NaN: replace the masked entries before this operation."
+        )
+    if dtype == "float16":
+        return "float16 ends at 65,504: compute this in float32 with `.float()`, or use bfloat16."
+    return _OTHER_CURE
+
+
+@wording.register
+def _derivative(cause: causes.WrongDerivative, finding: Finding) -> Wording:
+    name = finding.tensor.name or "?"
+    element = f"{name}[{', '.join(map(str, cause.element))}]" if cause.element else name
+    verb = "is not the derivative" if cause.is_doubtful else "returns a wrong gradient"
+    why = (
+        f"At {quoted(element)} = {cause.value:.4g}, for a random incoming gradient, it returns "
+        f"{cause.returned:.4g}, but finite differences of `forward` give {cause.expected:.4g}."
+    )
+    advice = (
+        f"Derive the gradient for {quoted(name)} again. If `forward` uses only torch's "
+        "operations, a plain function needs no backward at all."
+    )
+    if cause.is_swapped:
+        why += " The right values are there, in another position."
+        advice = "Return the gradients in the order of the arguments of `forward`."
+    elif cause.ignores_incoming:
+        why += " It returns the same when the incoming gradient changes its sign."
+        advice = "Multiply by the incoming gradient, once: that is the chain rule."
+    elif cause.is_doubtful:
+        why += " If it is a surrogate or a clipped gradient on purpose, all is well."
+    inputs = _names([name, *cause.others])
+    headline = f"{quoted(f'{cause.function}.backward')} {verb} for {inputs}"
+    return Wording("wrong-derivatives", headline, why, advice)
+
+
+@wording.register
+def _shared(cause: causes.SharedGradientWrite, finding: Finding) -> Wording:
+    sharer = snippet(finding.saved) or "Addition"
+    return Wording(
+        "shared-gradients",
+        f"{_line(finding)} overwrites a gradient that another branch shares",
+        f"In backward, {sharer} hands one and the same tensor to both of its inputs, so the other "
+        "branch gets the changed values too.",
+        "Return a new tensor from the hook or the backward: `return grad * k`, not `grad *= k`.",
+    )
+
+
+def all_clear(saves: int, writes: int, backwards: int, functions: Sequence[str]) -> str:
+    in_place = f"No in-place fault found in {counted(saves, 'save')} and {counted(writes, 'write')}"
+    if not backwards:
+        return f"{in_place}; no backward call was there to check."
+    verb = "agrees" if len(functions) == 1 else "agree"
+    right = f"; {_names(functions)} {verb} with finite differences" if functions else ""
+    calls = counted(backwards, "backward call")
+    return f"{in_place}, and no cut graph or non-finite gradient in {calls}{right}."
+
+
+def derivative_notes(surrogates: Sequence[str], unchecked: Sequence[str]) -> list[str]:
+    reasons = (
+        (surrogates, "the forward rounds or is the identity, so the backward is a surrogate"),
+        (unchecked, "it is too large, not repeatable, or could not be run on a copy"),
+    )
+    return [
+        f"Not compared with finite differences: {_names(names)}, since {why}."
+        for names, why in reasons
+        if names
+    ]
+
+
+def _line(finding: Finding) -> str:
+    return snippet(finding.blamed) or "This code"
+
+
+def _names(names: Sequence[str]) -> str:
+    shown = [*map(quoted, names)]
+    return listing(shown if len(shown) <= 3 else [*shown[:2], f"{len(shown) - 2:,} more"])
+
+
+def _values(low: float, high: float) -> str:
+    if math.isnan(low):
+        return "NaN"
+    low, high = low + 0.0, high + 0.0  # no negative zero
+    return f"{low:.4g}" if low == high else f"values from {low:.4g} to {high:.4g}"

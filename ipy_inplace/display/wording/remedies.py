@@ -1,0 +1,155 @@
+"""The title of each fix, and what it changes about the training."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from ipy_inplace.core.remedies import Action, Alteration, Remedy
+from ipy_inplace.display.wording.prose import listing, quoted
+
+_MOVE_AFTER = "Move {all} after the backward that needs the old values"
+_NEW_TENSOR = "Make a new tensor instead of writing in place"
+_WITHOUT_GRAD = "Write under `torch.no_grad()`, since this line sets the tensor"
+_VIEWS = "Take views that may be written to, so that the write reaches {0}"
+_TRUNCATED = (
+    "Each backward now covers only the work since the previous one, and no longer reaches into "
+    "earlier steps."
+)
+_FRESH = "{0} is now computed in each step, from the current weights."
+_JOINS = "The gradient now flows through this line."
+
+# `{0}` and `{1}` stand for an action's names, and `{all}` for a list of them.
+_REMEDIES = {
+    Remedy.OUT_OF_PLACE: _NEW_TENSOR,
+    Remedy.FRESH_TENSOR: "Make a fresh tensor instead of refilling {0}",
+    Remedy.COPY_BEFORE_WRITE: "Copy {0} before writing to it",
+    Remedy.COPY_BEFORE_LAYER: "Copy {0} before the layer writes to it",
+    Remedy.PASS_COPY: "Pass a copy of {0}",
+    Remedy.LAYER_WITHOUT_INPLACE: "Build {0} without `inplace=True`",
+    Remedy.LAYERS_WITHOUT_INPLACE: "Build the layers without `inplace=True`",
+    Remedy.LEAVE_INPLACE_OFF: "Leave `inplace` off",
+    Remedy.SWITCH_INPLACE_OFF: "Switch `inplace` off in the model's layers",
+    Remedy.RETURN_FROM_HOOK: "Let the hook return a new {0} instead of writing to the old one",
+    Remedy.COPY_FOR_VIEW: "Make {0} a copy instead of a view",
+    Remedy.SAVE_COPY: "Save a copy of {0} for backward",
+    Remedy.COPY_RESULT: "Go on with a copy of {0}",
+    Remedy.KEEP_COPIES: "Let {0} keep its own copy of all it saves (costs that memory)",
+    Remedy.OWN_PARAMETERS_ONLY: "Let this backward compute only the gradients that its own "
+    "optimizer uses",
+    Remedy.DETACH_CONSTANT: "Detach {0}, which this loss treats as a constant",
+    Remedy.WRITE_AFTER_BACKWARD: _MOVE_AFTER,
+    Remedy.UPDATE_BEFORE_STEPS: "Move {0} before the steps that change the weights it goes through",
+    Remedy.STEPS_AFTER_LOOP: "Take the steps after the loop, when every backward has run",
+    Remedy.KEEP_GRAPH: "Keep the graph for the second backward, which shares a part of it",
+    Remedy.DROP_RETAIN_GRAPH: "Drop `retain_graph`",
+    Remedy.WRITE_WITHOUT_GRAD: _WITHOUT_GRAD,
+    Remedy.BUFFER_WITHOUT_GRAD: "Make the buffer without `requires_grad=True`; it inherits that "
+    "from its contents",
+    Remedy.COPY_AT_ORIGIN: "Use a copy of {0}",
+    Remedy.COPY_SOURCE: "Read from a copy of {0}",
+    Remedy.NO_GRAD_FOR_INFERENCE: "Use `torch.no_grad()`, whose tensors stay usable in training",
+    Remedy.VIEW_WITH_GRAD: "Take the view outside `torch.no_grad()`, so that the write reaches "
+    "its base",
+    Remedy.WRITABLE_VIEWS: _VIEWS,
+    Remedy.NEW_GRADIENT: "Make a new gradient instead of writing in place",
+    Remedy.COPY_GRADIENT: "Write to a copy of the gradient",
+}
+# Each has a title, and a sentence on what it changes.
+_ALTERATIONS = {
+    Alteration.END_ALIAS: (
+        _NEW_TENSOR,
+        "The write to {0} also changed the tensor that it came from, which other lines then read; "
+        "they now see the unchanged values.",
+    ),
+    Alteration.NO_BROADCAST: (
+        "Do not broadcast the buffers before each forward pass",
+        "Each rank keeps its own buffers, such as the statistics of batch norm.",
+    ),
+    Alteration.HOOK_ON_OUTPUT: (
+        "Watch the gradient of {0} with a hook on its output",
+        "The hook still gets the gradient of the output, but no longer that of the input.",
+    ),
+    Alteration.ONE_STEP: (
+        _MOVE_AFTER,
+        "One step now uses the gradients of both backward calls, at the same weights.",
+    ),
+    Alteration.ONE_BACKWARD: (
+        "Call backward once, on the sum of the losses",
+        "Both losses now go through one backward, and their gradients are summed before use.",
+    ),
+    Alteration.FORWARD_AGAIN: (
+        "Compute {0} again before the second backward",
+        "The second loss now comes from a fresh forward pass, with the weights as they are then.",
+    ),
+    Alteration.DETACH_IN_FIRST_LOSS: (
+        "Detach {0} in the first loss",
+        "The first loss no longer sends gradients to what made {0}; its step does not update that "
+        "part.",
+    ),
+    Alteration.DETACH_STATE: ("Detach {all} after each backward", _TRUNCATED),
+    Alteration.RESET_SUM: ("Reset {all} after each backward", _TRUNCATED),
+    Alteration.CLEAR_LIST: ("Clear {all} after each backward", _TRUNCATED),
+    Alteration.DETACH_BEFORE_USE: ("Detach {0} before each use", _TRUNCATED),
+    Alteration.DETACH_UNTRAINED: (
+        "Detach {0}, which the loop treats as a constant",
+        "No gradient flows into what made {0}; no step was seen to update that part.",
+    ),
+    Alteration.COMPUTE_IN_LOOP: ("Compute {0} inside the loop", _FRESH),
+    Alteration.COMPUTE_BEFORE_BACKWARD: ("Compute {0} again just before its backward", _FRESH),
+    Alteration.COMPUTE_WHERE_USED: ("Compute {0} where it is used", _FRESH),
+    Alteration.COMPUTE_AFTER_STEP: (
+        "Compute {0} again after the step",
+        "The next pass gets {0} from the updated weights.",
+    ),
+    Alteration.STOP_CACHING: ("Do not cache {0}", _FRESH),
+    Alteration.INITIALISE_WITHOUT_GRAD: (
+        _WITHOUT_GRAD,
+        "The value is copied in as a starting point; no gradient flows back into it.",
+    ),
+    Alteration.UNEVEN_VIEWS: (
+        _VIEWS,
+        "The parts get other sizes if the length is no multiple of {1}.",
+    ),
+    Alteration.DROP_CUT: ("Drop {0}", _JOINS),
+    Alteration.USE_TENSOR: ("Use the tensor itself", _JOINS),
+    Alteration.STACK_TENSORS: ("Join the tensors with `torch.stack`", _JOINS),
+    Alteration.PASS_KEYWORD: ("Pass {0}", _JOINS),
+    Alteration.LEAVE_NO_GRAD: ("Run it without {0}", _JOINS),
+    Alteration.DROP_NO_GRAD_DECORATOR: (
+        "Run it without {0}",
+        "Every call of {1} now records a graph.",
+    ),
+    Alteration.GRAD_MODE_ON: ("Turn grad mode back on", "The graph is recorded again."),
+}
+
+
+def title(edits: Iterable[Sequence[Action]]) -> str:
+    """Say what a fix does, given the actions of each of its edits."""
+    titles = (_joined(", and ", map(_title, actions)) for actions in edits)
+    return _joined("; ", dict.fromkeys(titles))
+
+
+def changes(actions: Iterable[Action]) -> list[str]:
+    """Return a sentence for each way in which the actions change the training."""
+    sentences = (
+        _filled(_ALTERATIONS[each.remedy][1], each)
+        for each in actions
+        if isinstance(each.remedy, Alteration)
+    )
+    return list(dict.fromkeys(sentences))
+
+
+def _title(action: Action) -> str:
+    if isinstance(action.remedy, Alteration):
+        return _filled(_ALTERATIONS[action.remedy][0], action)
+    return _filled(_REMEDIES[action.remedy], action)
+
+
+def _filled(template: str, action: Action) -> str:
+    names = [*map(quoted, action.names)]
+    return template.format(*names, all=listing(names))
+
+
+def _joined(separator: str, titles: Iterable[str]) -> str:
+    first, *rest = titles
+    return separator.join([first, *(title[0].lower() + title[1:] for title in rest)])

@@ -1,0 +1,75 @@
+"""The sentences on a fix: what was compared, what it changes, or why there is none."""
+
+from __future__ import annotations
+
+from ipy_inplace.core.judgement import Differences, Judgement, Outcome
+from ipy_inplace.core.outcomes import Declined, OutOfTime
+from ipy_inplace.core.records import Comparison
+from ipy_inplace.display.wording import endings
+from ipy_inplace.display.wording.prose import counted, listing, quoted
+
+OTHER_FORWARD = "It changes what the forward pass computes."
+
+_NO_REFERENCE = "There is no reference gradient to compare this kind with."
+_UNPROVEN = {
+    Outcome.NO_REFERENCE: f"The fixed code runs on. {_NO_REFERENCE}",
+    Outcome.SAME_LOSS: "The fixed code runs on, with the loss of the code as written. "
+    + _NO_REFERENCE,
+    Outcome.SAME_AS_KEPT_GRAPH: "The fixed code runs on, with the gradients of keeping the first "
+    "graph. That is right only if the graph was meant to be used twice.",
+    Outcome.DIFFERS: "The fixed code runs on, with other results than the code as written.",
+    Outcome.TOO_NOISY: "The fixed code runs on. Two runs of the same code differ too much to "
+    "compare it.",
+    Outcome.FURTHER: "The fixed code runs on, further than any reference gradient could be "
+    "computed.",
+    Outcome.NOT_REACHED: "The gradients are equal as far as it ran, but the edited code at "
+    "{places} did not run on the copy.",
+    Outcome.ALL_ZERO: "The fixed code runs on, but all gradients are zero or NaN, which proves "
+    "nothing.",
+}
+
+
+def check(judgement: Judgement | None) -> str:
+    """Say what was run and compared, for code that has run without a fault."""
+    if judgement is None:
+        return "It was not run."
+    if judgement.comparison:
+        return _verified(judgement.comparison)
+    return _UNPROVEN[judgement.outcome].format(places=listing(judgement.places))
+
+
+def _verified(proof: Comparison) -> str:
+    few = {1: "the gradient equals", 2: "both gradients equal"}
+    gradients = few.get(proof.gradients, f"all {proof.gradients} gradients equal")
+    steps = "in one step" if proof.steps == 1 else f"over {proof.steps} steps"
+    return (
+        f"Same forward values and effects, and {gradients} the reference {steps} "
+        f"(largest difference: {proof.largest_difference:.2g})."
+    )
+
+
+def measured(differences: Differences) -> list[str]:
+    """Return a sentence on how a run differs from the code as written, if it does."""
+    parts = []
+    if differences.losses:
+        parts.append(f"another loss at {listing(differences.losses)}")
+    for names, what in (
+        (differences.lost, "no gradient for"),
+        (differences.gained, "a new gradient for"),
+        (differences.changed, "another gradient for"),
+        (differences.effects, "other values in"),
+    ):
+        if names:
+            parts.append(f"{what} {listing([*map(quoted, names)])}")
+    return [f"Measured on a copy: {'; '.join(parts)}."] if parts else []
+
+
+def no_fix(tried: int, ending: Declined | OutOfTime | None, budget: float, has_magics: bool) -> str:
+    if isinstance(ending, OutOfTime):
+        more = f"; {endings.more_time('replay', budget)} allows more" if has_magics else ""
+        return f"No fix could be checked in time{more}."
+    if isinstance(ending, Declined):
+        return f"No fix could be checked, since the re-run {endings.stopped(ending)}."
+    if tried:
+        return f"No fix was found: {counted(tried, 'edit')} failed or changed the result."
+    return "No fix was found: none of the known edits fits this code."

@@ -1,0 +1,202 @@
+"""A report in the making: each step of an investigation adds what it learnt."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from ipy_inplace.apply.handover import planned_fix
+from ipy_inplace.core.outcomes import Declined, Ending, Obstacle, OutOfTime
+from ipy_inplace.core.records import Finding, Fix, GradientError
+from ipy_inplace.diagnosis.context import Fault
+from ipy_inplace.diagnosis.diagnose import Diagnosis, folded
+from ipy_inplace.diagnosis.gradients.derivatives import Derivatives
+from ipy_inplace.diagnosis.gradients.faults import checks_of
+from ipy_inplace.display.wording import gradients, notes, remedies, verdicts
+from ipy_inplace.display.wording.causes import explained, wording
+from ipy_inplace.fixes.search import Proposal
+from ipy_inplace.investigation.session import Session
+from ipy_inplace.observe.tracker import Tracker
+from ipy_inplace.report import Report
+from ipy_inplace.reproduce.reproducer import Reproduction
+from ipy_inplace.run.cells import Cells
+from ipy_inplace.source.index import SourceIndex
+
+
+class ReportBuilder:
+    """Starts from what the user's own run showed, and can give a report at any point."""
+
+    def __init__(
+        self,
+        session: Session,
+        diagnosis: Diagnosis,
+        sources: SourceIndex,
+        tracker: Tracker | None,
+        ended_well: bool,
+    ) -> None:
+        self.diagnosis = diagnosis
+        self.fixes: list[Fix] = []
+        self.obstacle: Obstacle | Ending = Obstacle.UNSEEN if tracker else Obstacle.NOT_RERUN
+        """Why a line is unknown."""
+        self.tracked_next: Sequence[int | None] = ()
+        """The cells whose next run will be tracked."""
+        self.warning: str | None = None
+        self._session, self._sources, self._ended_well = session, sources, ended_well
+        self._seen = diagnosis
+        self._further: list[Finding] = []
+        self._notes: list[str] = []
+        self._rerun_notes: list[str] = []
+        self._no_fix: list[str] = []
+        self._tally = tracker.tally if tracker else Counter()
+        checks = checks_of(tracker)
+        self._backwards = checks.nonfinite.checked if checks else None
+        self._right_functions: list[str] = []
+        if tracker:
+            self._notes += [notes.not_tracked(*missing) for missing in tracker.missing.items()]
+            self._notes += [notes.tracking_error(tracker.own_error)] if tracker.own_error else []
+
+    @property
+    def first_fault(self) -> Fault | None:
+        return next(iter([*self.diagnosis.faults, *self.diagnosis.hazards]), None)
+
+    def use(self, found: Reproduction) -> None:
+        """Fill in what the user's own run left unknown."""
+        seen = self._seen
+        ours, theirs = seen.faults[0].finding, found.diagnosis.faults[0].finding
+        runs = found.program.runs if isinstance(found.program, Cells) else ()
+        skipped = [
+            f"{run.source.label}:{line}" for run in runs for line in run.source.plain.skipped
+        ]
+        self._rerun_notes = [
+            notes.rerun(found.program.extent, found.match, found.is_silent),
+            *map(notes.deviation, found.deviations),
+            *notes.skipped_magics(skipped),
+        ]
+        if seen.is_complete:
+            if ours.elements_changed is None and _line(ours) == _line(theirs):
+                seen.faults[0].finding = replace(ours, elements_changed=theirs.elements_changed)
+        elif theirs.written or not ours.written:
+            first, *others = found.diagnosis.faults
+            finding = replace(theirs, needed=ours.needed, backward=ours.backward)
+            faults = [replace(first, finding=finding), *others]
+            self.diagnosis = replace(found.diagnosis, faults=faults, hazards=seen.hazards)
+
+    def add_derivatives(self, found: Derivatives) -> None:
+        self.diagnosis.faults += found.faults
+        self.diagnosis.hazards += found.hazards
+        self._right_functions = found.right
+        self._notes += gradients.derivative_notes(found.surrogates, found.unchecked)
+
+    def note_no_match(self, obstacle: Obstacle | Ending, look_alikes: Iterable[Fault]) -> None:
+        """No re-run is known to have had the user's fault, but some may have had others."""
+        self.obstacle = obstacle
+        if self.diagnosis.is_complete:
+            self._notes.append(self._obstacle_in_words())
+        findings = folded([fault for fault in look_alikes if fault.finding.written])
+        self.add_further(replace(finding, latent=True, storage=None) for finding in findings)
+
+    def note_interrupt(self) -> None:
+        self.obstacle = Obstacle.INTERRUPTED
+        self._notes.append(notes.INTERRUPTED)
+
+    def note_no_fix(self, trials: int, stopped_by: Declined | OutOfTime | None) -> None:
+        session = self._session
+        self._no_fix = [verdicts.no_fix(trials, stopped_by, session.budget, session.has_magics)]
+
+    def add_left_out(self, statements: Iterable[Declined]) -> None:
+        self._notes += notes.left_out(statements)
+
+    def add_fixes(self, proposals: Iterable[Proposal], graph_cells: Sequence[int | None]) -> None:
+        self.fixes += (_fix(proposal, self._sources, graph_cells) for proposal in proposals)
+
+    def add_further(self, findings: Iterable[Finding]) -> None:
+        self._further += findings
+
+    def add_gradient_errors(self, errors: list[GradientError]) -> None:
+        if errors:
+            first = self.diagnosis.faults[0]
+            for fault in self.diagnosis.faults:
+                if fault.finding.written == first.finding.written:
+                    fault.finding = replace(fault.finding, wrong_gradients=tuple(errors))
+
+    def report(self, is_searching: bool = False) -> Report:
+        diagnosis, sources = self.diagnosis, self._sources
+        findings = folded(diagnosis.faults)
+        lines = set(map(_line, findings))
+        findings += {_line(f): f for f in self._further[::-1] if _line(f) not in lines}.values()
+        if findings and not diagnosis.is_complete:
+            unknown = notes.unknown(findings[0], self._obstacle_in_words(), self._next_step())
+            findings[0] = replace(findings[0], unknown=unknown)
+        hazards = folded(diagnosis.hazards)
+        sites = {id(event.site): event.site for event in diagnosis.events if event.site}
+        shown = {sources.source_of(frame) for site in sites.values() for frame in site.own_frames}
+        is_clear = self._ended_well and not findings and not hazards
+        changed = map(notes.changed_file, sorted(sources.changed_files))
+        return Report(
+            findings=tuple(map(explained, findings)),
+            hazards=tuple(map(explained, hazards)),
+            fixes=tuple(self.fixes),
+            warning=self.warning,
+            advice=None if is_searching or self.fixes else self._advice(),
+            all_clear=self._all_clear() if is_clear else None,
+            notes=(
+                *self._rerun_notes,
+                *self._notes,
+                *changed,
+                *(self._no_fix if self.fixes else ()),
+            ),
+            pending=notes.LOOKING_FOR_A_FIX if is_searching else None,
+            stopped=self.obstacle is Obstacle.INTERRUPTED,
+            events=tuple(diagnosis.events),
+            dropped_events=diagnosis.dropped_events,
+            sources={source.file or source.label: source.text for source in shown},
+        )
+
+    def _obstacle_in_words(self) -> str:
+        return notes.obstacle(self.obstacle, self._session.budget, self._session.has_magics)
+
+    def _next_step(self) -> str:
+        if self.tracked_next:
+            return notes.run_again(self.tracked_next)
+        can_help = self._session.has_magics and self.diagnosis.faults[0].cause.can_be_rerun
+        return notes.TRACK_BY_HAND if can_help else ""
+
+    def _all_clear(self) -> str:
+        counts = self._tally["saved"], self._tally["written"]
+        if self._backwards is None:
+            return notes.all_clear(*counts)
+        return gradients.all_clear(*counts, self._backwards, self._right_functions)
+
+    def _advice(self) -> str | None:
+        fault = self.first_fault
+        advice = [wording(fault.cause, fault.finding).advice] if fault else []
+        return " ".join([*self._no_fix, *advice]) or None
+
+
+def _line(finding: Finding) -> object:
+    return finding.blamed and finding.blamed.place
+
+
+def _fix(proposal: Proposal, sources: SourceIndex, graph_cells: Sequence[int | None]) -> Fix:
+    """Plan how a proposal is made in the user's cells and files, and put it into words."""
+    steps, judgement = proposal.steps, proposal.judgement
+    edits_setup = proposal.needed_setup or any(step.rebuilds for step in steps)
+    fix = replace(
+        planned_fix(proposal.edited, sources, graph_cells, edits_setup),
+        title=remedies.title(step.actions for step in steps),
+        check=verdicts.check(judgement),
+    )
+    if judgement and proposal.is_verified:
+        return replace(fix, verdict="verified", comparison=judgement.comparison)
+    changes = remedies.changes(action for step in steps for action in step.actions)
+    if proposal.drifts:
+        changes.append(verdicts.OTHER_FORWARD)
+    if judgement:
+        changes += verdicts.measured(judgement.differences)
+    return replace(
+        fix,
+        verdict="runs" if judgement else "untested",
+        changes=" ".join(changes) or None,
+        changes_training=proposal.changes_training,
+    )

@@ -1,0 +1,139 @@
+"""The way from a failure, or from a tracked run, to a report."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ipy_inplace.core.outcomes import Obstacle
+from ipy_inplace.core.records import Evidence
+from ipy_inplace.diagnosis.diagnose import diagnose
+from ipy_inplace.diagnosis.errors import Recognised
+from ipy_inplace.diagnosis.failure import Failure
+from ipy_inplace.diagnosis.gradients.derivatives import check_derivatives
+from ipy_inplace.diagnosis.gradients.faults import checks_of
+from ipy_inplace.fixes.candidates import rules_for
+from ipy_inplace.fixes.search import Search, first_guess
+from ipy_inplace.investigation.builder import ReportBuilder
+from ipy_inplace.investigation.session import Session, warning_of_changes
+from ipy_inplace.observe.tracker import Tracker
+from ipy_inplace.report import Report
+from ipy_inplace.reproduce.reproducer import Reproducer
+from ipy_inplace.run.steps import block_at
+from ipy_inplace.sandbox import Sandbox, release_memory
+from ipy_inplace.source.index import SourceIndex
+from ipy_inplace.verify.bench import widest_bench
+
+
+class Stage(NamedTuple):
+    report: Report
+    is_final: bool
+
+
+def investigate(
+    session: Session,
+    error: Recognised | None,
+    tracker: Tracker | None,
+    *,
+    checked: bool = False,
+    ended_well: bool = True,
+) -> Iterator[Stage]:
+    """Yield ever fuller reports. `checked` says that the tracker has watched the values."""
+    sources = SourceIndex([run.source for run in session.history], session.namespace)
+    failure = error and Failure(error)
+    try:
+        evidence: Evidence = "observed" if tracker else "graph"
+        where = sources, session.namespace, session.cell
+        seen = diagnose(failure, *where, tracker, evidence, with_hazards=checked)
+        builder = ReportBuilder(session, seen, sources, tracker, ended_well)
+        _check_functions(session, tracker, sources, builder)
+        may_guess = session.fixes
+        if seen.faults and not seen.faults[0].cause.can_be_rerun:
+            builder.obstacle = Obstacle.UNSEEN
+        elif failure and failure.is_strict_stop:
+            failure.end_at_own_code()
+        elif seen.faults and session.budget and (session.fixes or not seen.is_complete):
+            rerun = _Rerun(session, sources, failure, builder, was_tracked=tracker is not None)
+            yield from rerun.stages()
+            may_guess &= not rerun.has_tried_fixes
+        fault = builder.first_fault
+        if may_guess and fault and not builder.fixes and (guess := first_guess(fault, sources)):
+            builder.add_fixes([guess], [session.cell])
+        yield Stage(builder.report(), is_final=True)
+    finally:
+        sources.close()
+
+
+def _check_functions(
+    session: Session, tracker: Tracker | None, sources: SourceIndex, builder: ReportBuilder
+) -> None:
+    """Finite differences call the user's custom Functions, so they too run on a copy."""
+    if (checks := checks_of(tracker)) and checks.functions.calls:
+        sandbox = Sandbox(session.namespace, session.allowed)
+        builder.add_derivatives(check_derivatives(checks.functions, sandbox, sources, session.cell))
+        builder.warning = warning_of_changes(sandbox, session)
+
+
+class _Rerun:
+    """Reproduce the failure, look for fixes, and check that the real state is as it was."""
+
+    def __init__(
+        self,
+        session: Session,
+        sources: SourceIndex,
+        failure: Failure | None,
+        builder: ReportBuilder,
+        was_tracked: bool,
+    ) -> None:
+        self.has_tried_fixes = False
+        self._session, self._failure, self._builder = session, failure, builder
+        self._was_tracked = was_tracked
+        self._runner = session.runner(sources, failure)
+
+    def stages(self) -> Iterator[Stage]:
+        session, builder = self._session, self._builder
+        if builder.diagnosis.is_complete and session.can_revise:
+            yield Stage(builder.report(is_searching=True), is_final=False)
+        try:
+            block = block_at(*session.block, self._runner.sources) if session.block else None
+            reproducer = Reproducer(self._runner, self._failure, builder.diagnosis, block)
+            self._reproduce(reproducer)
+            if reproducer.best and session.fixes and rules_for(builder.diagnosis.faults[0]):
+                if session.can_revise:
+                    yield Stage(builder.report(is_searching=True), is_final=False)
+                self._find_fixes(reproducer)
+        except KeyboardInterrupt:
+            builder.note_interrupt()
+        finally:
+            release_memory()
+        builder.add_left_out(self._runner.left_out.reasons.values())
+        builder.warning = builder.warning or warning_of_changes(self._runner.sandbox, session)
+
+    def _reproduce(self, reproducer: Reproducer) -> None:
+        session, builder = self._session, self._builder
+        if found := reproducer.search():
+            builder.use(found)
+            builder.obstacle = Obstacle.UNSEEN
+            return
+        builder.note_no_match(reproducer.obstacle, reproducer.look_alikes)
+        diagnosis = builder.diagnosis
+        would_help = not (self._was_tracked or diagnosis.faults[0].cause.needs_gradient_checks)
+        if session.track_next and would_help and not diagnosis.is_complete:
+            session.track_next(reproducer.cells_of_graph)
+            builder.tracked_next = [run.source.cell for run in reproducer.cells_of_graph]
+
+    def _find_fixes(self, reproducer: Reproducer) -> None:
+        builder, bench = self._builder, widest_bench(reproducer)
+        if reproducer.best and bench.reproduction.rank >= reproducer.best.rank:
+            builder.use(bench.reproduction)
+        if self._failure is None:
+            builder.add_gradient_errors(bench.gradient_errors())
+        search = Search(bench, reproducer)
+        try:
+            search.run()
+        finally:
+            builder.add_fixes(search.best, [run.source.cell for run in reproducer.cells_of_graph])
+            builder.add_further(search.further_findings)
+        self.has_tried_fixes = search.stopped_by is None
+        if not search.best:
+            builder.note_no_fix(search.trials, search.stopped_by)

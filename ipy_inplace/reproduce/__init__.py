@@ -1,0 +1,1 @@
+"""Which re-run fails as the user's run did, and whether its line can be trusted."""

@@ -1,0 +1,64 @@
+"""The observer that diagnoses a re-run."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ipy_inplace.core.causes import SilentWrite, Unnoticed
+from ipy_inplace.diagnosis.context import Fault
+from ipy_inplace.diagnosis.diagnose import Diagnosis, diagnose
+from ipy_inplace.diagnosis.errors import recognise
+from ipy_inplace.diagnosis.failure import Failure
+from ipy_inplace.observe.observer import LiveRun, Observer
+from ipy_inplace.observe.stacks import Stack
+from ipy_inplace.reproduce.fingerprint import FailureFingerprint
+from ipy_inplace.torch_api.tensors import unobserved
+
+
+@dataclass
+class Sighting:
+    """The faults of one re-run."""
+
+    diagnosis: Diagnosis
+    fingerprint: FailureFingerprint | None
+    """Of the in-place error that it ended in, if any."""
+    backward_calls: int
+
+
+class Faults(Observer[Sighting]):
+    """`known` are the faults that are looked for. A `thorough` run also gives the trace."""
+
+    def __init__(self, known: Sequence[Fault], *, thorough: bool, is_large: bool = False) -> None:
+        is_silent = any(fault.cause.is_silent for fault in known)
+        self.needs_values = is_silent or (thorough and not is_large)
+        self.needs_gradients = bool(known) and known[0].cause.needs_gradient_checks
+        self._thorough = thorough
+        outside = (f.finding for f in known if f.cause == SilentWrite(Unnoticed.NUMPY))
+        self._suspects = {finding.saved.place for finding in outside if finding.saved}
+
+    def watch(self, live: LiveRun) -> contextlib.AbstractContextManager[Any]:
+        sources = live.sources
+
+        def is_suspect(stack: Stack) -> bool:
+            site = sources.as_written(sources.site(stack.instructions))
+            return site is not None and site.place in self._suspects
+
+        if self._suspects:
+            live.tracker.is_suspect = is_suspect
+        return contextlib.nullcontext()
+
+    def result(self, live: LiveRun, error: BaseException | None) -> Sighting:
+        recognised = recognise(error)
+        failure = Failure(recognised) if recognised else None
+        where = live.sources, live.namespace, live.cell
+        diagnosis = diagnose(failure, *where, live.tracker, "reproduced", with_trace=self._thorough)
+        # A fix is for one fault, and need not also cure a NaN that the code has anyway.
+        diagnosis.faults = [f for f in diagnosis.faults if f.cause.can_be_rerun]
+        with unobserved():
+            fingerprint = (
+                FailureFingerprint.of(failure, live.sources, live.cell) if failure else None
+            )
+        return Sighting(diagnosis, fingerprint, live.tracker.log.counts["backward"])

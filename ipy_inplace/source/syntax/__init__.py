@@ -1,0 +1,1 @@
+"""The one toolkit for syntax: reading statements, and editing them as text."""

@@ -1,0 +1,1 @@
+"""The reference, trials of edited code, and the judge that compares them."""

@@ -1,0 +1,206 @@
+"""Compare a run with the reference. That it runs, or has the same loss, proves nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from ipy_inplace.core.judgement import Differences
+from ipy_inplace.core.records import Comparison, GradientError
+from ipy_inplace.verify.recording import Gradient, Held, Recording
+
+_MOST_SWAPPED = 4
+_RELATIVE = 1e-4
+_RELATIVE_LOW_PRECISION = 1e-2
+_NOISE_MARGIN = 10
+_MOST_NOISE = 0.02
+"""Beyond this share of the largest gradient it is chance, not rounding, and shows nothing."""
+
+
+class _Pairs(NamedTuple):
+    expected: Sequence[Gradient]
+    found: Sequence[Gradient]
+
+
+@dataclass(frozen=True)
+class Noise:
+    """How far two runs of the reference are apart."""
+
+    losses: float = 0
+    gradients: float = 0
+    """Pooled, since a gradient that is truly zero is all noise."""
+    state: dict[str, float] = field(default_factory=dict)
+    is_too_large: bool = False
+
+    @classmethod
+    def between(cls, first: Recording, second: Recording) -> Noise:
+        pairs = [
+            (ours.values, theirs.values)
+            for moment in _gradient_pairs(first, second)
+            for ours, theirs in zip(*moment, strict=False)
+        ]
+        losses = zip(first.losses, second.losses, strict=False)
+        apart = [_apart(*pair) for both in losses for pair in zip(*both, strict=False)]
+        gradients = max((_apart(*pair) for pair in pairs), default=0)
+        if gradients > _MOST_NOISE * max((_largest(values) for values, _ in pairs), default=0):
+            return cls(is_too_large=True)
+        state = {}
+        for path in first.state.keys() & second.state.keys():
+            ours, theirs = first.state[path].values, second.state[path].values
+            # A plain number that differs at all, such as a time, says nothing.
+            is_number = ours.dtype == torch.float64 and ours.numel() == 1
+            if distance := _apart(ours, theirs):
+                state[path] = float("inf") if is_number else distance
+        return cls(max(apart, default=0), gradients, state)
+
+
+QUIET = Noise()
+
+
+def all_close(
+    expected: Sequence[torch.Tensor], found: Sequence[torch.Tensor], noise: float = 0
+) -> bool:
+    pairs = zip(expected, found, strict=False)
+    return len(expected) == len(found) and all(_close(*pair, noise) for pair in pairs)
+
+
+def other_losses(reference: Recording, run: Recording, noise: Noise = QUIET) -> list[str]:
+    """As far as both got, and in any order, since a fix may swap two backward calls."""
+    fewer, more = sorted((reference, run), key=lambda recording: len(recording.losses))
+    unmatched, labels = list(more.losses), []
+    for losses, label in zip(fewer.losses, fewer.labels, strict=True):
+        nearby = enumerate(unmatched[:_MOST_SWAPPED])
+        index = next((i for i, other in nearby if all_close(losses, other, noise.losses)), None)
+        if index is None:
+            labels.append(label)
+        del unmatched[index or 0]
+    return list(dict.fromkeys(labels))
+
+
+def compare(reference: Recording, run: Recording, noise: Noise = QUIET) -> Comparison | None:
+    """None unless the losses, gradients and effects are all equal.
+
+    Gradients that are zero or not finite throughout say nothing, and are counted as none.
+    """
+    if reference.backward_calls != run.backward_calls or other_losses(reference, run, noise):
+        return None
+    if [*map(len, reference.at_steps)] != [*map(len, run.at_steps)]:
+        return None
+    if other_effects(reference, run, noise):
+        return None
+    largest, leaves, is_informative = 0.0, set(), False
+    for expected, found in _gradient_pairs(reference, run):
+        if not all_close([g.values for g in expected], [g.values for g in found], noise.gradients):
+            return None
+        for ours, theirs in zip(expected, found, strict=True):
+            leaves.add(ours.leaf)
+            largest = max(largest, _largest(ours.values - theirs.values))
+            is_informative |= _largest(ours.values) > 0
+    steps = max(map(len, reference.at_steps), default=0) or len(reference.losses)
+    return Comparison((len(leaves - {0}) or 1) if is_informative else 0, steps, largest)
+
+
+def other_effects(reference: Recording, run: Recording, noise: Noise = QUIET) -> list[str]:
+    """The paths of the state that ends up otherwise."""
+
+    def is_same(ours: Held, theirs: Held, apart: float) -> bool:
+        # An update that was dropped may be far smaller than any tolerance, as a slow average's is.
+        if ours.was_written and not theirs.was_written:
+            return _apart(ours.values, theirs.values) <= _NOISE_MARGIN * apart
+        return _close(ours.values, theirs.values, apart)
+
+    return [
+        path
+        for path, held in reference.state.items()
+        if path in run.state and not is_same(held, run.state[path], noise.state.get(path, 0))
+    ]
+
+
+def takes_foreign_loss(reference: Recording, run: Recording) -> bool:
+    """Whether, among several optimizers, one now steps on the gradients of more backward calls."""
+    ours, theirs = reference.losses_per_step, run.losses_per_step
+    pairs = zip(ours, theirs, strict=False)
+    return len(ours) == len(theirs) > 1 and any(after > before > 0 for before, after in pairs)
+
+
+def differences(reference: Recording, run: Recording, noise: Noise = QUIET) -> Differences:
+    """The gradients are those of the first point at which any differ; later ones just follow."""
+    losses = tuple(other_losses(reference, run, noise))
+    for expected, found in _gradient_pairs(reference, run):
+        ours, theirs = (
+            {name: g.values for g in side if (name := names.get(g.leaf)) and g.values.any()}
+            for side, names in ((expected, reference.names), (found, run.names))
+        )
+        lost = tuple(name for name in ours if name not in theirs)
+        gained = tuple(name for name in theirs if name not in ours)
+        shared = (name for name in ours if name in theirs)
+        changed = tuple(n for n in shared if not _close(ours[n], theirs[n], noise.gradients))
+        if lost or gained or changed:
+            return Differences(losses, lost, gained, changed)
+    return Differences(losses, effects=tuple(other_effects(reference, run, noise)))
+
+
+def _gradient_pairs(reference: Recording, run: Recording) -> Iterator[_Pairs]:
+    """What each step reads, and for leaves without an optimizer, what each backward leaves."""
+    for steps in zip(reference.at_steps, run.at_steps, strict=False):
+        yield from (_Pairs(*pair) for pair in zip(*steps, strict=False))
+
+    def unstepped(recording: Recording) -> list[list[Gradient]]:
+        moments = (*recording.after_backward, recording.at_end)
+        kept = ([g for g in moment if g.leaf not in recording.stepped] for moment in moments)
+        return [moment for moment in kept if moment]
+
+    expected, found = unstepped(reference), unstepped(run)
+    if len(expected) != len(found):
+        yield _Pairs(max(expected, found, key=len)[0], [])
+    yield from (_Pairs(*pair) for pair in zip(expected, found, strict=False))
+    # Gradients that come after an optimizer's last step matter if the fixed code still has them.
+    for expected_steps, found_steps in zip(reference.at_steps, run.at_steps, strict=False):
+        read = {g.leaf: g.values for g in found_steps[-1]}
+        left = [g for g in run.at_end if g.leaf in read]
+        if any(not torch.equal(g.values, read[g.leaf]) for g in left):
+            theirs = {g.leaf for g in expected_steps[-1]}
+            yield _Pairs([g for g in reference.at_end if g.leaf in theirs], left)
+    if not run.at_steps:  # the optimizers stepped only before the recording began
+        yield _Pairs(reference.at_end, run.at_end)
+
+
+def gradient_errors(reference: Recording, run: Recording) -> list[GradientError]:
+    """For the first backward that differs, each gradient's error relative to its right norm."""
+    for expected, found in zip(reference.after_backward, run.after_backward, strict=False):
+        right = {reference.names.get(g.leaf): g.values for g in expected}
+        errors = []
+        for gradient in found:
+            name = run.names.get(gradient.leaf)
+            if name and name in right and not torch.equal(right[name], gradient.values):
+                error = (gradient.values - right[name]).norm() / right[name].norm().clamp(min=1e-30)
+                errors.append(GradientError(name, float(error)))
+        if errors:
+            return sorted(errors, key=lambda error: -(error.relative_error or 0))
+    return []
+
+
+def _close(expected: torch.Tensor, found: torch.Tensor, noise: float) -> bool:
+    if noise == float("inf"):
+        return True
+    if expected.shape != found.shape or expected.dtype != found.dtype:
+        return False
+    if not (expected.is_floating_point() or expected.is_complex()):
+        return _apart(expected, found) <= noise
+    relative = _RELATIVE_LOW_PRECISION if expected.element_size() < 4 else _RELATIVE
+    absolute = relative / 10 * _largest(expected) + _NOISE_MARGIN * noise
+    return torch.allclose(found, expected, relative, absolute, equal_nan=True)
+
+
+def _apart(first: torch.Tensor, second: torch.Tensor) -> float:
+    if first.shape != second.shape:
+        return float("inf")
+    wide = torch.complex128 if first.is_complex() or second.is_complex() else torch.float64
+    return _largest(first.to(wide) - second.to(wide))
+
+
+def _largest(values: torch.Tensor) -> float:
+    return float(values.abs().nan_to_num(0, 0).max()) if values.numel() else 0.0

@@ -1,0 +1,38 @@
+"""Measure what joining a cut graph changes. The gradients are meant to differ."""
+
+from __future__ import annotations
+
+import torch
+
+from ipy_inplace.core.judgement import Differences
+from ipy_inplace.verify import compare
+from ipy_inplace.verify.recording import Recording
+
+
+def first_differences(as_written: Recording, run: Recording) -> Differences:
+    """Values are compared in the first backward only, since later ones start from other weights."""
+    before, after = (_gradients(recording) for recording in (as_written, run))
+    first, second = (_gradients(recording, 1) for recording in (as_written, run))
+    changed = (n for n in first if n in second and not compare.all_close([first[n]], [second[n]]))
+    both = zip(as_written.losses[:1], run.losses[:1], run.labels, strict=False)
+    return Differences(
+        losses=tuple(label for ours, theirs, label in both if not compare.all_close(ours, theirs)),
+        lost=tuple(name for name in before if name not in after),
+        gained=tuple(name for name in after if name not in before),
+        changed=tuple(changed),
+    )
+
+
+def gains_gradients(as_written: Recording, run: Recording) -> bool:
+    """A model that no variable holds has no names, so its gradients are counted."""
+    before, after = (sum(map(len, each.after_backward[:1])) for each in (as_written, run))
+    return after > before or bool(first_differences(as_written, run).gained)
+
+
+def _gradients(recording: Recording, calls: int | None = None) -> dict[str, torch.Tensor]:
+    return {
+        name: gradient.values
+        for moment in recording.after_backward[:calls]
+        for gradient in moment
+        if (name := recording.names.get(gradient.leaf))
+    }

@@ -1,0 +1,56 @@
+"""The reference and a trial: what one run showed, as plain data that never changes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ipy_inplace.core.causes import Cause
+from ipy_inplace.core.outcomes import Raised
+from ipy_inplace.diagnosis.context import Fault
+from ipy_inplace.observe.progress import Coverage
+from ipy_inplace.run.execution import Edits
+from ipy_inplace.verify.recording import Recording
+
+
+@dataclass(frozen=True)
+class Observed:
+    """What one run of a program showed."""
+
+    recording: Recording
+    coverage: Coverage
+    error: Raised | None
+    """The error that ended the run, unless it was an in-place one."""
+
+
+@dataclass(frozen=True)
+class Reference:
+    """What the unchanged code computes, as far as that can be had in spite of its fault."""
+
+    cause: Cause
+    failing_call: int
+    """The number of the backward call that fails."""
+    run: Observed | None = None
+    """A run in which backward read each tensor as it was when saved."""
+    loss: Sequence[torch.Tensor] | None = None
+    """For a write that autograd refuses: the next loss, computed without autograd."""
+    cut_run: Recording | None = None
+    """For a cut graph: the run as it is, which a fix is meant to differ from."""
+
+    @property
+    def can_verify(self) -> bool:
+        """A second backward has a run only to measure by, since keeping the graph is no cure."""
+        return self.run is not None and self.cause.spoils_save
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One run of edited code."""
+
+    edits: Edits
+    run: Observed
+    faults: Sequence[Fault]
+    has_left_out_edit: bool = False
+    """An edited statement reached for something that a re-run may not have."""
