@@ -18,7 +18,12 @@ from typing import Any, cast
 from ipy_inplace.core.journal import Journal
 from ipy_inplace.diagnosis.names import reachable
 from ipy_inplace.source.index import SourceIndex, nested_code
-from ipy_inplace.source.ownership import is_library, is_users_module, module_globals, users_file
+from ipy_inplace.source.ownership import (
+    is_users_function,
+    is_users_module,
+    module_globals,
+    users_file,
+)
 from ipy_inplace.source.syntax.statements import (
     IMPORTS,
     changed_statements,
@@ -35,8 +40,7 @@ _serial = itertools.count(1)
 def users_functions() -> list[FunctionType]:
     """Wherever they are held: in an old class, a hook or a closure."""
     everything = [*gc.get_objects(), *(_from_modules() if gc.get_freeze_count() else ())]
-    functions = dict.fromkeys(each for each in everything if type(each) is FunctionType)
-    return [function for function in functions if not is_library(function.__code__.co_filename)]
+    return list(dict.fromkeys(filter(is_users_function, everything)))
 
 
 def _from_modules() -> Iterator[object]:
@@ -154,7 +158,7 @@ class Update:
 def _unwrapped(value: Any) -> FunctionType | None:
     """The user's own function under its decorators."""
     for _ in range(20):
-        if type(value) is FunctionType and not is_library(value.__code__.co_filename):
+        if is_users_function(value):
             return _unwrapped(vars(value).get("__wrapped__")) or value
         value = next(filter(None, (getattr(value, name, None) for name in _WRAPPED)), None)
     return None

@@ -79,7 +79,17 @@ def next_run(
     reached = {name for statement in kept for name in definitions.reached(statement)}
     models = holdings.models(reached)
     remade = {name for statement in kept for name in made_names(statement, in_loops=True)}
-    left = NextRun(cells=cell_numbers(cells), keeps_weights=bool(models) and not models & remade)
+    setting = [
+        each
+        for each in fix.weight_sources or ()
+        if any(statement in kept for statement in _statements_on(cells, each.cell, each.line))
+    ]
+    is_seen = fix.weight_sources is not None and not setting
+    left = NextRun(
+        cells=cell_numbers(cells),
+        keeps_weights=is_seen and bool(models) and not models & remade,
+        makes_weights=any(each.is_new for each in setting),
+    )
     rebound = {name for statement in kept for name in bound_names(statement)}
     cuts = holdings.clean_up(reached - rebound, "\n".join(edit.source for edit in fix.edits))
     if not skipped and not cuts:
@@ -187,22 +197,29 @@ def _used_up(statements: Sequence[Any], holdings: Holdings) -> Sequence[Any]:
 
 def _statements_at(
     cells: Sequence[Source], findings: Sequence[Finding], only_the_failure: bool = False
-) -> Iterator[Any]:
-    """The top-level statements under which the findings' lines ran."""
+) -> Iterator[ast.stmt]:
+    """Yield the top-level statements under which the findings' lines ran."""
     for finding in findings:
         others = () if only_the_failure else (finding.saved, finding.written)
         for site in filter(None, (finding.backward or finding.needed, *others)):
             top = next(iter(site.own_frames), site)
-            for cell in (cell for cell in cells if cell.cell == top.cell):
-                before = cell.replaces.text if cell.replaces else cell.text
-                moved = Source(before).edited(cell.text).original_lines
-                line = max((new for new, old in moved.items() if old <= top.line), default=1)
-                exact = moved.get(line) == top.line
-                # A line that the fix has replaced lies just after the last one that it kept.
-                found = (s for s in top_statements(cell) if s.end_lineno >= line + (not exact))
-                sharing = list(found)[: None if exact else 1]
-                on_line = [s for s in sharing if s.lineno <= line] or sharing[:1]
-                yield from on_line[-1:] if only_the_failure else on_line
+            on_line = _statements_on(cells, top.cell, top.line)
+            yield from on_line[-1:] if only_the_failure else on_line
+
+
+def _statements_on(cells: Sequence[Source], number: int | None, old_line: int) -> list[ast.stmt]:
+    """Return the top-level statements that now stand where a line stood before the fix."""
+    cell = next((cell for cell in cells if cell.cell == number), None)
+    if cell is None:
+        return []
+    before = cell.replaces.text if cell.replaces else cell.text
+    moved = Source(before).edited(cell.text).original_lines
+    line = max((new for new, old in moved.items() if old <= old_line), default=1)
+    exact = moved.get(line) == old_line
+    # A line that the fix has replaced lies just after the last one that it kept.
+    found = (s for s in top_statements(cell) if s.end_lineno >= line + (not exact))
+    sharing = list(found)[: None if exact else 1]
+    return [s for s in sharing if s.lineno <= line] or sharing[:1]
 
 
 def _without(cell: Source, skipped: Sequence[Any], is_first: bool) -> str:

@@ -82,7 +82,10 @@ class OptimizerStep(Overwrite):
 
 @dataclass(frozen=True)
 class OldGraph(Overwrite):
-    """The graph is left over from an earlier step, and its weights have moved on."""
+    """The failing backward call has been through this graph before, and its weights have moved."""
+
+    was_built_again: bool = False
+    """The saving line has run again since the write, so a later step has a graph of its own."""
 
 
 @dataclass(frozen=True)
@@ -197,6 +200,8 @@ class SecondBackward(Cause):
 
     in_every_step: bool = False
     """One backward call meets its own earlier pass, rather than another call."""
+    was_built_again: bool = False
+    """The saving line has run again since that pass."""
 
 
 @dataclass(frozen=True)

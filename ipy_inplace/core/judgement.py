@@ -30,9 +30,40 @@ class Outcome(Enum):
     TOO_NOISY = auto()
     FURTHER = auto()
     """It ran on past the point at which the reference raised."""
+    LOSES_WRITE = auto()
+    """All values are equal so far, but someone can see that a write is missing."""
+    NOT_FOLLOWED = auto()
+    """All that was compared is equal, but not everything that the edit touches was."""
     NOT_REACHED = auto()
-    """All that was compared is equal, but some edited code did not run."""
+    """All that was compared is equal, but some code that the edit bears on did not run."""
     ALL_ZERO = auto()
+
+
+class Sight(Enum):
+    """How it could be seen that a write is missing."""
+
+    READ = auto()
+    """An operation reads the elements without it."""
+    EARLY = auto()
+    """An operation reads them with a write that used to come later."""
+    LEFT_OUT = auto()
+    BRANCH = auto()
+    OUTLIVES = auto()
+    OLDER = auto()
+    HANDED_OUT = auto()
+
+
+@dataclass(frozen=True)
+class LostWrite:
+    write: str
+    """The label of the writing line."""
+    sight: Sight
+    reader: str | None = None
+    """The label of the line that reads, or might."""
+    name: str | None = None
+    """The tensor's, if a variable leads to it."""
+    may_be_graph: bool = False
+    """All that was seen is that the storage was alive, and a graph may have kept it so."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +78,8 @@ class Differences:
     """Parameters that lose, gain or change their gradient, at the first point where any does."""
     effects: tuple[str, ...] = ()
     """Other state that ends up with other values."""
+    reads: tuple[str, ...] = ()
+    """The labels of the lines that get other values from an edited one."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +92,7 @@ class Judgement:
     comparison: Comparison | None = None
     """What was found equal, if it is verified."""
     differences: Differences = Differences()
+    lost_write: LostWrite | None = None
     places: tuple[str, ...] = ()
     """The labels of the lines that the outcome is about."""
     fault: Finding | None = None

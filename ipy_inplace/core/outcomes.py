@@ -133,6 +133,7 @@ class Obstacle(Enum):
     UNSEEN = auto()
     NO_MATCH = auto()
     OTHER_PATH = auto()
+    CHANGED_FILE = auto()
     INTERRUPTED = auto()
 
 
@@ -146,6 +147,8 @@ class NextRun:
     builds: tuple[str, ...] = ()
     """The models that running `cells` makes anew."""
     keeps_weights: bool = False
-    """The code trains a model that exists already."""
+    """A run of the code was seen to train weights that exist already, and to set none."""
+    makes_weights: bool = False
+    """It was seen to make the weights that it trains, as inside a function."""
     reload: bool = False
     """An edit of a file takes effect only when that is imported again."""

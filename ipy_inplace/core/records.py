@@ -82,6 +82,8 @@ class Finding:
     wrong_gradients: tuple[GradientError, ...] = ()
     storage: int | None = None
     """The `Event.storage` of this tensor and its views."""
+    candidates: tuple[Site, ...] = ()
+    """Where `written` is unknown, the lines that could have made the write."""
     held_by: str | None = None
     """For a hazard, the variable whose backward would fail."""
     latent: bool = False
@@ -125,6 +127,16 @@ class Comparison:
     largest_difference: float
 
 
+@dataclass(frozen=True)
+class WeightSource:
+    """A line at the top of a cell under which weights get their values before they are trained."""
+
+    cell: int | None
+    line: int
+    is_new: bool
+    """They are made there. Otherwise they are only written to."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Fix:
     verdict: Verdict = "untested"
@@ -146,6 +158,8 @@ class Fix:
     """The cells that built the failed graph. They run again even once the fix is applied."""
     edits_setup: bool = False
     """An edited line ran only when the model or its data was made."""
+    weight_sources: tuple[WeightSource, ...] | None = None
+    """Those that a run of `graph_cells` showed; None if no such run got as far as backward."""
 
 
 class Event(NamedTuple):
@@ -189,6 +203,8 @@ class ReportData:
     dropped_events: int = 0
     sources: dict[str, str] = field(default_factory=dict)
     """The text of the user's cells (under `In[3]`) and files (under their path) in `events`."""
+    changed_files: tuple[str, ...] = ()
+    """The paths of the files whose text is no longer the code that ran."""
     rank: int | None = None
     """The process's rank, in a distributed run."""
     partial_gradients: tuple[str, ...] = ()

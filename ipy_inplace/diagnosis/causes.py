@@ -9,8 +9,7 @@ from ipy_inplace.core.places import Site
 from ipy_inplace.diagnosis.context import Fault
 from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.source.syntax.writes import operator_symbol, written_expression
-
-_REFILLS = {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_", "bernoulli_"}
+from ipy_inplace.torch_api.operations import REFILLS
 
 
 def cause_of_overwrite(fault: Fault, sources: SourceIndex) -> causes.Cause:
@@ -18,7 +17,7 @@ def cause_of_overwrite(fault: Fault, sources: SourceIndex) -> causes.Cause:
     if written is None:
         return causes.UnknownWrite()
     if fault.outlived_backward and fault.is_parameter:
-        return causes.OldGraph()
+        return causes.OldGraph(fault.was_built_again)
     if fault.is_optimizer_step:
         return causes.OptimizerStep()
     if layer := in_place_layer(written):
@@ -30,7 +29,7 @@ def cause_of_overwrite(fault: Fault, sources: SourceIndex) -> causes.Cause:
         return causes.Arithmetic(f"{operator_symbol(node)}=")
     if operation == "__setitem__":
         return causes.IndexAssignment()
-    return causes.Refill(operation) if operation in _REFILLS else causes.Arithmetic(operation)
+    return causes.Refill(operation) if operation in REFILLS else causes.Arithmetic(operation)
 
 
 def in_place_layer(written: Site | None) -> str | None:

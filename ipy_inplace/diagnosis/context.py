@@ -40,6 +40,8 @@ class Fault:
     is_parameter: bool = False
     outlived_backward: bool = False
     """The same backward call has run before since the save, so the graph is an old one."""
+    was_built_again: bool = False
+    """The saving line has made another node since the write."""
     carries_gradient: bool = False
     """The value written is part of a graph."""
     holders: dict[str, bool] = field(default_factory=dict)

@@ -135,7 +135,9 @@ def fault_of_second_backward(context: DiagnosisContext, failure: Failure) -> Fau
         is_one_line = len({entry.stack for entry in freeing}) == 1
         earlier = getattr(made, "freed_by", freeing[0] if is_one_line else None)
         fault.outlived_backward = bool(earlier and earlier.stack is calls[-1].stack)
-        fault.cause = SecondBackward(fault.outlived_backward)
+        fault.cause = SecondBackward(
+            fault.outlived_backward, bool(earlier and made.stack.latest_node > earlier.step)
+        )
         fault.write_steps.update([earlier.step] if earlier else [])
         context.note_old_graph(fault, failure, node)
     saved = context.site(made)

@@ -100,6 +100,7 @@ def _faults(context: DiagnosisContext, stale_saves: Iterable[Stale], blank: Find
         if origin and blank.needed and counts[key] == 1:
             calls = [entry.stack for entry in context.backwards_since(origin.step)]
             fault.outlived_backward = bool(calls) and calls[-1] in calls[:-1]
+            fault.was_built_again = bool(write and origin.stack.latest_node > write.step)
     for key, fault in faults.items():
         fault.finding = replace(fault.finding, count=counts[key])
     return list(faults.values())

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from ipy_inplace.core.judgement import Judgement, Outcome
+from ipy_inplace.core.judgement import Judgement, Outcome, Sight
 from ipy_inplace.core.outcomes import Declined, OutOfTime
+from ipy_inplace.core.places import Site
 from ipy_inplace.core.records import Finding
 from ipy_inplace.diagnosis.context import Fault
 from ipy_inplace.diagnosis.diagnose import folded
@@ -14,7 +15,9 @@ from ipy_inplace.fixes.candidates import candidates
 from ipy_inplace.fixes.context import Candidate, FixContext
 from ipy_inplace.reproduce.reproducer import Reproducer
 from ipy_inplace.source.index import SourceIndex
+from ipy_inplace.source.syntax.calls import called_name
 from ipy_inplace.source.text import Source
+from ipy_inplace.verify.alignment import Alignment
 from ipy_inplace.verify.bench import Bench
 from ipy_inplace.verify.judge import has_same_losses
 from ipy_inplace.verify.reach import unreached_edits
@@ -38,7 +41,7 @@ class Proposal:
     judgement: Judgement | None = None
     """None if it was not run."""
     uncovered: tuple[Fault, ...] = ()
-    """The faults that showed on the way."""
+    """The faults that showed on the way, and that owe nothing to its edits."""
     drifts: bool = False
     """The loss is not that of the code as written, although no edit meant to change it."""
     needed_setup: bool = False
@@ -95,12 +98,11 @@ class Search:
     def run(self) -> None:
         faults = self._bench.reproduction.diagnosis.faults
         for start, bench in self._extensions(Proposal(), faults, self._bench):
-            if self._found and start.steps[0].is_last_resort:
+            if start.steps[0].is_last_resort and self._has_good_fix(bench):
                 continue
             if done := next(self._completions(start, bench, faults, None), None):
                 self._found.append(done)
-                can_be_beaten = bench.reference.can_verify or done.drifts
-                if done.leads or done.is_verified or not can_be_beaten:
+                if self._has_good_fix(bench) and not done.drifts:
                     further = 0 if self._reproducer.is_large else _TRIALS_FOR_OTHERS
                     self._most_trials = min(self._most_trials, self.trials + further)
             if len(self._found) >= _MOST_FIXES and self._most_trials < _MOST_TRIALS:
@@ -108,6 +110,11 @@ class Search:
         stop = self._bench.stopped_by
         if not self._found and (isinstance(stop, OutOfTime) or not self._has_run_one):
             self.stopped_by = stop
+
+    def _has_good_fix(self, bench: Bench) -> bool:
+        """Whether a fix has been found that is as well proven as any could be."""
+        cannot_verify = not bench.reference.can_verify
+        return any(cannot_verify or found.leads or found.is_verified for found in self._found)
 
     def _bench_from_the_start(self) -> Bench | None:
         """Return a bench whose program also builds the model, if there is time for one."""
@@ -169,10 +176,31 @@ class Search:
             if _may_be_offered(proposal, judgement, bench.reference):
                 yield replace(proposal, judgement=judgement, needed_setup=bench is not self._bench)
         elif is_mended and len(proposal.steps) < _MOST_EDITS:
-            proposal = replace(proposal, uncovered=(*proposal.uncovered, *trial.faults))
+            proposal = replace(
+                proposal, uncovered=(*proposal.uncovered, *self._own(proposal, trial))
+            )
             for longer, able in self._extensions(proposal, trial.faults, bench):
                 so_far = trial if proposal.changes_training and able is bench else None
                 yield from self._completions(longer, able, trial.faults, so_far)
+
+    def _own(self, proposal: Proposal, trial: Trial) -> list[Fault]:
+        """Return those of a trial's faults that the code as written has too.
+
+        An edit that changes the training or the order can cause a fault in lines far from it. Any
+        other can only in its own lines.
+        """
+        alignment, sources = Alignment(trial.edits), self._sources
+        if proposal.changes_training or alignment.has_moves:
+            return []
+
+        def is_as_written(site: Site | None) -> bool:
+            if site is None or (node := sources.node(site)) is None:
+                return site is None
+            statement = alignment.statement(sources.source_of(site), node, in_trial=True)
+            return not alignment.is_edited(statement) and called_name(node) != "clone"
+
+        lines = ((fault, fault.finding.saved, fault.finding.written) for fault in trial.faults)
+        return [fault for fault, *sites in lines if all(map(is_as_written, sites))]
 
     def _count(self, fault: Fault, among: Sequence[Fault]) -> int:
         return [*map(self._key, among)].count(self._key(fault))
@@ -216,6 +244,8 @@ def _may_be_offered(proposal: Proposal, judgement: Judgement, reference: Referen
     needs_reference = any(step.needs_reference for step in proposal.steps)
     if not reference.can_verify:
         return not needs_reference
+    if lost := judgement.lost_write:  # only a read that did not happen leaves it in doubt
+        return lost.sight in (Sight.LEFT_OUT, Sight.BRANCH)
     if judgement.outcome not in _UNEQUAL or proposal.changes_training:
         return True
     return judgement.outcome is not Outcome.DIFFERS and not needs_reference

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -43,7 +43,7 @@ class Baseline:
             if frame.file:
                 index.file(frame.file)
         # A file that was edited but not imported again has failed with the text that it had before.
-        stale = {frame.file for frame in frames if not frame.code}
+        stale: Container[str | None] = report.changed_files
         earlier = {file.file: file for file in last._files if file.file in stale} if last else {}
         self._files: list[Source] = [earlier.get(file.file, file) for file in index.users_files()]
 

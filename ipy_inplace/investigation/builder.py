@@ -19,7 +19,7 @@ from ipy_inplace.fixes.search import Proposal
 from ipy_inplace.investigation.session import Session
 from ipy_inplace.observe.tracker import Tracker
 from ipy_inplace.report import Report
-from ipy_inplace.reproduce.reproducer import Reproduction
+from ipy_inplace.reproduce.reproducer import Reproducer, Reproduction
 from ipy_inplace.run.cells import Cells
 from ipy_inplace.source.index import SourceIndex
 
@@ -88,12 +88,14 @@ class ReportBuilder:
         self._right_functions = found.right
         self._notes += gradients.derivative_notes(found.surrogates, found.unchecked)
 
-    def note_no_match(self, obstacle: Obstacle | Ending, look_alikes: Iterable[Fault]) -> None:
+    def note_no_match(self, reproducer: Reproducer) -> None:
         """No re-run is known to have had the user's fault, but some may have had others."""
-        self.obstacle = obstacle
+        self.obstacle, first = reproducer.obstacle, self.diagnosis.faults[0]
+        if first.finding.written is None:
+            first.finding = replace(first.finding, candidates=tuple(reproducer.candidates))
         if self.diagnosis.is_complete:
             self._notes.append(self._obstacle_in_words())
-        findings = folded([fault for fault in look_alikes if fault.finding.written])
+        findings = folded([fault for fault in reproducer.look_alikes if fault.finding.written])
         self.add_further(replace(finding, latent=True, storage=None) for finding in findings)
 
     def note_interrupt(self) -> None:
@@ -149,14 +151,19 @@ class ReportBuilder:
             pending=notes.LOOKING_FOR_A_FIX if is_searching else None,
             stopped=self.obstacle is Obstacle.INTERRUPTED,
             events=tuple(diagnosis.events),
+            changed_files=tuple(sorted(sources.changed_files)),
             dropped_events=diagnosis.dropped_events,
             sources={source.file or source.label: source.text for source in shown},
         )
 
     def _obstacle_in_words(self) -> str:
-        return notes.obstacle(self.obstacle, self._session.budget, self._session.has_magics)
+        is_changed = self.obstacle is Obstacle.UNSEEN and self._sources.changed_files
+        obstacle = Obstacle.CHANGED_FILE if is_changed else self.obstacle
+        return notes.obstacle(obstacle, self._session.budget, self._session.has_magics)
 
     def _next_step(self) -> str:
+        if self._sources.changed_files:
+            return notes.RELOAD
         if self.tracked_next:
             return notes.run_again(self.tracked_next)
         can_help = self._session.has_magics and self.diagnosis.faults[0].cause.can_be_rerun

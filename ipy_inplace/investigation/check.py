@@ -13,6 +13,7 @@ from ipy_inplace.display.wording import checking, notes, verdicts
 from ipy_inplace.investigation.baseline import Baseline, Revision
 from ipy_inplace.investigation.session import Session, warning_of_changes
 from ipy_inplace.report import Report
+from ipy_inplace.reproduce.certainty import Certainty
 from ipy_inplace.reproduce.reproducer import Reproduction
 from ipy_inplace.reproduce.sighting import Faults
 from ipy_inplace.run.cell_snapshot import CellRun
@@ -110,8 +111,10 @@ def _judged(fix: Fix, runner: Runner, baseline: Baseline, edits: Edits) -> Fix:
         if not seen or not any(_is_same(baseline.report.findings[0], each) for each in found):
             continue
         calls = seen.backward_calls if seen.fingerprint else 1
-        same = Reproduction(program, seen.diagnosis, MatchLevel.ALIKE, calls, run.deviations, True)
-        bench = Bench(runner, same, is_large=False)
+        same = Reproduction(
+            program, seen.diagnosis, MatchLevel.ALIKE, calls, run.deviations, Certainty(True)
+        )
+        bench = Bench(runner, same, is_large=False, planned=edits)
         if (trial := bench.try_edits(edits)) and (bench.reference.run or not bench.stopped_by):
             return _with_verdict(fix, bench, trial, baseline)
         ending = bench.stopped_by

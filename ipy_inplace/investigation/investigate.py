@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from ipy_inplace.core.outcomes import Obstacle
@@ -19,10 +20,12 @@ from ipy_inplace.investigation.session import Session, warning_of_changes
 from ipy_inplace.observe.tracker import Tracker
 from ipy_inplace.report import Report
 from ipy_inplace.reproduce.reproducer import Reproducer
+from ipy_inplace.run.cells import Cells
 from ipy_inplace.run.steps import block_at
 from ipy_inplace.sandbox import Sandbox, release_memory
 from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.verify.bench import widest_bench
+from ipy_inplace.verify.weights import weight_sources
 
 
 class Stage(NamedTuple):
@@ -115,7 +118,7 @@ class _Rerun:
             builder.use(found)
             builder.obstacle = Obstacle.UNSEEN
             return
-        builder.note_no_match(reproducer.obstacle, reproducer.look_alikes)
+        builder.note_no_match(reproducer)
         diagnosis = builder.diagnosis
         would_help = not (self._was_tracked or diagnosis.faults[0].cause.needs_gradient_checks)
         if session.track_next and would_help and not diagnosis.is_complete:
@@ -135,5 +138,10 @@ class _Rerun:
             builder.add_fixes(search.best, [run.source.cell for run in reproducer.cells_of_graph])
             builder.add_further(search.further_findings)
         self.has_tried_fixes = search.stopped_by is None
+        if search.best and self._session.has_magics:  # only Apply speaks of the weights
+            first = builder.diagnosis.faults[0].finding
+            cells = Cells(tuple(reproducer.cells_of_graph))
+            sources = weight_sources(self._runner, cells, search.best[0].edited, first.needed)
+            builder.fixes = [replace(fix, weight_sources=sources) for fix in builder.fixes]
         if not search.best:
             builder.note_no_fix(search.trials, search.stopped_by)

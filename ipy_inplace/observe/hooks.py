@@ -117,7 +117,7 @@ def optimizer_steps(tracker: Tracker) -> Iterator[None]:
         leave_profiled(region, kind, *error)
         if not is_compiling() and (step := stepping.pop(threading.get_ident(), None)):
             name, stack, targets = step
-            tracker.guarded(tracker.after_writes, targets, name, stack, kind is None)
+            tracker.guarded(tracker.after_hidden_writes, targets, name, stack, kind is None)
             push_mode(tracker.mode)
             if tracker.refusal is not None:
                 raise tracker.take_refusal()
@@ -137,7 +137,7 @@ def buffer_broadcasts(tracker: Tracker) -> Hook:
         targets = tracker.guarded(tracker.before_writes, list(model.module.buffers())) or []
         original(model)
         stack = tracker.stacks.take(sys._getframe(1))
-        return tracker.guarded(tracker.after_writes, targets, BUFFER_BROADCAST, stack, False)
+        return tracker.guarded(tracker.after_hidden_writes, targets, BUFFER_BROADCAST, stack, False)
 
     return replaced(owner, name, broadcast)
 

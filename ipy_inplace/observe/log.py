@@ -145,7 +145,7 @@ class Log:
         return entry
 
     def origin(self, stack: Stack) -> NodeOrigin:
-        step = tick()
+        step = stack.latest_node = tick()
         # The number comes back in anomaly mode's warning, and tells which node raised.
         origin = NodeOrigin((stack.text, f"  (node {step})\n"))
         epoch = self._epoch

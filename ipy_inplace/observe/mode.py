@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
 from ipy_inplace.observe.log import LogEntry, origin_of
-from ipy_inplace.observe.tracker import Target, Tracker
+from ipy_inplace.observe.tracker import Target, TorchCall, Tracker
 from ipy_inplace.source.syntax.writes import BROADCASTS, VIEWS
 from ipy_inplace.torch_api import graph, operations
 from ipy_inplace.torch_api.compiler import is_jit_tracing
@@ -34,6 +35,7 @@ class _Traits(NamedTuple):
     is_unversioned: bool
     makes_leaf: bool
     detaches: bool
+    reads_values: bool
 
 
 def _traits_of(func: Any) -> tuple[_Traits, bool]:
@@ -47,8 +49,9 @@ def _traits_of(func: Any) -> tuple[_Traits, bool]:
         bool(operations.UNVERSIONED.fullmatch(name)),
         name in ("requires_grad_", "requires_grad ="),
         name == "detach_",
+        operations.reads_values(func),
     )
-    return traits, not any(traits[1:])
+    return traits, not any(traits[1:-1])
 
 
 class TrackingMode(TorchFunctionMode):
@@ -75,15 +78,21 @@ class TrackingMode(TorchFunctionMode):
             traits, is_plain = self._known[func] = _traits_of(func)
         except TypeError:
             traits, is_plain = _traits_of(func)
-        if is_plain and self._is_light and not kwargs and not is_inference_mode_enabled():
+        on_call = tracker.on_call if traits.reads_values else None
+        if is_plain and self._is_light and not (kwargs or on_call or is_inference_mode_enabled()):
             return func(*args)  # most calls end here, so this is the time that tracking costs
         if kwargs and (kwargs.get("inplace") or "out" in kwargs or "requires_grad" in kwargs):
             is_plain = False
         targets = None if is_plain else tracker.guarded(self._before, traits, args, kwargs)
         result = func(*args, **kwargs)
+        written = None
         if not is_plain:
-            caller = sys._getframe(1)
-            tracker.guarded(self._after, traits, targets or [], args, kwargs, result, caller)
+            details = traits, targets or [], args, kwargs, result, sys._getframe(1)
+            written = tracker.guarded(self._after, *details)
+        if on_call:
+            stack = tracker.stacks.take(sys._getframe(1))
+            call = TorchCall(traits.name, stack, args, kwargs, result, written or ())
+            tracker.guarded(on_call, call)
         if tracker.checks is not None:
             check = tracker.checks.after_operation
             tracker.guarded(check, traits.name, args, kwargs, result, sys._getframe(1))
@@ -112,12 +121,13 @@ class TrackingMode(TorchFunctionMode):
         args: Sequence[Any],
         kwargs: Any,
         result: Any,
-        caller: Any,
-    ) -> None:
-        tracker = self.tracker
+        caller: FrameType,
+    ) -> list[torch.Tensor]:
+        """Log what the operation did, and return the tensors that it wrote to."""
+        tracker, written = self.tracker, []
         if targets:
             stack = tracker.stacks.take(caller)
-            tracker.after_writes(targets, traits.name, stack, traits.is_unversioned)
+            written = tracker.after_writes(targets, traits.name, stack, traits.is_unversioned)
             if tracker.has_new_nodes and torch.is_grad_enabled():
                 self._note_operands(targets, tensors_in([*args[1:], *kwargs.values()]))
             if tracker.has_new_nodes and tracker.saves:  # `x[i] = y` returns nothing
@@ -134,6 +144,7 @@ class TrackingMode(TorchFunctionMode):
             tensor = args[0] if traits.makes_leaf else result
             if isinstance(tensor, torch.Tensor) and tensor.requires_grad and tensor.is_leaf:
                 tracker.note_origin(tensor, traits.name, caller)
+        return written
 
     def _note_operands(self, targets: list[Target], others: list[torch.Tensor]) -> None:
         """The node of a write to a view does not show what it has saved."""
@@ -148,7 +159,7 @@ class TrackingMode(TorchFunctionMode):
                     version = before if history is written else version_of(other)
                     origin.operands.append((history, version, shape_of(other)))
 
-    def _note_view(self, name: str, source: Any, result: Any, caller: Any) -> None:
+    def _note_view(self, name: str, source: Any, result: Any, caller: FrameType) -> None:
         view = result[0] if isinstance(result, (tuple, list)) and result else result
         if not isinstance(view, torch.Tensor) or not isinstance(source, torch.Tensor):
             return
@@ -174,7 +185,7 @@ class TrackingMode(TorchFunctionMode):
                 else:  # the id may have been another view's
                     known.pop(id(each), None)
 
-    def _note_saves(self, args: Sequence[Any], kwargs: Any, result: Any, caller: Any) -> None:
+    def _note_saves(self, args: Sequence[Any], kwargs: Any, result: Any, caller: FrameType) -> None:
         tracker, saves = self.tracker, self.tracker.saves
         assert saves is not None
         results = tensors_in([result])
@@ -185,7 +196,7 @@ class TrackingMode(TorchFunctionMode):
             tracker.has_new_nodes = False
             saves.note_nodes(results)
 
-    def _note_inference(self, name: str, result: Any, caller: Any) -> None:
+    def _note_inference(self, name: str, result: Any, caller: FrameType) -> None:
         for tensor in tensors_in([result]):
             history = self.tracker.log.history(tensor) if tensor.is_inference() else None
             if history is not None and history.origin is None:

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any, Generic, NoReturn, TypeVar
+
+import torch
 
 from ipy_inplace.observe.tracker import Tracker
 from ipy_inplace.source.index import SourceIndex
+from ipy_inplace.source.text import Source
 
 T = TypeVar("T")
 
@@ -23,6 +27,12 @@ class LiveRun:
     tracker: Tracker
     stop: Callable[[], NoReturn]
     """Ends the run, which then counts as finished."""
+    is_copy: Callable[[torch.UntypedStorage], bool]
+    """Whether a storage stands for one of the user's."""
+    on_left_out: list[Callable[[FrameType, Sequence[str]], None]] = field(default_factory=list)
+    """Each is called where a statement is left out, with the names that the statement reads."""
+    on_skipped_cell: list[Callable[[Source], None]] = field(default_factory=list)
+    """Each is called in place of a cell that the user ran at that point, and this run does not."""
 
 
 class Observer(Generic[T]):

@@ -26,6 +26,8 @@ class Stack:
             *instructions,
         ]
         self.cell = cell
+        self.latest_node = 0
+        """When the latest node was made here, by the log's clock."""
         self._caller = caller  # its id is part of this stack's key
 
     @cached_property

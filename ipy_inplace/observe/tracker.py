@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import CodeType, FrameType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -26,6 +26,17 @@ T = TypeVar("T")
 
 Target = tuple[torch.Tensor, StorageHistory, int | None]
 """A tensor that may be written, with its history and its version beforehand."""
+
+
+class TorchCall(NamedTuple):
+    """An operation that has just returned."""
+
+    name: str
+    stack: Stack
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    result: object
+    written: Sequence[torch.Tensor]
 
 
 class OverwriteError(RuntimeError):
@@ -73,6 +84,8 @@ class Tracker:
         """Whether saves from this place are worth polling for writes outside torch."""
         self.write_listeners: list[Callable[[StorageHistory], None]] = []
         """Each is called just before a storage is written."""
+        self.on_call: Callable[[TorchCall], None] | None = None
+        """Told of each operation that may read values, and of an optimizer's step as a whole."""
         self.on_each_thread: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
         """Entered for the work that tracked code gives to another thread."""
         self.being_written: set[int] = set()
@@ -130,12 +143,15 @@ class Tracker:
 
     def after_writes(
         self, targets: list[Target], operation: str, stack: Stack, may_be_unversioned: bool
-    ) -> None:
+    ) -> list[torch.Tensor]:
+        """Log the writes that took place, and return the tensors that got one."""
         self.being_written.clear()
+        written = []
         for tensor, history, before in targets:
             after = version_of(tensor)
             if after == before and not may_be_unversioned:
                 continue
+            written.append(tensor)
             if after == before or (history.aliases and _is_data_alias(tensor, history)):
                 before = after = None
             if tensor.is_sparse or operation == "set_":  # it has moved to other memory
@@ -144,6 +160,15 @@ class Tracker:
             if self.saves and history.saves:
                 for save in self.saves.after_write(history, write):
                     self._spoiled(save)
+        return written
+
+    def after_hidden_writes(
+        self, targets: list[Target], operation: str, stack: Stack, may_be_unversioned: bool
+    ) -> None:
+        """Log the writes of a call whose parts the mode did not see."""
+        written = self.after_writes(targets, operation, stack, may_be_unversioned)
+        if self.on_call:
+            self.on_call(TorchCall(operation, stack, (written,), {}, None, written))
 
     def take_refusal(self) -> OverwriteError:
         save, self.refusal = self.refusal, None

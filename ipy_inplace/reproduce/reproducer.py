@@ -17,13 +17,14 @@ from ipy_inplace.core.outcomes import (
     OutOfTime,
     Raised,
 )
+from ipy_inplace.core.places import Site
 from ipy_inplace.diagnosis.context import Fault
 from ipy_inplace.diagnosis.diagnose import Diagnosis
 from ipy_inplace.diagnosis.failure import Failure
 from ipy_inplace.observe.observer import Observer
-from ipy_inplace.observe.progress import BackwardLimit, Coverage, Lines
+from ipy_inplace.observe.progress import BackwardLimit
+from ipy_inplace.reproduce.certainty import Certainty, Witness
 from ipy_inplace.reproduce.fingerprint import FailureFingerprint
-from ipy_inplace.reproduce.rivals import has_rival
 from ipy_inplace.reproduce.sighting import Faults, Sighting
 from ipy_inplace.run.cell_snapshot import CellRun
 from ipy_inplace.run.cells import Cells, related_runs
@@ -52,9 +53,13 @@ class Reproduction:
     backward_calls: int
     """How many had been made when it failed."""
     deviations: tuple[Deviation, ...]
-    is_certain: bool
+    certainty: Certainty
     """Whether the original run is known to have made the same write."""
     is_silent: bool = False
+
+    @property
+    def is_certain(self) -> bool:
+        return self.certainty.is_certain
 
     @property
     def rank(self) -> tuple[bool, bool, MatchLevel]:
@@ -89,6 +94,9 @@ class Reproducer:
         self.best: Reproduction | None = None
         self.look_alikes: list[Fault] = []
         """Real faults of re-runs that are not known to be the original one."""
+        self.candidates: list[Site] = []
+        """The lines of which one made the write, where it is not known which."""
+        self._witness = Witness(runner, failure, known.faults[0].finding)
         self.obstacle: Obstacle | Ending = Obstacle.NO_MATCH
         with unobserved():
             self._original = failure and FailureFingerprint.of(failure, runner.sources, runner.cell)
@@ -111,6 +119,11 @@ class Reproducer:
         for loop in loops[-1:] if not self._is_named else ():  # it may fail only now and then
             self._consider(self._attempt(replace(loop, passes=_LAST_RESORT_PASSES)))
         if self.best and not self.best.is_certain:
+            written, rivals = (
+                self.best.diagnosis.faults[0].finding.written,
+                self.best.certainty.rivals,
+            )
+            self.candidates = [written, *rivals] if written and rivals else []
             self.look_alikes, self.best = self.best.diagnosis.faults, None
             self.obstacle = Obstacle.OTHER_PATH
         return self.best
@@ -225,12 +238,10 @@ class Reproducer:
         self, program: Program, backwards: int | None = None, limit: float | None = None
     ) -> Reproduction | None:
         runner = self.runner
-        faults, lines = Faults(self.known.faults, thorough=True, is_large=self.is_large), Lines()
-        observers: list[Observer[Any]] = [
-            faults,
-            lines,
-            *([BackwardLimit(backwards)] if backwards else []),
-        ]
+        faults = Faults(self.known.faults, thorough=True, is_large=self.is_large)
+        observers: list[Observer[Any]] = [faults]
+        if backwards:
+            observers.append(BackwardLimit(backwards))
         left_out = dict(runner.left_out.reasons)
         for _ in range(_MOST_ERRORS):
             run = runner.run(program, observers=observers, limit=limit)
@@ -245,9 +256,10 @@ class Reproducer:
                     isinstance(program, Resumed) and program.is_loop and seen.backward_calls
                 )
                 program = replace(program, passes=run.passes + (2 if is_training else 0))
-            is_certain = self._is_certain(seen.diagnosis, match, run[lines] or Coverage())
+            first = seen.diagnosis.faults[0].finding
+            certainty = self._witness.certainty(first, program, match, self._is_from_start(program))
             calls = seen.backward_calls if self.failure else 1
-            rest = calls, run.deviations, is_certain, self.failure is None
+            rest = calls, run.deviations, certainty, self.failure is None
             return Reproduction(program, seen.diagnosis, match, *rest)
         causes = [why for key, why in runner.left_out.reasons.items() if key not in left_out]
         runner.left_out.reasons = left_out
@@ -260,6 +272,13 @@ class Reproducer:
                 run.ending, causes, is_other_error=bool(is_other_error), limit=limit
             )
         return None
+
+    def _is_from_start(self, program: Program) -> bool:
+        """Whether a program runs every cell that has a part in the state, and all of each."""
+        runner = self.runner
+        if not isinstance(program, Cells) or runner.left_out.reasons:
+            return False
+        return list(program.runs) == related_runs(runner.history, runner.namespace, ())
 
     def _note_obstacle(
         self, ending: Ending, causes: list[Declined], is_other_error: bool, limit: float | None
@@ -283,12 +302,3 @@ class Reproducer:
         ours, theirs = (f.written if f.cause.has_one_line else f.saved for f in firsts)
         is_same = ours and theirs and ours.place == theirs.place
         return MatchLevel.SAME_VALUES if is_same else MatchLevel.OTHER
-
-    def _is_certain(self, diagnosis: Diagnosis, match: MatchLevel, coverage: Coverage) -> bool:
-        finding, seen = diagnosis.faults[0].finding, self.known.faults[0].finding.written
-        if seen and finding.written:
-            return seen.place == finding.written.place or finding.cause.is_silent
-        producer = (self.failure and self.failure.fields.producer) or ""
-        if match is MatchLevel.SAME_VALUES or finding.cause.has_one_line:
-            return True
-        return not has_rival(finding, producer, coverage, self.runner.sources)

@@ -1,108 +1,247 @@
-"""Whether another line could have made the original write, where a re-run had other values."""
+"""Find the other lines that could have written to the tensor, had the run gone another way."""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
-from typing import Any
+import contextlib
+import math
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
 
-from ipy_inplace.core.places import Frame
+import torch
+
+from ipy_inplace.core.places import Site
 from ipy_inplace.core.records import Finding
-from ipy_inplace.observe.progress import Coverage
+from ipy_inplace.diagnosis.lookup import attribute_of, tensors_within, variables_of
+from ipy_inplace.observe import lines
+from ipy_inplace.observe.log import StorageHistory
+from ipy_inplace.observe.observer import LiveRun, Observer
+from ipy_inplace.reproduce.choices import Choices, Level
+from ipy_inplace.reproduce.evaluation import ANYTHING, Callee, Evaluator, Scope
+from ipy_inplace.sandbox import own_frames
+from ipy_inplace.sandbox.packages import Packages, Trust
 from ipy_inplace.source.index import SourceIndex
-from ipy_inplace.source.syntax.calls import last_name
-from ipy_inplace.source.syntax.writes import variable_text, written_expression
-from ipy_inplace.source.text import FUNCTIONS, Source
+from ipy_inplace.source.syntax.branches import Condition, conditions_of
+from ipy_inplace.source.syntax.calls import called_name
+from ipy_inplace.source.syntax.variables import own_nodes
+from ipy_inplace.source.syntax.writes import written_expression
+from ipy_inplace.source.text import Source
+from ipy_inplace.torch_api.operations import plain_name, tensors_in
+from ipy_inplace.torch_api.tensors import storage_of
 
-_BRANCHES = (ast.If, ast.IfExp, ast.Match, ast.BoolOp, ast.ExceptHandler)
+_MOST_LOOKS = 20
+_UPDATES = re.compile(r"step|update\w*|load_state_dict|reset_parameters|copy_to|restore")
+"""Methods with which a library writes to the tensors that an object holds."""
 
 
-def has_rival(finding: Finding, producer: str, coverage: Coverage, sources: SourceIndex) -> bool:
-    """The write was a matter of choice, and another choice leads to a write that did not run.
+class Rivals(Observer[list[Site]]):
+    """Stops at the write of a finding, and reads the code that could have run in its place.
 
-    A write that autograd recorded is the message's `producer`, which tells `*=` from `-=`.
+    Its result is None if the run did not make that write again.
     """
-    written = finding.written
-    node = written and sources.node(written)
-    if not written or not node:
-        return False
-    source = sources.source_of(written)
-    statement = source.statement(node)
-    is_recorded = (finding.write_operation or "?").replace("_", "") in producer.lower()
 
-    def is_rival(where: Source, other: Any) -> bool:
-        is_alike = not is_recorded or _operation(other) == _operation(statement)
-        return is_alike and (where.key, other.lineno) not in coverage.ran
+    def __init__(self, finding: Finding, choices: Choices, original: Original) -> None:
+        self._finding, self._choices, self._original = finding, choices, original
+        self._levels = choices.levels(finding)
 
-    if _is_conditional(source, node):
-        variable = variable_text(written_expression(statement))
-        choice = next(n for n in source.ancestors(node) if isinstance(n, _BRANCHES))
-        for other, target in _writes(source.scope(node)):
-            is_apart = _is_conditional(source, other) and other not in source.block(statement)
-            is_near = variable == target or choice in source.ancestors(other)
-            if is_apart and is_near and is_rival(source, other):
-                return True
-    certain = {frame.place for frame in finding.needed.stack} if finding.needed else set()
-    calls = [f for f in written.own_frames if _is_chosen(f, sources, f.place in certain)]
-    if not calls:
-        return False
-    everything = [sources.bound(each) for each in (*sources.cells, *sources.users_files())]
-    alternatives = set().union(*(_alternatives(call, sources, everything) for call in calls))
-    return any(
-        is_rival(where, other)
-        for where in everything
-        for function in where.nodes
-        if isinstance(function, FUNCTIONS) and function is not source.scope(node)
-        if function.name in alternatives
-        for other, target in _writes(function)
-        if target in [argument.arg for argument in function.args.args]
-    )
+    @contextlib.contextmanager
+    def watch(self, live: LiveRun) -> Iterator[None]:
+        self._found: dict[object, Site] | None = None
+        self._looks = 0
+        live.tracker.write_listeners.append(partial(self._before_write, live))
+        yield
 
+    def result(self, live: LiveRun, error: BaseException | None) -> list[Site] | None:
+        is_unsure = self._found is None or live.tracker.own_error is not None
+        return None if is_unsure else list((self._found or {}).values())
 
-def _writes(scope: ast.AST) -> Iterator[tuple[Any, str | None]]:
-    """The statements that write in place, each with the variable that it writes to."""
-    for node in ast.walk(scope):
-        target = written_expression(node) if isinstance(node, ast.stmt) else None
-        if target is None and isinstance(node, ast.Return):
-            target = written_expression(node.value)
-        is_rebinding = isinstance(node, ast.Assign) and isinstance(target, ast.Attribute)
-        if target is not None and not is_rebinding:
-            yield node, variable_text(target)
+    def _before_write(self, live: LiveRun, history: StorageHistory) -> None:
+        sources, storage, real = live.sources, history(), self._original.storage
+        if self._looks >= _MOST_LOOKS or storage is None:
+            return
+        if real is not None and real.nbytes() != storage.nbytes():
+            return
+        with lines.unheard():
+            site = sources.site(live.tracker.stacks.take(sys._getframe()).instructions, live.cell)
+            if (
+                not site
+                or not self._finding.written
+                or _places(site) != _places(self._finding.written)
+            ):
+                return
+            self._looks += 1
+            search = _Search(sources, self._choices, self._finding, self._original, storage)
+            scopes = _running_scopes(sources, live.cell)
+            self._found = (self._found or {}) | search.through(self._levels, scopes)
 
 
-def _is_conditional(source: Source, node: ast.AST) -> bool:
-    return any(isinstance(outer, _BRANCHES) for outer in source.ancestors(node))
+class Original(NamedTuple):
+    """What is known of the write in the user's own run."""
+
+    storage: torch.UntypedStorage | None
+    producer: str | None
+    """The node that torch's message names. If the write was recorded, it is the write's."""
+    has_as_many_writes: bool
+    """The tensor's version moved as far as in the re-run."""
 
 
-def _is_chosen(frame: Frame, sources: SourceIndex, is_reached: bool) -> bool:
-    """Whether a call stands in a branch, or calls whatever a variable or a table holds."""
-    call = sources.node(frame)
-    if not isinstance(call, ast.Call) or written_expression(call):
-        return False
-    source = sources.source_of(frame)
-    if _is_conditional(source, call) and not is_reached:
-        return True
-    if isinstance(call.func, ast.Name):
-        stores = (n for n in ast.walk(source.scope(call)) if isinstance(n, ast.Name))
-        return any(n.id == call.func.id and isinstance(n.ctx, ast.Store) for n in stores)
-    return not isinstance(call.func, ast.Attribute)
+class _Search:
+    """One look at the code around a write."""
+
+    def __init__(
+        self,
+        sources: SourceIndex,
+        choices: Choices,
+        finding: Finding,
+        original: Original,
+        storage: torch.UntypedStorage,
+    ) -> None:
+        self._sources, self._choices, self._original = sources, choices, original
+        self._evaluator = Evaluator(sources, choices)
+        self._storages = {id(storage), id(original.storage or storage)}
+        self._written = finding.written
+        operation = plain_name(finding.write_operation or "?")
+        is_recorded = operation.replace("_", "") in (original.producer or "").lower()
+        self._operation = operation if is_recorded else None
+        self._found: dict[object, Site] = {}
+        self._entered: set[tuple[object, ...]] = set()
+
+    def through(
+        self, levels: Sequence[Level], scopes: Mapping[ast.AST, Scope]
+    ) -> dict[object, Site]:
+        for depth, level in enumerate(levels):
+            scope = scopes.get(level.scope)
+            if scope is None:  # a caller of the step that was re-run
+                continue
+            is_avoidable_within = level.has_chosen_callee or any(
+                deeper.is_choice for deeper in levels[depth + 1 :]
+            )
+            ours = conditions_of(level.source, level.node)
+            for node in _within_reach(level, with_own_block=is_avoidable_within):
+                theirs = conditions_of(level.source, node)
+                is_optional = not (theirs <= ours and self._original.has_as_many_writes)
+                # Where the choice also covers the save, another branch makes its own tensor.
+                is_twin = level.save is not None and (
+                    node is level.node is level.save or _are_apart(level, theirs)
+                )
+                is_chosen = level.has_chosen_callee if node is level.node else None
+                self._visit(node, scope, is_optional, is_twin, is_chosen)
+        return self._found
+
+    def _visit(
+        self, node: ast.AST, scope: Scope, is_optional: bool, is_twin: bool, is_chosen: bool | None
+    ) -> None:
+        """Code that is not optional has run in the re-run too, and did not make the write."""
+        if target := _target(node):
+            may_hit = is_twin or self._may_be_it(self._evaluator.values(target, scope))
+            if is_optional and may_hit and self._operation in (None, _operation(node)):
+                self._note(scope.source, node)
+        elif isinstance(node, ast.Call):
+            if is_chosen is None:
+                is_chosen = not self._choices.is_fixed(scope.source, node.func, not scope.depth)
+            is_twin = is_twin and (is_optional or is_chosen)
+            for callee in self._evaluator.callees(node, scope, is_chosen):
+                self._follow(callee, node, scope, is_optional or is_chosen, is_twin)
+
+    def _follow(
+        self, callee: Callee, call: ast.Call, scope: Scope, is_optional: bool, is_twin: bool
+    ) -> None:
+        inner = self._evaluator.enter(callee, call, scope)
+        if inner is None:
+            if is_optional and self._library_may_write(callee, call, scope):
+                self._note(scope.source, call)
+            return
+        given = frozenset(id(value) for values in inner.arguments.values() for value in values)
+        if (key := (inner.node, given, is_optional, is_twin)) in self._entered:
+            return
+        self._entered.add(key)
+        for node in own_nodes(inner.node):
+            if _target(node) or isinstance(node, ast.Call):
+                is_conditional = bool(conditions_of(inner.source, node))
+                self._visit(node, inner, is_optional or is_conditional, is_twin, None)
+
+    def _library_may_write(self, callee: Callee, call: ast.Call, scope: Scope) -> bool:
+        given = [v for argument in call.args for v in self._evaluator.values(argument, scope)]
+        if _UPDATES.fullmatch(called_name(call) or "") and self._operation is None:
+            holders = [each for each in (callee.owner, *given) if not _is_scheduler(each)]
+            return self._may_be_it(tensors_within(holders) or [])
+        if issubclass(type(callee.owner), torch.nn.Module):
+            return attribute_of(callee.owner, "inplace") is True and self._may_be_it(given)
+        home = getattr(callee.function, "__module__", None)
+        is_known = home is None or Packages().trust(home) is Trust.BASE
+        return not is_known and self._may_be_it(given)
+
+    def _may_be_it(self, values: Iterable[object]) -> bool:
+        values = list(values)
+        is_it = (id(storage_of(tensor)) in self._storages for tensor in tensors_in(values))
+        return any(value is ANYTHING for value in values) or any(is_it)
+
+    def _note(self, source: Source, node: ast.AST) -> None:
+        site = self._sources.site_of(source, node)
+        # An earlier run of the same cell has the same line under another number.
+        if self._written and (site.code, site.line) != (self._written.code, self._written.line):
+            self._found.setdefault((site.code, site.line), site)
 
 
-def _alternatives(frame: Frame, sources: SourceIndex, everything: list[Source]) -> set[str | None]:
-    """The names of the functions that could have run in place of a chosen call."""
-    source, call = sources.source_of(frame), sources.node(frame)
-    calls = [node for node in ast.walk(source.scope(call)) if isinstance(node, ast.Call)]
-    found = {last_name(other.func) for other in calls if _is_conditional(source, other)}
-    if not isinstance(call.func, ast.Attribute):  # any function that is handed around, or a layer
-        for where in everything:
-            called = {node.func for node in where.nodes if isinstance(node, ast.Call)}
-            found.update(last_name(node) for node in where.nodes if node not in called)
-    return found | {"__call__", "forward"}
+def _within_reach(level: Level, with_own_block: bool) -> Iterator[ast.AST]:
+    """Yield the writes and calls of a function that can run between the save and the failure.
+
+    What follows the write in its own block runs only if the write did, unless that is avoidable.
+    """
+    source = level.source
+    own = source.statement(level.node)
+    first, last = 0, math.inf
+    if level.save and level.save.lineno <= own.end_lineno:  # type: ignore[attr-defined]
+        shared = conditions_of(source, level.backward) if level.backward else set()
+        branches = [branch for branch, _ in conditions_of(source, level.save) - shared]
+        first = min(getattr(n, "lineno", 0) for n in (source.statement(level.save), *branches))
+    if level.backward and level.backward.lineno >= own.lineno:  # type: ignore[attr-defined]
+        last = source.statement(level.backward).end_lineno
+    block = source.block(own)
+    later = range(0) if with_own_block else range(own.end_lineno + 1, block[-1].end_lineno + 1)
+    for node in own_nodes(level.scope):
+        line = getattr(node, "lineno", -1)
+        is_work = _target(node) or isinstance(node, ast.Call)
+        if is_work and first <= line <= last and line not in later:
+            yield node
 
 
-def _operation(statement: Any) -> str | None:
-    """`mul` for both `x *= y` and `x.mul_(y)`."""
-    if isinstance(statement, ast.AugAssign):
-        return type(statement.op).__name__.lower()[:3]
-    function = getattr(getattr(statement, "value", None), "func", None)
-    return getattr(function, "attr", "")[:3] or None
+def _are_apart(level: Level, conditions: set[Condition]) -> bool:
+    """Whether code under these conditions runs just when the save does not."""
+    of_save = conditions_of(level.source, level.save) if level.save else set()
+    return any((branch, not arm) in conditions for branch, arm in of_save)
+
+
+def _target(node: ast.AST) -> ast.AST | None:
+    """Return what a node itself writes to in place."""
+    if isinstance(node, ast.Assign):
+        return next((t for t in node.targets if isinstance(t, ast.Subscript)), None)
+    return written_expression(node) if isinstance(node, (ast.AugAssign, ast.Call)) else None
+
+
+def _operation(node: ast.AST) -> str:
+    """Return `mul` for both `x *= y` and `x.mul_(y)`."""
+    if isinstance(node, ast.AugAssign):
+        return type(node.op).__name__.lower().replace("mult", "mul")
+    return plain_name(called_name(node) or "__setitem__")
+
+
+def _is_scheduler(value: object) -> bool:
+    return issubclass(type(value), torch.optim.lr_scheduler.LRScheduler)
+
+
+def _places(site: Site) -> list[object]:
+    return [(frame.code, frame.line) for frame in site.own_frames]
+
+
+def _running_scopes(sources: SourceIndex, cell: int | None) -> dict[ast.AST, Scope]:
+    scopes = {}
+    for frame in own_frames(sys._getframe()):
+        site = sources.site([(frame.f_code, frame.f_lasti)], cell)
+        if site and (node := sources.node(site)):
+            source = sources.source_of(site)
+            scopes[source.scope(node)] = Scope(source, source.scope(node), variables_of(frame))
+    return scopes

@@ -12,14 +12,15 @@ import os
 import shlex
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 from ipy_inplace.core.journal import ABSENT
 from ipy_inplace.core.outcomes import Reason, Refusal
+from ipy_inplace.observe.observer import LiveRun
 from ipy_inplace.run.cell_snapshot import UNBOUND, CellRun
 from ipy_inplace.run.cells import Cells
-from ipy_inplace.run.leaving_out import UNAVAILABLE, LeftOut
+from ipy_inplace.run.leaving_out import ANNOUNCE, UNAVAILABLE, LeftOut
 from ipy_inplace.run.steps import PASSES, RESUME, Call, Resumed, Step
 from ipy_inplace.sandbox import OnCopy
 from ipy_inplace.source.index import SourceIndex, nested_code
@@ -30,6 +31,7 @@ from ipy_inplace.source.text import Source
 Program = Cells | Step
 Edits = Mapping[str, Source]
 """Edited cells and files, by their `key`."""
+NO_EDITS: Edits = MappingProxyType({})
 
 
 class Execution:
@@ -51,7 +53,11 @@ class Execution:
         self.program, self._edits, self._left_out = program, edits, left_out
         self._namespace, self._sources = namespace, sources
         self._runs = program.runs if isinstance(program, Cells) else ()
-        self._reloaded = _first_imported(self._runs, history)
+        self._span = _from_first_to_last(self._runs, history)
+        self.returned: object = None
+        """What a call gave back. Its caller would have it, so it lives until the run is over."""
+        # A file that has changed since would give the re-run other code than the user's run had.
+        self._reloaded = list(filter(sources.holds, _first_imported(self._runs, history)))
         self.callers = () if isinstance(program, Cells) else program.callers
         self._compiled: dict[Source, CodeType] = {}
 
@@ -77,10 +83,11 @@ class Execution:
                 if twin and twin.co_freevars == function.__code__.co_freevars:
                     function.__code__ = twin
 
-    def perform(self, on_copy: OnCopy) -> BaseException | None:
+    def perform(self, on_copy: OnCopy, live: LiveRun) -> BaseException | None:
         """What the program raised. Earlier cells may fail, as they may have the first time."""
         program = self.program
         on_copy.set(builtins, UNAVAILABLE, on_copy.unavailable(Reason(Refusal.LEFT_OUT_RESULT)))
+        on_copy.set(builtins, ANNOUNCE, functools.partial(_announce, live))
         on_copy.set(builtins, RUN_SCRIPT, self._run_script)
         if widgets := sys.modules.get("ipywidgets"):  # it would show the error and swallow it
             on_copy.set(on_copy.copy(widgets.Output), "__exit__", lambda *_: None)
@@ -92,7 +99,11 @@ class Execution:
             if source := self._sources.file(str(module.__file__)):
                 on_copy.attempt(functools.partial(evaluate, self._code(source), vars(module)))
         error = None
-        for run in self._runs:
+        for run in self._span:
+            if run not in self._runs:
+                for listener in live.on_skipped_cell:
+                    listener(run.source)
+                continue
             self.cell = run
             if run.random:
                 run.random.restore()
@@ -119,7 +130,7 @@ class Execution:
     def _call(self, call: Call, on_copy: OnCopy) -> None:
         function, args, kwargs = on_copy.copy(call.parts())
         for _ in self._count_passes(call.passes):
-            function(*args, **kwargs)
+            self.returned = function(*args, **kwargs)
 
     def _resume(self, step: Resumed, on_copy: OnCopy) -> None:
         version, filename = self._version(step.source), step.frame.f_code.co_filename
@@ -153,6 +164,16 @@ class Execution:
         finally:
             sys.argv = before
             self._namespace.update({k: v for k, v in scope.items() if not k.startswith("__")})
+
+
+def _announce(live: LiveRun, names: Sequence[str]) -> None:
+    for listener in live.on_left_out:
+        listener(sys._getframe(1), names)
+
+
+def _from_first_to_last(runs: Sequence[CellRun], history: Sequence[CellRun]) -> Sequence[CellRun]:
+    """Return `runs`, with the runs of the history that lie between them."""
+    return history[history.index(runs[0]) : history.index(runs[-1]) + 1] if runs else ()
 
 
 def split_command(line: str, is_posix: bool) -> list[str]:

@@ -18,11 +18,13 @@ from ipy_inplace.core.places import Frame
 from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.source.ownership import is_users_module
 from ipy_inplace.source.syntax.statements import BLOCKS, changed_statements, head
-from ipy_inplace.source.syntax.variables import bound_names
+from ipy_inplace.source.syntax.variables import bound_names, used_names
 from ipy_inplace.source.text import Source, names_a_module
 
 UNAVAILABLE = "_ipy_inplace_unavailable"
 """The builtin that stands for the result of a statement that was left out."""
+ANNOUNCE = "_ipy_inplace_left_out"
+"""The builtin that is called in its place, with the names that it reads."""
 
 # What the standard library does outside the process is refused when it is tried.
 _PURE_MODULES = {*sys.stdlib_module_names, "numpy", "einops"}
@@ -93,6 +95,13 @@ class LeftOut:
             if isinstance(statement, ast.stmt)
         )
 
+    def lines_in(self, sources: Iterable[Source]) -> set[tuple[str, int]]:
+        """Return the key and the first line of each statement that is left out of the sources."""
+        touched = filter(self.touches, sources)
+        return {
+            (s.key, node.lineno) for s in touched for node in s.statements if self._has(s, node)
+        }
+
     def assigned_names(self, source: Source) -> set[str]:
         statements = [n for n in source.nodes if self._has(source, n)]
         # Without its condition, neither branch runs.
@@ -123,7 +132,9 @@ class LeftOut:
         # A block's own object is closed by now, so it is of no use.
         form = "{0} = " + UNAVAILABLE if isinstance(node, ast.With) else kept
         code = "\n".join(form.format(name) for name in sorted(bound_names(head(node))))
-        result: list[Any] = ast.parse(code).body
+        # The body of a loop or a `with` still runs.
+        read = used_names(node if isinstance(node, ast.If) else head(node))
+        result: list[Any] = ast.parse(f"{ANNOUNCE}({sorted(read)})\n{code}").body
         if isinstance(node, ast.Return):
             result += ast.parse(f"return {UNAVAILABLE}").body
         once: Any = ast.parse("for _ in (0, 1): pass\nif False: pass").body

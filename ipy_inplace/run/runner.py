@@ -6,7 +6,6 @@ import contextlib
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from types import MappingProxyType
 from typing import Any, TypeVar
 
 import torch
@@ -27,7 +26,7 @@ from ipy_inplace.observe.tracker import Tracker
 from ipy_inplace.observe.tracking import track
 from ipy_inplace.run.budget import Budget
 from ipy_inplace.run.cell_snapshot import CellRun
-from ipy_inplace.run.execution import Edits, Execution, Program
+from ipy_inplace.run.execution import NO_EDITS, Edits, Execution, Program
 from ipy_inplace.run.leaving_out import LeftOut
 from ipy_inplace.sandbox import ENTRY, OnCopy, OutOfTimeError, RefusedError, Sandbox
 from ipy_inplace.source.index import SourceIndex, instructions_of
@@ -82,7 +81,7 @@ class Runner:
         self.namespace, self.history, self.sources = namespace, history, sources
         self.budget = budget
         self.left_out = LeftOut(sources, failing)
-        self.reverts: Edits = {}
+        self.reverts = NO_EDITS
         """Edits for a run that has none of its own: they take the user's out of live code."""
         self._cut_short: set[Program] = set()
         self._activations, self._allowed, self._on_progress = activations, allowed, on_progress
@@ -98,7 +97,7 @@ class Runner:
     def run(
         self,
         program: Program,
-        edits: Edits = MappingProxyType({}),
+        edits: Edits = NO_EDITS,
         observers: Sequence[Observer[Any]] = (),
         limit: float | None = None,
         may_end_early: bool = False,
@@ -174,15 +173,18 @@ class Runner:
         tracker = Tracker(ENTRY)
         tracker.stacks.callers = execution.callers
         on_copy.ends_at_refusal(execution.program in self._cut_short)
-        live = LiveRun(self.namespace, self.sources, self.cell, tracker, on_copy.stop)
+        live = LiveRun(
+            self.namespace, self.sources, self.cell, tracker, on_copy.stop, on_copy.is_copy
+        )
         values = any(observer.needs_values for observer in observers)
         gradients = any(observer.needs_gradients for observer in observers)
         with contextlib.ExitStack() as watching:
             watching.enter_context(track(tracker, self.cell, values=values, gradients=gradients))
             for observer in observers:
                 watching.enter_context(observer.watch(live))
-            error = execution.perform(on_copy)
+            error = execution.perform(on_copy, live)
         results = {observer: observer.result(live, error) for observer in observers}
+        execution.returned = None
         if error is None:
             return Run(
                 Finished(), results, tuple(on_copy.deviations), ended_early=on_copy.was_refused

@@ -28,6 +28,9 @@ PASSES = "_ipy_inplace_passes"
 RESUME = "_ipy_inplace_resume"
 """The function that they become, unless they stand at the top of a cell or file."""
 
+RESUMED = " (resumed)"
+"""The end of that function's name."""
+
 _USUAL_PASSES = 4
 _MOST_LOOPS = 3
 _DRAW = re.compile(r"next|rand\w*|sample|choices?|uniform|multinomial|bernoulli")
@@ -133,7 +136,7 @@ class Resumed:
             for part in ast.walk(maker):
                 ast.copy_location(part, node)
             maker.body[0].body = [n for n in scope.body if isinstance(n, ast.Global)] + body
-            maker.body[0].name = maker.body[1].value.id = f"{scope.name} (resumed)"
+            maker.body[0].name = maker.body[1].value.id = scope.name + RESUMED
             body = [maker]
         return ast.fix_missing_locations(ast.Module(body, []))
 

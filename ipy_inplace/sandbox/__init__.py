@@ -5,7 +5,7 @@ from ipy_inplace.sandbox.copy.capacity import release_memory
 from ipy_inplace.sandbox.copy.tensors import STUB_NODE
 from ipy_inplace.sandbox.outcomes import OutOfTimeError, RefusedError
 from ipy_inplace.sandbox.run import OnCopy, Sandbox
-from ipy_inplace.sandbox.unwinding import ENTRY
+from ipy_inplace.sandbox.unwinding import ENTRY, own_frames
 
 __all__ = [
     "ENTRY",
@@ -15,5 +15,6 @@ __all__ = [
     "OutOfTimeError",
     "RefusedError",
     "Sandbox",
+    "own_frames",
     "release_memory",
 ]

@@ -8,7 +8,11 @@ import sys
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from ipy_inplace.source.ownership import is_library, is_users_globals, is_users_module
+from ipy_inplace.source.ownership import (
+    is_users_function,
+    is_users_globals,
+    is_users_module,
+)
 
 HEAP_TYPE = 1 << 9
 _IMMUTABLE_TYPE = 1 << 8
@@ -28,10 +32,6 @@ def is_users_class(cls: type) -> bool:
         is_users_function(value) and is_users_globals(value.__globals__)
         for value in vars(cls).values()
     )
-
-
-def is_users_function(value: object) -> bool:
-    return type(value) is FunctionType and not is_library(value.__code__.co_filename)
 
 
 def is_users(value: Any) -> bool:

@@ -79,6 +79,10 @@ class OnCopy:
         """The re-run's own version of something that no global leads to."""
         return self._swap.take(value, name)
 
+    def is_copy(self, storage: torch.UntypedStorage) -> bool:
+        """Whether a storage stands for one of the user's, rather than being the re-run's own."""
+        return self._swap.memory.is_copy(storage)
+
     def set(self, target: object, attribute: str, value: object) -> None:
         """`setattr`, undone with everything else."""
         self._journal.set(target, attribute, value)

@@ -11,12 +11,13 @@ import ctypes
 import dis
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 
 from ipy_inplace.observe import lines
 from ipy_inplace.sandbox.membership import excuse
 from ipy_inplace.sandbox.outcomes import frames_below
+from ipy_inplace.source.ownership import is_library
 
 _ENTER_HANDLER = dis.opmap["PUSH_EXC_INFO"]
 
@@ -76,3 +77,12 @@ def _trip(frame: FrameType, event: str, argument: object) -> None:
 def _is_cleaning_up(frame: FrameType) -> bool:
     is_entering = frame.f_code.co_code[frame.f_lasti] == _ENTER_HANDLER
     return is_entering or isinstance(sys.exception(), Abort)
+
+
+def own_frames(innermost: FrameType) -> Iterator[FrameType]:
+    """Yield the frames of a re-run that run the user's own code, from the inside out."""
+    frame: FrameType | None = innermost
+    while frame is not None and frame.f_code is not ENTRY:
+        if not is_library(frame.f_code.co_filename):
+            yield frame
+        frame = frame.f_back

@@ -11,10 +11,11 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from types import CodeType, TracebackType
+from types import CodeType, FunctionType, ModuleType, TracebackType
 from typing import Any
 
 from ipy_inplace.core.places import Frame, Site
+from ipy_inplace.source.bytecode import does_the_same, offset_in
 from ipy_inplace.source.ownership import is_library, is_ours, module_globals, users_file
 from ipy_inplace.source.placement import Placement, align, code_lines
 from ipy_inplace.source.text import FUNCTIONS, Source, character_column
@@ -25,6 +26,8 @@ Instruction = tuple[CodeType, int]
 _CELL_FILE = re.compile(r"ipykernel_\d+|ipython-input-")
 _TIMED_FILES = ("<timed exec>", "<timed eval>", "<magic-timeit>")
 _LONGEST_SPAN = 12
+_CHANGED = Frame(line=0, code="")
+"""Stands for a frame whose file no longer holds its code."""
 _serial = itertools.count(1)
 
 
@@ -60,7 +63,7 @@ class SourceIndex:
         self._applied = {cell.compiled_as: cell for cell in self._versions if cell.compiled_as}
         self._bound: set[Source] = set()
         self.changed_files: set[str] = set()
-        """Files that no longer hold the code that was imported from them."""
+        """The paths of the files that no longer hold some code that was imported from them."""
         self._files: dict[str, Source | None] = {}
         self._library_files: dict[str, Source | None] = {}
         self._compiled: dict[str, Source] = {}
@@ -128,17 +131,42 @@ class SourceIndex:
         pairs = zip(old, new, strict=False)
         return next((after for before, after in pairs if before.co_firstlineno == line), None)
 
+    def definition(self, code: CodeType) -> tuple[Source, ast.FunctionDef | ast.Lambda] | None:
+        """Return the `def` or `lambda` that a function of the user's was made from."""
+        source, placement = self.locate(code) or (None, None)
+        twin = self.twin(code, source) if source and not placement else code
+        if source is None or twin is None:
+            return None
+        line = placement.get(code.co_firstlineno, (0,))[0] if placement else twin.co_firstlineno
+        for node in self.bound(source).nodes:
+            is_lambda = isinstance(node, ast.Lambda) and code.co_name == "<lambda>"
+            if _defines(node, code.co_name, line) or (is_lambda and node.lineno == line):
+                return source, node
+        return None
+
+    def holds(self, module: ModuleType) -> bool:
+        """Whether a module's file still has the code of the functions and classes in the module."""
+        values = list(module_globals(module).values())
+        values += [m for v in values if issubclass(type(v), type) for m in vars(v).values()]
+        source = self.file(users_file(module) or "")
+        codes = (value.__code__ for value in values if type(value) is FunctionType)
+        own = (code for code in codes if code.co_filename == users_file(module))
+        return source is not None and all(self.twin(code, source) for code in own)
+
     def close(self) -> None:
         for name in self._compiled:
             linecache.cache.pop(name, None)
 
     def site(self, stack: Iterable[Instruction], during: int | None = None) -> Site | None:
-        """The innermost line of the user's code in a stack taken while cell `during` ran."""
-        frames = self.frames(stack, during)
+        """Return the innermost line of the user's code in a stack taken while cell `during` ran.
+
+        Return None if that code is in no text any more, since a caller's line would be a wrong one.
+        """
+        frames = self._all_frames(stack, during)
         own = [frame for frame in frames if not frame.library]
-        if not own:
+        if not own or own[-1] is _CHANGED:
             return None
-        site = Site(**vars(own[-1]), stack=tuple(frames))
+        site = Site(**vars(own[-1]), stack=tuple(f for f in frames if f is not _CHANGED))
         self._shown[id(site)] = site, self.source_of(own[-1])
         return site
 
@@ -149,6 +177,9 @@ class SourceIndex:
         return site
 
     def frames(self, stack: Iterable[Instruction], during: int | None = None) -> list[Frame]:
+        return [frame for frame in self._all_frames(stack, during) if frame is not _CHANGED]
+
+    def _all_frames(self, stack: Iterable[Instruction], during: int | None) -> list[Frame]:
         frames: list[Frame] = []
         outer: tuple[Source, int] | None = None
         for code, lasti in stack:
@@ -257,7 +288,8 @@ class SourceIndex:
             kept = [n for n in numbers if n not in cell.plain.continued]
             placement = {i: (n, 0, cell.lines[n - 1]) for i, n in enumerate(kept, 1)}
             first = placement.get(code.co_firstlineno, (0,))[0]
-            if anonymous or any(_defines(node, code.co_name, first) for node in cell.nodes):
+            is_there = any(_defines(node, code.co_name, first) for node in cell.nodes)
+            if anonymous or (is_there and _twin_in(self.compile(cell), code)):
                 return cell, placement
         return None
 
@@ -265,13 +297,13 @@ class SourceIndex:
         self, source: Source, placement: Placement | None, code: CodeType, lasti: int
     ) -> Frame | None:
         twin = self.twin(code, source) if placement is None else code
-        line, end_line, column, end_column = self._position(twin or code, lasti)
-        function = None if is_top_level(code) else (twin or code).co_qualname
+        if twin is None:
+            self.changed_files.add(source.file or source.label)
+            return _CHANGED
+        line, end_line, column, end_column = self._position(twin, offset_in(twin, code, lasti))
+        function = None if is_top_level(code) else twin.co_qualname
         if line is None:
             return None
-        if twin is None:
-            self.changed_files.add(source.label)
-            return Frame(file=source.file, line=line, end_line=line, code="", function=function)
 
         def place(number: int, byte_column: int) -> tuple[int, int] | None:
             if placement is None:
@@ -306,37 +338,29 @@ class SourceIndex:
         return positions[index] if index < len(positions) else (None,) * 4
 
     def twin(self, code: CodeType, source: Source) -> CodeType | None:
-        """The same code with the lines that it has in the file now; None if it is there no more.
+        """Return the same code as the file's present text compiles it; None if it does not.
 
         Its own lines are off once lines were added above it, or `%autoreload` has patched it.
         """
         if code.co_filename in self._compiled or code.co_filename in self._applied:
             return code
         if id(code) not in self._twins:
-            namesakes = [c for c in nested_code(self.compile(source)) if c.co_name == code.co_name]
-            spans = _spans(code)
-            # pytest rewrites assertions, which adds instructions but moves none.
-            if any(spans == _spans(c) or "@pytest_ar" in code.co_names for c in namesakes):
-                self._twins[id(code)] = code, code
-            else:
-                moved = [c for c in namesakes if _content(c) == _content(code)]
-                named = [c for c in moved if c.co_qualname == code.co_qualname] or moved
-                self._twins[id(code)] = code, named[0] if len(named) == 1 else None
+            self._twins[id(code)] = code, _twin_in(self.compile(source), code)
         return self._twins[id(code)][1]
+
+
+def _twin_in(whole: CodeType, code: CodeType) -> CodeType | None:
+    namesakes = [each for each in nested_code(whole) if each.co_name == code.co_name]
+    if "@pytest_ar" in code.co_names:  # pytest adds instructions to assertions, but moves none
+        return code if any(c.co_firstlineno == code.co_firstlineno for c in namesakes) else None
+    same = [each for each in namesakes if does_the_same(each, code)]
+    named = [each for each in same if each.co_qualname == code.co_qualname] or same
+    in_place = [each for each in named if [*each.co_positions()] == [*code.co_positions()]]
+    return next(iter(in_place), named[0] if len(named) == 1 else None)
 
 
 def _with_replaced(cell: Source) -> list[Source]:
     return [*_with_replaced(cell.replaces), cell] if cell.replaces else [cell]
-
-
-def _content(code: CodeType) -> tuple[object, ...]:
-    """What code does, wherever it stands."""
-    constants = [c for c in code.co_consts if not isinstance(c, (CodeType, str))]
-    return code.co_code, code.co_names, code.co_varnames, constants
-
-
-def _spans(code: CodeType) -> set[tuple[int | None, ...]]:
-    return set(code.co_positions())
 
 
 def line_of(code: CodeType, lasti: int) -> int:

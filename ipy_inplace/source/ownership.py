@@ -8,8 +8,8 @@ import sys
 import sysconfig
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
-from types import ModuleType
-from typing import Any
+from types import FunctionType, ModuleType
+from typing import Any, TypeGuard
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
@@ -66,3 +66,7 @@ def is_users_module(module: object) -> bool:
 def users_file(module: object) -> str | None:
     """The source file of one of the user's modules."""
     return getattr(module, "__file__", None) if is_users_module(module) else None
+
+
+def is_users_function(value: object) -> TypeGuard[FunctionType]:
+    return type(value) is FunctionType and not is_library(value.__code__.co_filename)

@@ -93,6 +93,12 @@ class Source:
         return sorted(located, key=lambda node: (node.lineno, node.col_offset))
 
     @cached_property
+    def statements(self) -> dict[ast.stmt, int]:
+        """Every statement, however deep, with its number in the order of the text."""
+        found = (node for node in self.nodes if isinstance(node, ast.stmt))
+        return {statement: number for number, statement in enumerate(found)}
+
+    @cached_property
     def names(self) -> frozenset[str]:
         """Every name that the code reads, binds or imports."""
         names = set()

@@ -10,12 +10,25 @@ import torch
 
 Targets = Callable[[Sequence[Any], Mapping[str, Any]], list[torch.Tensor]]
 
-_AUGMENTED = re.compile(r"__i(add|sub|mul|matmul|(true|floor)?div|mod|pow|and|x?or|[lr]shift)__")
+_OPERATORS = "(add|sub|mul|matmul|(?:true|floor)?div|mod|pow|and|x?or|[lr]shift)"
+_AUGMENTED = re.compile(f"__i{_OPERATORS}__")
+_OPERATOR = re.compile(f"__[ir]?{_OPERATORS}__")
+_SYNONYMS = {"truediv": "div", "floordiv": "floor_divide", "mod": "remainder"}
 _KEEP_VALUES = {"requires_grad_", "share_memory_", "detach_", "rename_"}
 _FUNCTIONAL_MODULES = {"torch.nn.functional", "torch.functional", "torch._tensor"}
 
+_READ_NO_VALUES = frozenset(
+    """size dim ndimension numel nelement __len__ stride storage_offset element_size get_device
+    is_contiguous is_floating_point is_complex is_inference is_set_to requires_grad_ retain_grad
+    register_hook __hash__ _set_grad_enabled""".split()  # noqa: SIM905
+)
+_TAKES_ONLY_FORM = re.compile(r"new_\w+|\w+_like")
+
 BUFFER_BROADCAST = "broadcast_buffers"
 """The name under which DistributedDataParallel's write to its buffers is logged."""
+
+REFILLS = frozenset({"copy_", "fill_", "zero_", "normal_", "uniform_", "random_", "bernoulli_"})
+"""These write to a tensor without reading it."""
 
 EXPORTS = frozenset({"numpy", "__array__", "__dlpack__", "data_ptr"})
 """These hand the memory to code that torch does not see."""
@@ -31,6 +44,28 @@ def name_of(func: Any) -> str:
         attribute = getattr(func.__self__, "__name__", None) or func.__self__.fget.__name__
         return f"{attribute} =" if name == "__set__" else attribute
     return name
+
+
+def reads_values(func: Any) -> bool:
+    """False for attributes and for methods such as `size`. What is not known may read."""
+    if getattr(func, "__name__", None) in ("__get__", "__set__"):
+        return name_of(func) == "data ="
+    return name_of(func) not in _READ_NO_VALUES
+
+
+def tensors_read(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+    """Return the tensors whose values may go into the result of an operation."""
+    if name in REFILLS or name == "__setitem__" or _TAKES_ONLY_FORM.fullmatch(name):
+        args = args[1:]
+    if kwargs:
+        args = [*args, *(value for key, value in kwargs.items() if key != "out")]
+    return tensors_in(args)
+
+
+def plain_name(name: str) -> str:
+    """Return `add` for `add`, `add_`, `__add__`, `__iadd__` and `__radd__`."""
+    operator = _OPERATOR.fullmatch(name)
+    return _SYNONYMS.get(operator[1], operator[1]) if operator else name.strip("_")
 
 
 def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:

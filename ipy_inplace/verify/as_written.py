@@ -16,17 +16,19 @@ from ipy_inplace.observe.observer import LiveRun, Observer
 from ipy_inplace.torch_api.backward import BackwardCall, around_backward, keeping_graphs
 from ipy_inplace.torch_api.operations import tensors_in
 from ipy_inplace.torch_api.tensors import unobserved, version_of
-from ipy_inplace.verify.recording import sketch
+from ipy_inplace.verify.sketch import sketch
 
 
 class _Saved:
-    """A saved tensor, and once it is about to be overwritten, a copy of it."""
+    """A saved tensor, and once it is about to be overwritten, a copy of it instead."""
 
-    __slots__ = ("__weakref__", "copy", "tensor", "version")
+    __slots__ = ("__weakref__", "is_copy", "tensor", "version")
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor, self.version = tensor.detach(), version_of(tensor)
-        self.copy: torch.Tensor | None = None
+        self.tensor, self.version, self.is_copy = tensor.detach(), version_of(tensor), False
+
+    def keep_only(self, copy: torch.Tensor) -> None:
+        self.tensor, self.is_copy = copy, True
 
 
 class SavesAsTheyWere(Observer[bool]):
@@ -51,7 +53,7 @@ class SavesAsTheyWere(Observer[bool]):
                 layout = _layout(saved.tensor)
                 if layout not in copies:
                     copies[layout] = saved.tensor.clone()
-                saved.copy = copies[layout]
+                saved.keep_only(copies[layout])
 
         def pack(tensor: torch.Tensor) -> _Saved:
             with unobserved():
@@ -59,15 +61,15 @@ class SavesAsTheyWere(Observer[bool]):
                 # RReLU fills its noise after saving it, and `x[1] *= x[0]` saves, then writes.
                 is_early = self._eager and "rrelu" not in sys._getframe(1).f_code.co_name
                 if is_early or history is None or history.number in tracker.being_written:
-                    saved.copy = saved.tensor.clone()
+                    saved.keep_only(saved.tensor.clone())
                 else:
                     waiting[history.number].add(saved)
                 return saved
 
         def unpack(saved: _Saved) -> torch.Tensor:
             with unobserved():
-                if saved.copy is not None:  # a backward may write to what it reads, and run again
-                    return saved.copy.clone()
+                if saved.is_copy:  # a backward may write to what it reads, and run again
+                    return saved.tensor.clone()
                 self._is_exact &= version_of(saved.tensor) == saved.version
                 return saved.tensor
 

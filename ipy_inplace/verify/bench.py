@@ -14,15 +14,18 @@ from ipy_inplace.observe.observer import Observer
 from ipy_inplace.observe.progress import Lines
 from ipy_inplace.reproduce.reproducer import Reproducer, Reproduction
 from ipy_inplace.reproduce.sighting import Faults
-from ipy_inplace.run.execution import Edits
+from ipy_inplace.run.execution import NO_EDITS, Edits
 from ipy_inplace.run.runner import Run, Runner
-from ipy_inplace.verify import compare
+from ipy_inplace.verify import compare, reach
+from ipy_inplace.verify.alignment import Alignment, Statement
 from ipy_inplace.verify.as_written import LossWithoutGrad, SavesAsTheyWere
 from ipy_inplace.verify.compare import QUIET, Noise
+from ipy_inplace.verify.following import FollowMemory
 from ipy_inplace.verify.judge import judge
 from ipy_inplace.verify.own_gradients import OwnGradients
 from ipy_inplace.verify.recording import Gradients, Recording
 from ipy_inplace.verify.runs import Observed, Reference, Trial
+from ipy_inplace.verify.stopping import End
 
 # Saved-tensor hooks do not reach what these keep.
 _BEYOND_HOOKS = [SilentWrite(r) for r in (Unnoticed.HOOKS, Unnoticed.CTX, Unnoticed.CHECKPOINT)]
@@ -31,42 +34,60 @@ _BEYOND_HOOKS = [SilentWrite(r) for r in (Unnoticed.HOOKS, Unnoticed.CTX, Unnoti
 class Bench:
     """A program with its reference. Making a bench runs the program, to get that reference."""
 
-    def __init__(self, runner: Runner, reproduction: Reproduction, is_large: bool) -> None:
+    def __init__(
+        self, runner: Runner, reproduction: Reproduction, is_large: bool, planned: Edits = NO_EDITS
+    ) -> None:
+        """The reference notes the values that the statements under `planned` edits compute.
+
+        A rule's edit changes only what written tensors hold, which it notes in any case.
+        """
         self.runner, self.reproduction = runner, reproduction
         self.stopped_by: Declined | OutOfTime | None = None
         """How the latest run that gave nothing ended."""
-        self._is_large = is_large
+        self._is_large, self._planned = is_large, planned
         self._faults = reproduction.diagnosis.faults
         self._cause = self._faults[0].cause
         self._until_step = False
         """Stop before the optimizer's step, which would need copies of weights and state."""
-        self._copies_early = any(f.cause == SilentWrite(Unnoticed.NUMPY) for f in self._faults)
+        self._through_numpy = [f for f in self._faults if f.cause == SilentWrite(Unnoticed.NUMPY)]
+        self._copies_early = bool(self._through_numpy)
         self._noise: Noise | None = None
         self.reference: Final = self._make_reference()
 
     def try_edits(self, edits: Edits) -> Trial | None:
         """Run the program with the edits. Return None if that was declined or out of time."""
-        last_call = None
-        if reference := self.reference.run:
-            last_call = reference.recording.backward_calls + (not reference.recording.was_stopped)
         faults, left_out = Faults(self._faults, thorough=False), self.runner.left_out
         before = dict(left_out.reasons)
-        run, observed = self._observe(edits, last_call, [faults])
+        run, observed = self._observe(edits, [faults])
         seen = run[faults]
         if observed is None or seen is None:
-            return self.try_edits(edits) if not reference and self._saves_memory() else None
+            may_retry = self.reference.run is None and self._saves_memory()
+            return self.try_edits(edits) if may_retry else None
         has_left_out_edit = left_out.takes_edit(edits, since=before)
         if has_left_out_edit:
             left_out.reasons = before
-        if seen.fingerprint:
-            observed = replace(observed, error=None)
-        return Trial(edits, observed, seen.diagnosis.faults, has_left_out_edit)
+        return Trial(
+            edits,
+            replace(observed, error=None) if seen.fingerprint else observed,
+            seen.diagnosis.faults,
+            left_out.lines_in(edits.values()),
+            reach.unrun_callers(edits, observed.coverage, self.runner.sources),
+            has_left_out_edit,
+        )
 
     def judge(self, trial: Trial) -> Judgement:
-        """Judge a trial. If it differs, judge it again with an allowance for noise."""
-        judgement = judge(self.reference, trial)
+        """Judge a trial, and make the further runs that a doubt calls for."""
+        noise = QUIET
+        judgement = judge(self.reference, trial, noise)
         if judgement.outcome in (Outcome.DIFFERS, Outcome.FURTHER) or not judgement.keeps_losses:
-            return judge(self.reference, trial, self.measure_noise())
+            noise = self.measure_noise()
+            judgement = judge(self.reference, trial, noise)
+        if judgement.lost_write and judgement.lost_write.may_be_graph:
+            # A graph that holds only copies keeps no storage alive.
+            _, again = self._observe(trial.edits, [SavesAsTheyWere(eager=True)], collects=True)
+            if again:
+                run = replace(trial.run, operations=again.operations)
+                judgement = judge(self.reference, replace(trial, run=run), noise)
         return judgement
 
     def measure_noise(self) -> Noise:
@@ -76,7 +97,7 @@ class Bench:
             second = first and self._run_as_saved()
             self._noise = QUIET
             if first and second:
-                self._noise = Noise.between(first.recording, second.recording)
+                self._noise = Noise.between(first, second)
         return self._noise
 
     def gradient_errors(self) -> list[GradientError]:
@@ -94,7 +115,7 @@ class Bench:
             run = self._run_as_saved()
             if run is None and self._saves_memory():
                 run = self._run_as_saved()
-            return replace(reference, run=run)
+            return replace(reference, run=run, unseen_write=self._write_through_numpy())
         if cause.runs_without_grad:
             loss = LossWithoutGrad(reference.failing_call)
             return replace(reference, loss=self.runner.run(program, observers=[loss])[loss])
@@ -103,6 +124,13 @@ class Bench:
             as_it_is = self.runner.run(program, observers=[gradients], may_end_early=True)
             return replace(reference, cut_run=as_it_is[gradients] or Recording())
         return reference
+
+    def _write_through_numpy(self) -> Statement | None:
+        sources = self.runner.sources
+        site = next((f.finding.written for f in self._through_numpy if f.finding.written), None)
+        if site is None or (node := sources.node(site)) is None:
+            return None
+        return Alignment(NO_EDITS).statement(sources.source_of(site), node, in_trial=False)
 
     def _saves_memory(self) -> bool:
         """If the last run was out of memory, have later ones stop early. True if that is new."""
@@ -117,7 +145,7 @@ class Bench:
         """Run the unchanged code so that backward reads each tensor as it was when saved."""
         saves = SavesAsTheyWere(self._copies_early, keeps_graphs=not self._cause.spoils_save)
         own = [OwnGradients()] if isinstance(self._cause, SharedGradientWrite) else []
-        run, observed = self._observe({}, None, [saves, *own])
+        run, observed = self._observe(None, [saves, *own])
         if observed is None:
             return None
         if not run[saves]:
@@ -129,20 +157,36 @@ class Bench:
         return observed if has_passed and is_far else None
 
     def _observe(
-        self, edits: Edits, last_call: int | None, others: Sequence[Observer[Any]]
+        self, edits: Edits | None, others: Sequence[Observer[Any]], collects: bool = False
     ) -> tuple[Run, Observed | None]:
+        """Make a trial with `edits`, or with None a run for the reference."""
         program, calls = self.reproduction.program, self.reproduction.backward_calls
-        gradients, lines = Gradients(calls, last_call, self._is_large, self._until_step), Lines()
-        run = self.runner.run(program, edits, [gradients, lines, *others], may_end_early=True)
+        end = None if edits is None else self._end_of_trials()
+        gradients, lines = Gradients(calls, end, self._is_large, self._until_step), Lines()
+        memory = FollowMemory(
+            Alignment(self._planned if edits is None else edits),
+            exports_write=bool(self._through_numpy),
+            coverage=None if edits is None else lines,
+            collects=collects,
+        )
+        observers: list[Observer[Any]] = [gradients, lines, *others, memory]
+        run = self.runner.run(program, edits or NO_EDITS, observers, may_end_early=True)
         if isinstance(run.ending, (Declined, OutOfTime)):
             self.stopped_by = run.ending
-        recording, coverage = run[gradients], run[lines]
-        if recording is None or coverage is None:
+        recording, coverage, operations = run[gradients], run[lines], run[memory]
+        if recording is None or coverage is None or operations is None:
             return run, None
         if run.ended_early and recording.backward_calls < max(calls, 1):
             return run, None
         error = run.ending if isinstance(run.ending, Raised) else None
-        return run, Observed(recording, coverage, error)
+        return run, Observed(recording, coverage, operations, error)
+
+    def _end_of_trials(self) -> End | None:
+        if self.reference.run is None:
+            return None
+        recording = self.reference.run.recording
+        # If the reference came to its own end, one more call shows that a trial goes further.
+        return recording.end or End(recording.backward_calls + 1, is_before_forward=False)
 
 
 def widest_bench(reproducer: Reproducer) -> Bench:

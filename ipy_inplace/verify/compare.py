@@ -10,12 +10,11 @@ import torch
 
 from ipy_inplace.core.judgement import Differences
 from ipy_inplace.core.records import Comparison, GradientError
-from ipy_inplace.verify.recording import Gradient, Held, Recording
+from ipy_inplace.verify.recording import Gradient, Recording
+from ipy_inplace.verify.runs import Observed
+from ipy_inplace.verify.tolerance import all_close, distance, is_close, largest
 
 _MOST_SWAPPED = 4
-_RELATIVE = 1e-4
-_RELATIVE_LOW_PRECISION = 1e-2
-_NOISE_MARGIN = 10
 _MOST_NOISE = 0.02
 """Beyond this share of the largest gradient it is chance, not rounding, and shows nothing."""
 
@@ -33,38 +32,37 @@ class Noise:
     gradients: float = 0
     """Pooled, since a gradient that is truly zero is all noise."""
     state: dict[str, float] = field(default_factory=dict)
+    values: dict[object, float] = field(default_factory=dict)
+    """By the keys of `Operations.values`."""
     is_too_large: bool = False
 
     @classmethod
-    def between(cls, first: Recording, second: Recording) -> Noise:
+    def between(cls, one: Observed, other: Observed) -> Noise:
+        first, second = one.recording, other.recording
         pairs = [
             (ours.values, theirs.values)
             for moment in _gradient_pairs(first, second)
             for ours, theirs in zip(*moment, strict=False)
         ]
         losses = zip(first.losses, second.losses, strict=False)
-        apart = [_apart(*pair) for both in losses for pair in zip(*both, strict=False)]
-        gradients = max((_apart(*pair) for pair in pairs), default=0)
-        if gradients > _MOST_NOISE * max((_largest(values) for values, _ in pairs), default=0):
+        apart = [distance(*pair) for both in losses for pair in zip(*both, strict=False)]
+        gradients = max((distance(*pair) for pair in pairs), default=0)
+        if gradients > _MOST_NOISE * max((largest(values) for values, _ in pairs), default=0):
             return cls(is_too_large=True)
         state = {}
         for path in first.state.keys() & second.state.keys():
-            ours, theirs = first.state[path].values, second.state[path].values
+            ours, theirs = first.state[path], second.state[path]
             # A plain number that differs at all, such as a time, says nothing.
             is_number = ours.dtype == torch.float64 and ours.numel() == 1
-            if distance := _apart(ours, theirs):
-                state[path] = float("inf") if is_number else distance
-        return cls(max(apart, default=0), gradients, state)
+            if gap := distance(ours, theirs):
+                state[path] = float("inf") if is_number else gap
+        again = other.operations.values()
+        both = ((key, t) for key, t in one.operations.values().items() if key in again)
+        values = {key: distance(tensor, again[key]) for key, tensor in both}
+        return cls(max(apart, default=0), gradients, state, values)
 
 
 QUIET = Noise()
-
-
-def all_close(
-    expected: Sequence[torch.Tensor], found: Sequence[torch.Tensor], noise: float = 0
-) -> bool:
-    pairs = zip(expected, found, strict=False)
-    return len(expected) == len(found) and all(_close(*pair, noise) for pair in pairs)
 
 
 def other_losses(reference: Recording, run: Recording, noise: Noise = QUIET) -> list[str]:
@@ -91,31 +89,24 @@ def compare(reference: Recording, run: Recording, noise: Noise = QUIET) -> Compa
         return None
     if other_effects(reference, run, noise):
         return None
-    largest, leaves, is_informative = 0.0, set(), False
+    most, leaves, is_informative = 0.0, set(), False
     for expected, found in _gradient_pairs(reference, run):
         if not all_close([g.values for g in expected], [g.values for g in found], noise.gradients):
             return None
         for ours, theirs in zip(expected, found, strict=True):
             leaves.add(ours.leaf)
-            largest = max(largest, _largest(ours.values - theirs.values))
-            is_informative |= _largest(ours.values) > 0
+            most = max(most, largest(ours.values - theirs.values))
+            is_informative |= largest(ours.values) > 0
     steps = max(map(len, reference.at_steps), default=0) or len(reference.losses)
-    return Comparison((len(leaves - {0}) or 1) if is_informative else 0, steps, largest)
+    return Comparison((len(leaves - {0}) or 1) if is_informative else 0, steps, most)
 
 
 def other_effects(reference: Recording, run: Recording, noise: Noise = QUIET) -> list[str]:
-    """The paths of the state that ends up otherwise."""
-
-    def is_same(ours: Held, theirs: Held, apart: float) -> bool:
-        # An update that was dropped may be far smaller than any tolerance, as a slow average's is.
-        if ours.was_written and not theirs.was_written:
-            return _apart(ours.values, theirs.values) <= _NOISE_MARGIN * apart
-        return _close(ours.values, theirs.values, apart)
-
+    """Return the paths of the state that ends up otherwise."""
     return [
         path
-        for path, held in reference.state.items()
-        if path in run.state and not is_same(held, run.state[path], noise.state.get(path, 0))
+        for path, values in reference.state.items()
+        if path in run.state and not is_close(values, run.state[path], noise.state.get(path, 0))
     ]
 
 
@@ -137,7 +128,7 @@ def differences(reference: Recording, run: Recording, noise: Noise = QUIET) -> D
         lost = tuple(name for name in ours if name not in theirs)
         gained = tuple(name for name in theirs if name not in ours)
         shared = (name for name in ours if name in theirs)
-        changed = tuple(n for n in shared if not _close(ours[n], theirs[n], noise.gradients))
+        changed = tuple(n for n in shared if not is_close(ours[n], theirs[n], noise.gradients))
         if lost or gained or changed:
             return Differences(losses, lost, gained, changed)
     return Differences(losses, effects=tuple(other_effects(reference, run, noise)))
@@ -181,26 +172,3 @@ def gradient_errors(reference: Recording, run: Recording) -> list[GradientError]
         if errors:
             return sorted(errors, key=lambda error: -(error.relative_error or 0))
     return []
-
-
-def _close(expected: torch.Tensor, found: torch.Tensor, noise: float) -> bool:
-    if noise == float("inf"):
-        return True
-    if expected.shape != found.shape or expected.dtype != found.dtype:
-        return False
-    if not (expected.is_floating_point() or expected.is_complex()):
-        return _apart(expected, found) <= noise
-    relative = _RELATIVE_LOW_PRECISION if expected.element_size() < 4 else _RELATIVE
-    absolute = relative / 10 * _largest(expected) + _NOISE_MARGIN * noise
-    return torch.allclose(found, expected, relative, absolute, equal_nan=True)
-
-
-def _apart(first: torch.Tensor, second: torch.Tensor) -> float:
-    if first.shape != second.shape:
-        return float("inf")
-    wide = torch.complex128 if first.is_complex() or second.is_complex() else torch.float64
-    return _largest(first.to(wide) - second.to(wide))
-
-
-def _largest(values: torch.Tensor) -> float:
-    return float(values.abs().nan_to_num(0, 0).max()) if values.numel() else 0.0

@@ -5,18 +5,18 @@ from __future__ import annotations
 import torch
 
 from ipy_inplace.core.judgement import Differences
-from ipy_inplace.verify import compare
 from ipy_inplace.verify.recording import Recording
+from ipy_inplace.verify.tolerance import all_close
 
 
 def first_differences(as_written: Recording, run: Recording) -> Differences:
     """Values are compared in the first backward only, since later ones start from other weights."""
     before, after = (_gradients(recording) for recording in (as_written, run))
     first, second = (_gradients(recording, 1) for recording in (as_written, run))
-    changed = (n for n in first if n in second and not compare.all_close([first[n]], [second[n]]))
+    changed = (n for n in first if n in second and not all_close([first[n]], [second[n]]))
     both = zip(as_written.losses[:1], run.losses[:1], run.labels, strict=False)
     return Differences(
-        losses=tuple(label for ours, theirs, label in both if not compare.all_close(ours, theirs)),
+        losses=tuple(label for ours, theirs, label in both if not all_close(ours, theirs)),
         lost=tuple(name for name in before if name not in after),
         gained=tuple(name for name in after if name not in before),
         changed=tuple(changed),

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 from functools import partial
 
-from ipy_inplace.core.judgement import Judgement, Outcome
+from ipy_inplace.core.judgement import Differences, Judgement, Outcome
 from ipy_inplace.verify import compare, reach
+from ipy_inplace.verify.alignment import Alignment, Statement
 from ipy_inplace.verify.compare import QUIET, Noise
 from ipy_inplace.verify.joined import first_differences, gains_gradients
+from ipy_inplace.verify.lost_writes import WriteFollower
+from ipy_inplace.verify.pairing import Pairing
 from ipy_inplace.verify.runs import Observed, Reference, Trial
+from ipy_inplace.verify.tolerance import all_close
+from ipy_inplace.verify.values import check_reads, other_final_values
 
 
 def judge(reference: Reference, trial: Trial, noise: Noise = QUIET) -> Judgement:
@@ -39,21 +44,50 @@ def judge(reference: Reference, trial: Trial, noise: Noise = QUIET) -> Judgement
     judgement = partial(judgement, takes_foreign_loss=compare.takes_foreign_loss(expected, found))
     ends_alike = trial.run.error == reference.run.error
     comparison = compare.compare(expected, found, noise) if ends_alike else None
+    if comparison is None and noise.is_too_large:
+        return judgement(Outcome.TOO_NOISY)
     if comparison is None:
-        differences = compare.differences(expected, found, noise)
-        if noise.is_too_large:
-            return judgement(Outcome.TOO_NOISY)
         is_further = reference.run.error and found.backward_calls > expected.backward_calls
-        return judgement(
-            Outcome.FURTHER if is_further else Outcome.DIFFERS, differences=differences
-        )
+        outcome = Outcome.FURTHER if is_further else Outcome.DIFFERS
+        return judgement(outcome, differences=compare.differences(expected, found, noise))
     if not reference.can_verify:
         return judgement(Outcome.SAME_AS_KEPT_GRAPH)
-    if unreached := reach.unreached_edits(trial):
-        return judgement(Outcome.NOT_REACHED, places=tuple(unreached))
+    if doubt := _doubt(reference.run, reference.unseen_write, trial, noise):
+        return doubt
     if not comparison.gradients:
         return judgement(Outcome.ALL_ZERO)
     return judgement(Outcome.VERIFIED, comparison=comparison)
+
+
+def _doubt(
+    reference: Observed, unseen_write: Statement | None, trial: Trial, noise: Noise
+) -> Judgement | None:
+    """Return what speaks against a trial whose losses and gradients equal the reference's."""
+    ours, theirs, alignment = reference.operations, trial.run.operations, Alignment(trial.edits)
+    pairing = Pairing(ours, theirs, alignment)
+    writes = WriteFollower(ours, theirs, pairing)
+    values = check_reads(ours, theirs, pairing, noise)
+    if values.other_reads:
+        return Judgement(Outcome.DIFFERS, differences=Differences(reads=values.other_reads))
+    if writes.lost:
+        return Judgement(Outcome.LOSES_WRITE, lost_write=writes.lost)
+    if names := other_final_values(ours, theirs, writes.same_storages, noise):
+        effects = tuple(filter(None, names))
+        return Judgement(Outcome.DIFFERS, differences=Differences(effects=effects))
+    unreached = [
+        *reach.unreached_edits(trial),
+        *reach.unreached_originals(reference, trial),
+        *reach.unrun_readers(trial),
+        *reach.relying_callers(ours, writes.redirected, trial.unrun_callers),
+    ]
+    if unreached:
+        return Judgement(Outcome.NOT_REACHED, places=tuple(dict.fromkeys(unreached)))
+    is_unseen = unseen_write and (
+        alignment.is_edited(unseen_write) or alignment.is_moved(unseen_write)
+    )
+    if is_unseen or values.unknown_reads or not (ours.is_whole and theirs.is_whole):
+        return Judgement(Outcome.NOT_FOLLOWED)
+    return None
 
 
 def has_same_losses(first: Observed, second: Observed, noise: Noise) -> bool:
@@ -72,4 +106,4 @@ def _keeps_refused_loss(reference: Reference, trial: Trial) -> bool | None:
     found = trial.run.recording.loss_after(reference.failing_call)
     if reference.loss is None or found is None:
         return None
-    return compare.all_close(reference.loss, found)
+    return all_close(reference.loss, found)

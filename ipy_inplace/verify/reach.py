@@ -3,22 +3,100 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 
 from ipy_inplace.diagnosis.errors import is_in_place_message
-from ipy_inplace.observe.progress import LineKey
-from ipy_inplace.source.syntax.statements import changed_statements, head
+from ipy_inplace.observe.progress import Coverage, LineKey
+from ipy_inplace.run.execution import Edits
+from ipy_inplace.source import versions
+from ipy_inplace.source.index import SourceIndex
+from ipy_inplace.source.syntax.calls import called_name
+from ipy_inplace.source.syntax.statements import (
+    changed_statements,
+    head,
+    head_lines,
+    qualified_name,
+)
+from ipy_inplace.source.syntax.variables import binds, reads
 from ipy_inplace.source.text import Source
-from ipy_inplace.verify.runs import Trial
+from ipy_inplace.verify.alignment import Statement
+from ipy_inplace.verify.operations import Operation, Operations
+from ipy_inplace.verify.runs import Observed, Trial, UnrunCall
 
 
 def unreached_edits(trial: Trial) -> list[str]:
     """Return the places of the new statements that did not run in the trial."""
+    return _unreached(_touched(trial, is_new=True), trial.run, is_new=True)
+
+
+def unreached_originals(reference: Observed, trial: Trial) -> list[str]:
+    """Return the places of the removed or changed statements that did not run as written."""
+    return _unreached(_touched(trial, is_new=False), reference, is_new=False)
+
+
+def unrun_readers(trial: Trial) -> list[str]:
+    """Return the places of statements that did not run, and read what an edit moves or removes."""
+    affected: dict[tuple[str, str], set[str]] = defaultdict(set)
+    new = list(_touched(trial, is_new=True))
+    texts = {ast.dump(statement) for _, statement in new}
+    for source, statement in _touched(trial, is_new=False):
+        scope = _scope(source, statement)
+        replacements = (s for other, s in new if _scope(other, s) == scope)
+        still_bound = (
+            set() if ast.dump(statement) in texts else set().union(*map(binds, replacements))
+        )
+        affected[scope] |= binds(head(statement)) - still_bound
     return [
-        f"{source.label}:{statement.lineno}"
-        for source, statement in _touched(trial, is_new=True)
-        if trial.run.coverage.ran.isdisjoint(_lines(source, statement))
+        _label(source, statement)
+        for source in (trial.edits.values() if any(affected.values()) else ())
+        for statement in source.statements
+        if not _has_run(source, statement, trial)
+        if reads(head(statement)) & affected[_scope(source, statement)]
     ]
+
+
+def unrun_callers(edits: Edits, coverage: Coverage, sources: SourceIndex) -> list[UnrunCall]:
+    """Return the calls of edited functions, by their name, that a trial did not reach."""
+    bodies: dict[str, set[Statement]] = defaultdict(set)
+    for edited in edits.values():
+        original = edited.original or edited
+        names = {
+            name
+            for old, new in changed_statements(original, edited)
+            for name in (qualified_name(original, old) if old else qualified_name(edited, new))[-1:]
+        }
+        for statement, number in original.statements.items():
+            # A model is called as an object, and its `forward` by no name.
+            if (name := getattr(original.scope(statement), "name", "")) in names - {"forward"}:
+                bodies[name].add(Statement(original.key, number))
+    everything = [*versions.on_screen(sources.cells), *sources.users_files()] if bodies else []
+    return [
+        UnrunCall(_label(source, source.statement(node)), bodies[name])
+        for source in (edits.get(each.key, each) for each in everything)
+        for node in (source.nodes if any(name in source.text for name in bodies) else ())
+        if isinstance(node, ast.Call) and (name := called_name(node) or "") in bodies
+        if coverage.ran.isdisjoint(_lines(source, source.statement(node)))
+    ]
+
+
+def relying_callers(
+    reference: Operations, redirected: Iterable[tuple[Operation, int]], calls: Sequence[UnrunCall]
+) -> list[str]:
+    """Return the unrun calls of a function that no longer writes to a tensor from outside it."""
+    born = (
+        {use.storage: op.place.statements for op in reference.log for use in op.made}
+        if calls
+        else {}
+    )
+    labels = {
+        call.label: None
+        for write, storage in redirected
+        for call in calls
+        if not call.body.isdisjoint(write.place.statements)
+        if call.body.isdisjoint(born.get(storage, ()))
+    }
+    return list(labels)
 
 
 def has_failed_edit(trial: Trial) -> bool:
@@ -27,6 +105,32 @@ def has_failed_edit(trial: Trial) -> bool:
     lines = (line for pair in _touched(trial, is_new=True) for line in _lines(*pair))
     messages = (raised[line] for line in lines if line in raised)
     return trial.has_left_out_edit or not all(map(is_in_place_message, messages))
+
+
+def _unreached(
+    statements: Iterable[tuple[Source, ast.stmt]], run: Observed, is_new: bool
+) -> list[str]:
+    def is_reached(source: Source, statement: ast.stmt) -> bool:
+        if getattr(source.parent(statement), "lineno", None) != statement.lineno:
+            return not run.coverage.ran.isdisjoint(_lines(source, statement))
+        # In `if late: x += 1`, that the line ran says nothing of the body.
+        wanted = Statement(source.key, source.statements[statement], is_new)
+        return any(wanted in operation.place.statements for operation in run.operations.log)
+
+    return [_label(*pair) for pair in statements if not is_reached(*pair)]
+
+
+def _has_run(source: Source, statement: ast.stmt, trial: Trial) -> bool:
+    lines = _lines(source, statement)
+    return trial.left_out.isdisjoint(lines) and not trial.run.coverage.ran.isdisjoint(lines)
+
+
+def _scope(source: Source, statement: ast.stmt) -> tuple[str, str]:
+    return source.key, ".".join(qualified_name(source, statement))
+
+
+def _label(source: Source, statement: ast.stmt) -> str:
+    return f"{source.label}:{statement.lineno}"
 
 
 def _touched(trial: Trial, is_new: bool) -> Iterator[tuple[Source, ast.stmt]]:
@@ -48,7 +152,4 @@ def _does_nothing(statement: ast.stmt) -> bool:
 
 
 def _lines(source: Source, statement: ast.stmt) -> set[LineKey]:
-    """Return the lines of a statement, less those of the statements in it."""
-    ends = (getattr(part, "end_lineno", 0) for part in ast.iter_child_nodes(head(statement)))
-    last = max([statement.lineno, *ends])
-    return {(source.key, line) for line in range(statement.lineno, last + 1)}
+    return {(source.key, line) for line in head_lines(statement)}

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from ipy_inplace.core.causes import Cause
 from ipy_inplace.core.outcomes import Raised
 from ipy_inplace.diagnosis.context import Fault
-from ipy_inplace.observe.progress import Coverage
+from ipy_inplace.observe.progress import Coverage, LineKey
 from ipy_inplace.run.execution import Edits
+from ipy_inplace.verify.alignment import Statement
+from ipy_inplace.verify.operations import Operations
 from ipy_inplace.verify.recording import Recording
 
 
@@ -21,6 +24,7 @@ class Observed:
 
     recording: Recording
     coverage: Coverage
+    operations: Operations
     error: Raised | None
     """The error that ended the run, unless it was an in-place one."""
 
@@ -39,10 +43,21 @@ class Reference:
     cut_run: Recording | None = None
     """For a cut graph: the run as it is, which a fix is meant to differ from."""
 
+    unseen_write: Statement | None = None
+    """The faulty write, if it goes through NumPy and so is among no operations."""
+
     @property
     def can_verify(self) -> bool:
         """A second backward has a run only to measure by, since keeping the graph is no cure."""
         return self.run is not None and self.cause.spoils_save
+
+
+class UnrunCall(NamedTuple):
+    """A call of an edited function that a trial did not reach."""
+
+    label: str
+    body: Set[Statement]
+    """That of the function, as it was written."""
 
 
 @dataclass(frozen=True)
@@ -52,5 +67,8 @@ class Trial:
     edits: Edits
     run: Observed
     faults: Sequence[Fault]
+    left_out: Set[LineKey] = frozenset()
+    """The first lines of the statements that were left out of the edited cells and files."""
+    unrun_callers: Sequence[UnrunCall] = ()
     has_left_out_edit: bool = False
     """An edited statement reached for something that a re-run may not have."""

@@ -222,5 +222,6 @@ def test_file_changed_since_import_shows_no_wrong_code(shell, tmp_path):
     assert (place(written), written.code) == (("helper.py", 3), "y += 1")
     module.write_text(module.read_text().replace("+= 1", "-= 2"))
     shell.run("shift(w.exp()).sum().backward()")
-    assert (place(shell.finding.written), shell.finding.written.code) == (("helper.py", 2), "")
+    assert shell.finding.written is None
+    assert "importlib.reload" in shell.finding.unknown
     assert any("has changed since" in note for note in shell.report.notes)

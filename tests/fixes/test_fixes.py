@@ -38,7 +38,7 @@ def proof_for(bare, case_name, edited_path):
     units = [*(run.source for run in history), *map(catalog.file, edited.files)]
     texts = zip(units, [*edited.cells, *edited.files.values()], strict=True)
     edits = {source.key: source.edited(text) for source, text in texts if text != source.text}
-    bench = Bench(runner, reproducer.from_the_start(), is_large=False)
+    bench = Bench(runner, reproducer.from_the_start(), is_large=False, planned=edits)
     assert edits
     assert bench.reference.can_verify
     return bench.judge(bench.try_edits(edits)).comparison

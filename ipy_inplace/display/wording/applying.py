@@ -122,6 +122,8 @@ def next_step(left: NextRun, edited: Sequence[Edit]) -> str:
     """The one thing that is left to do."""
     cells, models = labels(left.cells), listing([*map(quoted, left.builds)])
     kept = " Your weights stay." if left.keeps_weights else ""
+    if left.makes_weights:
+        kept = " That code makes its weights anew."
     if left.code is not None:
         why = f"would build {models} anew" if models else "cannot simply be repeated"
         return f"Next: run the new cell, and not {cells}, which {why}.{kept}"

@@ -107,14 +107,14 @@ def _step(cause: causes.OptimizerStep, finding: Finding) -> Wording:
 
 @wording.register
 def _old_graph(cause: causes.OldGraph, finding: Finding) -> Wording:
-    return Wording(
-        "stale-graphs",
-        _overwrites(finding),
-        f"The graph is left over from an earlier step, and {subject(finding)} has been updated in "
-        "place since.",
-        "Rebuild the graph in each step: recompute what was computed once, detach carried state, "
-        "and clear lists of old losses.",
-    )
+    if cause.was_built_again:
+        age = "This part of the graph is left over from an earlier step"
+        advice = "Detach carried state, and clear lists of old losses."
+    else:
+        age = "This part of the graph was built before an earlier pass of the same backward line"
+        advice = "Compute it again after each update, or update only after the last backward."
+    why = f"{age}, and {subject(finding)} has been updated in place since."
+    return Wording("stale-graphs", _overwrites(finding), why, advice)
 
 
 @wording.register
@@ -280,8 +280,10 @@ def _twice(cause: causes.SecondBackward, finding: Finding) -> Wording:
         headline = f"{snippet(finding.needed)} needs what {save} saved, but {freer} has freed it"
     else:
         headline = "Backward went through a part of the graph that an earlier backward has freed"
-    if cause.in_every_step:
-        shared = "this part was built once but is reached in every step."
+    if cause.in_every_step and cause.was_built_again:
+        shared = "this pass reaches back into the graph of an earlier one."
+    elif cause.in_every_step:
+        shared = "this part was built once, before the earlier pass, and both passes reach it."
     else:
         shared = "both backward calls go through this part."
     return Wording(

@@ -18,6 +18,7 @@ from ipy_inplace.core.outcomes import (
 from ipy_inplace.core.places import source_label
 from ipy_inplace.core.records import Finding
 from ipy_inplace.display.wording import endings
+from ipy_inplace.display.wording.causes import snippet
 from ipy_inplace.display.wording.prose import counted, listing, quoted
 
 LOOKING_FOR_A_FIX = "Looking for a fix…"
@@ -28,8 +29,10 @@ _OBSTACLES = {
     Obstacle.UNSEEN: "Tracking does not see cells that ran without it, older threads, "
     "TorchScript, compiled code, C++ or, the first time, NumPy.",
     Obstacle.NO_MATCH: "The re-run did not fail in the same way.",
-    Obstacle.OTHER_PATH: "The re-run failed alike, but with other values, and another branch of "
-    "the code could have made the original write.",
+    Obstacle.OTHER_PATH: "The re-run failed alike, but your run may have taken another way, to "
+    "another write.",
+    Obstacle.CHANGED_FILE: "A file has changed since it was imported, so its text is not the code "
+    "that ran.",
     Obstacle.INTERRUPTED: "The re-run was interrupted.",
 }
 _PARTS = {
@@ -85,6 +88,9 @@ def unknown(finding: Finding, reason: str, next_step: str) -> str:
     origin = "saved" if finding.cause.has_save else "made"
     sites = (("wrote to", finding.written), (origin, finding.saved))
     missing = " or ".join(verb for verb, site in sites if not site)
+    if finding.candidates:
+        lines = [f"{snippet(site)} at {site.label}" for site in finding.candidates]
+        reason += f" The candidates are {listing(lines)}."
     return f"It is not known which line {missing} it. {reason} {next_step}".strip()
 
 
@@ -95,6 +101,9 @@ def run_again(cells: Sequence[int | None]) -> str:
     return f"To find out, {first}run the cell again: this time it is tracked as it runs."
 
 
+RELOAD = (
+    "Import it again with `importlib.reload`, build what it makes anew, and run the code again."
+)
 TRACK_BY_HAND = (
     "Put `%%gradcheck` at the top of the cells from the forward pass on, and run them again."
 )
@@ -122,8 +131,9 @@ def left_out(statements: Iterable[Declined]) -> list[str]:
     return [f"Left out {listing([*labels])}: {why}." for why, labels in by_reason.items()]
 
 
-def changed_file(name: str) -> str:
-    return f"{quoted(name)} has changed since it was imported; its line numbers are the old ones."
+def changed_file(path: str) -> str:
+    name = quoted(source_label(None, path))
+    return f"{name} has changed since it was imported, so no line is given for its old code."
 
 
 def not_tracked(feature: str, reason: str) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ipy_inplace.core.judgement import Differences, Judgement, Outcome
+from ipy_inplace.core.judgement import Differences, Judgement, Outcome, Sight
 from ipy_inplace.core.outcomes import Declined, OutOfTime
 from ipy_inplace.core.records import Comparison
 from ipy_inplace.display.wording import endings
@@ -22,10 +22,26 @@ _UNPROVEN = {
     "compare it.",
     Outcome.FURTHER: "The fixed code runs on, further than any reference gradient could be "
     "computed.",
-    Outcome.NOT_REACHED: "The gradients are equal as far as it ran, but the edited code at "
-    "{places} did not run on the copy.",
+    Outcome.NOT_FOLLOWED: "The gradients are equal, but not all that the edit changes could be "
+    "followed.",
+    Outcome.NOT_REACHED: "The gradients are equal as far as it ran, but the edit bears on "
+    "{places}, which did not run on the copy.",
     Outcome.ALL_ZERO: "The fixed code runs on, but all gradients are zero or NaN, which proves "
     "nothing.",
+}
+
+
+_SIGHTS = {
+    Sight.READ: "{reader} now reads {name} without the write at {write}",
+    Sight.EARLY: "{reader} now reads {name} after the write at {write}, and no longer before it",
+    Sight.LEFT_OUT: "{reader}, which was left out of the re-run, could read {name} without the "
+    "write at {write}",
+    Sight.BRANCH: "{reader}, which did not run on the copy, could read {name} without the write at "
+    "{write}",
+    Sight.OUTLIVES: "{name} outlives the step without the write at {write}",
+    Sight.OLDER: "{name} is older than the step, and no longer gets the write at {write}",
+    Sight.HANDED_OUT: "{name} shares its memory with code outside torch, which no longer sees the "
+    "write at {write} as it did",
 }
 
 
@@ -35,6 +51,10 @@ def check(judgement: Judgement | None) -> str:
         return "It was not run."
     if judgement.comparison:
         return _verified(judgement.comparison)
+    if lost := judgement.lost_write:
+        name = quoted(lost.name) if lost.name else "a tensor"
+        sight = _SIGHTS[lost.sight].format(name=name, write=lost.write, reader=lost.reader)
+        return f"The gradients are equal as far as it ran, but {sight}."
     return _UNPROVEN[judgement.outcome].format(places=listing(judgement.places))
 
 
@@ -53,6 +73,8 @@ def measured(differences: Differences) -> list[str]:
     parts = []
     if differences.losses:
         parts.append(f"another loss at {listing(differences.losses)}")
+    if differences.reads:
+        parts.append(f"other values are read at {listing(differences.reads)}")
     for names, what in (
         (differences.lost, "no gradient for"),
         (differences.gained, "a new gradient for"),

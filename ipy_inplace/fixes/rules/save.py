@@ -46,11 +46,15 @@ def clone_result(context: FixContext) -> Iterator[Candidate]:
 
 
 def keep_copies(context: FixContext) -> Iterator[Candidate]:
-    """The last resort, for a tensor that only library code can reach."""
+    """Keep every write, where no operand can be copied: most often, one inside a library."""
     save, saved = context.save, context.fault.finding.saved
-    if save and saved and saved.library_frames and not hasattr(save.statement.node, "body"):
-        does = action(Remedy.KEEP_COPIES, save.text)
-        yield Candidate(does, [save.statement.wrap(_KEEP_COPIES)])
+    if save and saved and not hasattr(save.statement.node, "body"):
+        yield Candidate(
+            action(Remedy.KEEP_COPIES, save.text),
+            [save.statement.wrap(_KEEP_COPIES)],
+            is_last_resort=not saved.library_frames,
+            needs_reference=not saved.library_frames,
+        )
 
 
 def _saves_result(context: FixContext) -> bool:

@@ -10,8 +10,8 @@ from types import FunctionType, GeneratorType
 from typing import Any
 
 from ipy_inplace.core.journal import Journal
-from ipy_inplace.sandbox.owners import is_users, is_users_function
-from ipy_inplace.source.ownership import is_library
+from ipy_inplace.sandbox.owners import is_users
+from ipy_inplace.source.ownership import is_library, is_users_function
 
 
 def finalizer_of(cls: type) -> FunctionType | None:

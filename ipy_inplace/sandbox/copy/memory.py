@@ -107,6 +107,9 @@ class Memory:
             self._storages[identity] = original, self._storage(original, is_trained, is_written)
         return self._storages[identity][1]
 
+    def is_copy(self, storage: torch.UntypedStorage) -> bool:
+        return any(copy is storage for _, copy in self._storages.values())
+
     def _storage(self, original: Any, is_trained: bool, is_written: bool) -> torch.UntypedStorage:
         start, size = original.data_ptr(), original.nbytes()
         if not size:

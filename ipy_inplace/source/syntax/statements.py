@@ -59,3 +59,11 @@ def _changed(old: list[Any], new: list[Any]) -> Iterator[tuple[Any, Any]]:
             if is_block:
                 for part in BLOCKS:
                     yield from _changed(getattr(first, part, []), getattr(second, part, []))
+
+
+def head_lines(statement: ast.stmt) -> range:
+    """Return the lines of a statement, less those of the statements in it."""
+    is_simple = not any(hasattr(statement, part) for part in BLOCKS)
+    parts = [statement] if is_simple else list(ast.walk(head(statement)))[1:]
+    last = max([statement.lineno, *(getattr(part, "end_lineno", 0) for part in parts)])
+    return range(statement.lineno, last + 1)

@@ -26,6 +26,13 @@ def assigned_text(statement: Any) -> str | None:
     return None
 
 
+def outermost_variables(node: ast.AST) -> list[ast.AST]:
+    """Return the variables that a piece of code mentions: `a.b[i]` and `i`, but not `a`."""
+    parts = [part for part in ast.walk(node) if is_variable(part)]
+    inner = {getattr(part, "value", None) for part in parts}
+    return [part for part in parts if part not in inner]
+
+
 def parameter_names(function: ast.AST) -> list[str]:
     """Return a function's positional parameters, or none for anything else."""
     is_function = isinstance(function, (*FUNCTIONS, ast.Lambda))
@@ -65,6 +72,33 @@ def bound_names(statement: ast.AST) -> set[str]:
         elif isinstance(node, ast.alias) and node.name != "*":
             names.add((node.asname or node.name).partition(".")[0])
     return names
+
+
+def own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
+    """Yield the nodes of a function or module, without those of the definitions in it."""
+    for child in ast.iter_child_nodes(scope):
+        yield from _at_once(child, (*DEFINITIONS, ast.Lambda))
+
+
+def assignments(scope: ast.AST) -> Iterator[tuple[ast.expr, ast.expr, bool]]:
+    """Yield each target in a scope, the value that it is taken from, and whether by a loop."""
+    for node in own_nodes(scope):
+        if isinstance(node, ast.Assign):
+            for target in node.targets:
+                yield from ((part, value, False) for part, value in _unpacked(target, node.value))
+        elif isinstance(node, (ast.AnnAssign, ast.NamedExpr)) and node.value:
+            yield node.target, node.value, False
+        elif isinstance(node, (ast.For, ast.comprehension)):
+            yield from ((part, value, True) for part, value in _unpacked(node.target, node.iter))
+
+
+def _unpacked(target: ast.expr, value: ast.expr) -> Iterator[tuple[ast.expr, ast.expr]]:
+    if not isinstance(target, (ast.Tuple, ast.List)):
+        yield target, value
+        return
+    is_paired = isinstance(value, ast.Tuple) and len(value.elts) == len(target.elts)
+    for position, part in enumerate(target.elts):
+        yield from _unpacked(part, value.elts[position] if is_paired else value)  # type: ignore[attr-defined]
 
 
 def deleted_names(statement: ast.AST) -> set[str]:
