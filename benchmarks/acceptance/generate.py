@@ -44,8 +44,8 @@ HOLDERS = {
     "numpy": ("", f"array = {FIRST}.numpy()\nbank = torch.from_numpy(array)", "bank"),
     "row-of-array": (
         "",
-        f"import numpy as np\ndata = np.ones((5000, 6, 3), 'f')\ndata[7] = {FIRST}",
-        "torch.from_numpy(data[7])",
+        f"import numpy as np\ndata = np.ones((5000, 6, 3), 'f')\ndata[7] = {FIRST}\nbank = torch.from_numpy(data[7])",
+        "bank",
     ),
     "function-attribute": ("", f"def memory(): pass\nmemory.bank = {FIRST}", "memory.bank"),
     "partial": (

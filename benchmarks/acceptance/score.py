@@ -71,14 +71,14 @@ class Result(NamedTuple):
 def result_of(notebook: Notebook, probe: str, *, copy_on_save: bool = False) -> Result:
     """The probe's values after the notebook has run, and all else that it has left behind."""
 
-    def job() -> Result:
+    def job() -> tuple[Any, Effects]:
         hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t)
         with hooks if copy_on_save else contextlib.nullcontext():
             shell, result = notebook.run()
         result.raise_error()
         tensors = eval(probe, shell.user_ns)
         values = [np.array(t.detach().as_subclass(torch.Tensor).tolist()) for t in tensors]
-        return Result(values, effects_of(shell))
+        return values, effects_of(shell)
 
     try:
         (values, effects), printed = isolated(job)

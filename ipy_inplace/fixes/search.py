@@ -56,9 +56,14 @@ class Proposal:
         return self.judgement is not None and self.judgement.outcome is Outcome.VERIFIED
 
     @property
+    def loses_write(self) -> bool:
+        return self.judgement is not None and self.judgement.lost_write is not None
+
+    @property
     def leads(self) -> bool:
         """Whether it mends a cause that a verified fix would only hide."""
-        return not self.is_verified and any(step.is_root_cause for step in self.steps)
+        is_other = not (self.is_verified or self.loses_write)
+        return is_other and any(step.is_root_cause for step in self.steps)
 
     @property
     def rank(self) -> tuple[object, ...]:
@@ -87,6 +92,8 @@ class Search:
     def best(self) -> list[Proposal]:
         """The fixes that have been found so far, best first."""
         ranked = sorted(self._found, key=lambda proposal: proposal.rank)
+        if any(proposal.is_verified for proposal in ranked):
+            ranked = [proposal for proposal in ranked if not proposal.loses_write]
         return ranked[:_MOST_FIXES] or self._beyond_reach[:1]
 
     @property

@@ -11,6 +11,7 @@ from ipy_inplace.core.outcomes import MatchLevel
 from ipy_inplace.core.places import Site
 from ipy_inplace.core.records import Finding
 from ipy_inplace.diagnosis.failure import Failure
+from ipy_inplace.observe.progress import Lines
 from ipy_inplace.reproduce.choices import Choices, Level
 from ipy_inplace.reproduce.rivals import Original, Rivals
 from ipy_inplace.run.execution import Program
@@ -65,8 +66,9 @@ class Witness:
             tensor = failure.raising_save.tensor if failure else None
             storage = None if tensor is None else storage_of(tensor)
         producer = failure.fields.producer if failure else None
-        rivals = Rivals(finding, self._choices, Original(storage, producer, has_as_many))
-        return self._runner.run(program, observers=[rivals])[rivals]
+        lines = Lines()
+        rivals = Rivals(finding, self._choices, Original(storage, producer, has_as_many), lines)
+        return self._runner.run(program, observers=[lines, rivals])[rivals]
 
     def _other_calls(self, levels: Sequence[Level]) -> list[Site]:
         """Return the backward calls in other branches of the functions around the earlier one."""

@@ -13,7 +13,6 @@ import inspect
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from types import FunctionType, MethodType, ModuleType
 from typing import NamedTuple, cast
 
@@ -34,7 +33,13 @@ ANYTHING = object()
 """A value of which nothing is known."""
 
 _DEEPEST = 8
+_MOST_STEPS = 100_000
+_LOOK_UP_BY_TEXT = ("getattr", "globals", "vars", "eval")
 _MAY_RETURN_ITSELF = frozenset({"to", "cpu", "cuda", "float", "double", "half", "type", "type_as"})
+
+
+class TooMuchCode(Exception):
+    """Reading on would take too long, so nothing can be ruled out."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,8 @@ class Scope:
     arguments: Mapping[str, Sequence[object]] = field(default_factory=dict)
     """For a function that is not running: what each parameter may be."""
     depth: int = 0
+    known: dict[str, list[object]] = field(default_factory=dict)
+    """The variables that have been worked out, or are being."""
 
 
 class Callee(NamedTuple):
@@ -58,11 +65,16 @@ class Callee(NamedTuple):
 class Evaluator:
     """Gives the objects that an expression may stand for. A new tensor is none of them."""
 
-    def __init__(self, sources: SourceIndex, choices: Choices) -> None:
-        self._sources, self._choices = sources, choices
-        self._open: set[tuple[int, str]] = set()
+    def __init__(self, sources: SourceIndex, choices: Choices, functions: Sequence[Callee]) -> None:
+        """`functions` are all that a chosen call might reach."""
+        self.sources, self.choices, self._functions = sources, choices, functions
+        self._steps = 0
+        self._assignments = functools.cache(lambda node: list(assignments(node)))
 
     def values(self, node: ast.AST | None, scope: Scope) -> list[object]:
+        self._steps += 1
+        if self._steps > _MOST_STEPS:
+            raise TooMuchCode
         match node:
             case ast.Name(id=name):
                 return self._variable(name, scope)
@@ -80,6 +92,9 @@ class Evaluator:
                 return self._result(node, scope)
         return []
 
+    def arguments(self, call: ast.Call, scope: Scope) -> list[object]:
+        return self._all([*call.args, *(keyword.value for keyword in call.keywords)], scope)
+
     def callees(self, call: ast.Call, scope: Scope, is_chosen: bool) -> list[Callee]:
         """Return what a call may reach. A chosen one may also reach what is handed around."""
         if isinstance(call.func, ast.Attribute):
@@ -88,14 +103,14 @@ class Evaluator:
         else:
             found = [*map(Callee, self.values(call.func, scope))]
         found = [part for callee in found for part in _resolved(callee)]
-        return found + self._others(call, is_blind=not found) if is_chosen else found
+        return found + self._others(call, scope, is_blind=not found) if is_chosen else found
 
     def enter(self, callee: Callee, call: ast.Call, caller: Scope) -> Scope | None:
         """Return the scope of a function of the user's, as the call would start it."""
         function = callee.function
         if type(function) is not FunctionType or caller.depth >= _DEEPEST:
             return None
-        source, node = self._sources.definition(function.__code__) or (None, None)
+        source, node = self.sources.definition(function.__code__) or (None, None)
         if source is None or node is None:
             return None
         given = [self.values(argument, caller) for argument in call.args]
@@ -118,18 +133,17 @@ class Evaluator:
 
     def _variable(self, name: str, scope: Scope) -> list[object]:
         """Return its present value, and whatever else the scope may assign to it."""
-        if (id(scope), name) in self._open:
-            return []
-        bindings = [each for each in assignments(scope.node) if getattr(each[0], "id", "") == name]
+        if name in scope.known:
+            return scope.known[name]
+        bindings = [b for b in self._assignments(scope.node) if getattr(b[0], "id", None) == name]
         is_local = scope.depth and (bindings or name in scope.arguments)
-        found = list(scope.arguments.get(name, ()))
+        found = scope.known[name] = list(scope.arguments.get(name, ()))
         if not is_local and name in scope.variables:
             found.append(scope.variables[name])
-        self._open.add((id(scope), name))
         for _, value, by_loop in bindings:
             values = self.values(value, scope)
-            found += _unpacked(values) if by_loop else values
-        self._open.remove((id(scope), name))
+            found += _unpacked(values) if by_loop else list(values)
+        found[:] = {id(value): value for value in found}.values()
         return found
 
     def _result(self, call: ast.Call, scope: Scope) -> list[object]:
@@ -151,33 +165,54 @@ class Evaluator:
                 found += [*_unpacked(given), *([ANYTHING] if tensors is None else tensors)]
         return found
 
-    def _others(self, call: ast.Call, is_blind: bool) -> list[Callee]:
-        """Return the live functions that something else than the present state could lead to."""
-        wanted = self._choices.handed_around | {"<lambda>", "__call__", called_name(call)}
-        by_text = any(called_name(part) == "getattr" for part in ast.walk(call.func))
-        found = []
-        for callee in self._live_functions:
-            name = cast(FunctionType, callee.function).__name__
-            if name in wanted or (name != "__init__" and (by_text or is_blind)):
-                found.append(callee)
-        return found
-
-    @cached_property
-    def _live_functions(self) -> list[Callee]:
-        """The user's functions, and each method with every instance of its class."""
-        everything = gc.get_objects()
-        kinds = {kind for kind in set(map(type, everything)) if is_users_class(kind)}
-        methods = [
-            Callee(member, instance)
-            for instance in everything
-            if type(instance) in kinds
-            for base in type(instance).__mro__
-            for member in vars(base).values()
-            if is_users_function(member)
+    def _others(self, call: ast.Call, scope: Scope, is_blind: bool) -> list[Callee]:
+        """Return the live functions that another state than the present one could lead to."""
+        wanted = self.choices.handed_around | {"<lambda>", "__call__", called_name(call)}
+        wanted |= {"forward"} if is_blind else set()
+        look_ups = [part for part in ast.walk(call.func) if called_name(part) in _LOOK_UP_BY_TEXT]
+        # `getattr(updates, name)` gives any method of `updates`, `globals()[name]` any function.
+        owners = [v for part in look_ups for v in self._all(getattr(part, "args", [])[:1], scope)]
+        kinds = {type(ABSENT) if type(owner) is ModuleType else type(owner) for owner in owners}
+        return [
+            callee
+            for callee in self._functions
+            if cast(FunctionType, callee.function).__name__ in wanted
+            or (look_ups and (not kinds or type(callee.owner) in kinds))
+            if _accepts(callee, call)
         ]
-        unbound = {id(callee.function) for callee in methods}
-        plain = (each for each in everything if is_users_function(each) and id(each) not in unbound)
-        return [*map(Callee, plain), *methods]
+
+
+def live_functions() -> list[Callee]:
+    """Return the user's functions, and each method with every instance of its class.
+
+    Within a re-run, the collector lists only the objects that are new.
+    """
+    everything = gc.get_objects()
+    kinds = {kind for kind in set(map(type, everything)) if is_users_class(kind)}
+    methods = [
+        Callee(member, instance)
+        for instance in everything
+        if type(instance) in kinds
+        for base in type(instance).__mro__
+        for member in vars(base).values()
+        if is_users_function(member)
+    ]
+    unbound = {id(callee.function) for callee in methods}
+    plain = (each for each in everything if is_users_function(each) and id(each) not in unbound)
+    return [*map(Callee, plain), *methods]
+
+
+def _accepts(callee: Callee, call: ast.Call) -> bool:
+    """Whether a function could be called with as many arguments as the call has."""
+    if any(isinstance(a, ast.Starred) for a in call.args) or any(not k.arg for k in call.keywords):
+        return True
+    count = len(call.args) + (callee.owner is not ABSENT)
+    signature = inspect.signature(cast(FunctionType, callee.function), follow_wrapped=False)
+    try:
+        signature.bind(*range(count), **{str(keyword.arg): None for keyword in call.keywords})
+    except TypeError:
+        return False
+    return True
 
 
 def _attribute(owner: object, name: str) -> list[object]:

@@ -136,6 +136,8 @@ class Reproducer:
         programs = [of_graph] if self.is_large else [self._whole_notebook(), of_graph]
         for cells in programs if of_graph.runs else ():
             found = self._cells(cells, share) if cells.seconds <= self._slow else None
+            if found and found.write != self.best.write:
+                self._consider(found)  # its evidence may be the better one
             if found and found.write == self.best.write:
                 yield found
         if not self.is_large and self._whole_block and self._whole_block.write == self.best.write:

@@ -7,7 +7,8 @@ import contextlib
 import math
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from enum import IntEnum
 from functools import partial
 from typing import NamedTuple
 
@@ -16,16 +17,24 @@ import torch
 from ipy_inplace.core.places import Site
 from ipy_inplace.core.records import Finding
 from ipy_inplace.diagnosis.lookup import attribute_of, tensors_within, variables_of
-from ipy_inplace.observe import lines
+from ipy_inplace.observe import lines as line_events
 from ipy_inplace.observe.log import StorageHistory
 from ipy_inplace.observe.observer import LiveRun, Observer
+from ipy_inplace.observe.progress import LineKey, Lines
 from ipy_inplace.reproduce.choices import Choices, Level
-from ipy_inplace.reproduce.evaluation import ANYTHING, Callee, Evaluator, Scope
+from ipy_inplace.reproduce.evaluation import (
+    ANYTHING,
+    Callee,
+    Evaluator,
+    Scope,
+    TooMuchCode,
+    live_functions,
+)
 from ipy_inplace.sandbox import own_frames
 from ipy_inplace.sandbox.packages import Packages, Trust
 from ipy_inplace.source.index import SourceIndex
-from ipy_inplace.source.syntax.branches import Condition, conditions_of
-from ipy_inplace.source.syntax.calls import called_name
+from ipy_inplace.source.syntax.branches import Condition, conditions_of, is_loop
+from ipy_inplace.source.syntax.calls import called_name, is_method_call
 from ipy_inplace.source.syntax.variables import own_nodes
 from ipy_inplace.source.syntax.writes import written_expression
 from ipy_inplace.source.text import Source
@@ -37,26 +46,55 @@ _UPDATES = re.compile(r"step|update\w*|load_state_dict|reset_parameters|copy_to|
 """Methods with which a library writes to the tensors that an object holds."""
 
 
+class Doubt(IntEnum):
+    """Whether some code may have run in the user's run otherwise than in the re-run."""
+
+    NONE = 0
+    LOOP = 1
+    """Only if a loop around it made no pass in the re-run."""
+    CHOICE = 2
+
+    @classmethod
+    def of(cls, conditions: Collection[Condition]) -> Doubt:
+        if all(map(is_loop, conditions)):
+            return cls.LOOP if conditions else cls.NONE
+        return cls.CHOICE
+
+
+class _Rival(NamedTuple):
+    site: Site
+    line: LineKey
+    doubt: Doubt
+
+
 class Rivals(Observer[list[Site]]):
     """Stops at the write of a finding, and reads the code that could have run in its place.
 
-    Its result is None if the run did not make that write again.
+    Its result is None if the run did not make that write again, or there is too much to read.
     """
 
-    def __init__(self, finding: Finding, choices: Choices, original: Original) -> None:
+    def __init__(
+        self, finding: Finding, choices: Choices, original: Original, lines: Lines
+    ) -> None:
+        """`lines` has to observe the same run."""
+        self._lines = lines
         self._finding, self._choices, self._original = finding, choices, original
         self._levels = choices.levels(finding)
+        self._older_functions = live_functions()
 
     @contextlib.contextmanager
     def watch(self, live: LiveRun) -> Iterator[None]:
-        self._found: dict[object, Site] | None = None
+        self._found: dict[object, _Rival] | None = None
         self._looks = 0
         live.tracker.write_listeners.append(partial(self._before_write, live))
         yield
 
     def result(self, live: LiveRun, error: BaseException | None) -> list[Site] | None:
-        is_unsure = self._found is None or live.tracker.own_error is not None
-        return None if is_unsure else list((self._found or {}).values())
+        if self._found is None or live.tracker.own_error is not None:
+            return None
+        ran = self._lines.result(live, error).ran
+        real = (r for r in self._found.values() if r.doubt is Doubt.CHOICE or r.line not in ran)
+        return list(dict.fromkeys(rival.site for rival in real))
 
     def _before_write(self, live: LiveRun, history: StorageHistory) -> None:
         sources, storage, real = live.sources, history(), self._original.storage
@@ -64,7 +102,7 @@ class Rivals(Observer[list[Site]]):
             return
         if real is not None and real.nbytes() != storage.nbytes():
             return
-        with lines.unheard():
+        with line_events.unheard():
             site = sources.site(live.tracker.stacks.take(sys._getframe()).instructions, live.cell)
             if (
                 not site
@@ -73,9 +111,14 @@ class Rivals(Observer[list[Site]]):
             ):
                 return
             self._looks += 1
-            search = _Search(sources, self._choices, self._finding, self._original, storage)
+            functions = [*self._older_functions, *live_functions()]
+            evaluator = Evaluator(sources, self._choices, functions)
+            search = _Search(evaluator, self._finding, self._original, storage)
             scopes = _running_scopes(sources, live.cell)
-            self._found = (self._found or {}) | search.through(self._levels, scopes)
+            try:
+                self._found = (self._found or {}) | search.through(self._levels, scopes)
+            except TooMuchCode:
+                self._found, self._looks = None, _MOST_LOOKS
 
 
 class Original(NamedTuple):
@@ -93,25 +136,24 @@ class _Search:
 
     def __init__(
         self,
-        sources: SourceIndex,
-        choices: Choices,
+        evaluator: Evaluator,
         finding: Finding,
         original: Original,
         storage: torch.UntypedStorage,
     ) -> None:
-        self._sources, self._choices, self._original = sources, choices, original
-        self._evaluator = Evaluator(sources, choices)
+        self._evaluator, self._original = evaluator, original
+        self._sources, self._choices = evaluator.sources, evaluator.choices
         self._storages = {id(storage), id(original.storage or storage)}
         self._written = finding.written
         operation = plain_name(finding.write_operation or "?")
         is_recorded = operation.replace("_", "") in (original.producer or "").lower()
         self._operation = operation if is_recorded else None
-        self._found: dict[object, Site] = {}
+        self._found: dict[object, _Rival] = {}
         self._entered: set[tuple[object, ...]] = set()
 
     def through(
         self, levels: Sequence[Level], scopes: Mapping[ast.AST, Scope]
-    ) -> dict[object, Site]:
+    ) -> dict[object, _Rival]:
         for depth, level in enumerate(levels):
             scope = scopes.get(level.scope)
             if scope is None:  # a caller of the step that was re-run
@@ -122,49 +164,59 @@ class _Search:
             ours = conditions_of(level.source, level.node)
             for node in _within_reach(level, with_own_block=is_avoidable_within):
                 theirs = conditions_of(level.source, node)
-                is_optional = not (theirs <= ours and self._original.has_as_many_writes)
+                doubt = (
+                    Doubt.of(theirs - ours) if self._original.has_as_many_writes else Doubt.CHOICE
+                )
                 # Where the choice also covers the save, another branch makes its own tensor.
                 is_twin = level.save is not None and (
                     node is level.node is level.save or _are_apart(level, theirs)
                 )
                 is_chosen = level.has_chosen_callee if node is level.node else None
-                self._visit(node, scope, is_optional, is_twin, is_chosen)
+                self._visit(node, scope, doubt, is_twin, is_chosen)
         return self._found
 
     def _visit(
-        self, node: ast.AST, scope: Scope, is_optional: bool, is_twin: bool, is_chosen: bool | None
+        self, node: ast.AST, scope: Scope, doubt: Doubt, is_twin: bool, is_chosen: bool | None
     ) -> None:
-        """Code that is not optional has run in the re-run too, and did not make the write."""
+        """Code without a doubt has run in the re-run too, and did not make the write."""
         if target := _target(node):
             may_hit = is_twin or self._may_be_it(self._evaluator.values(target, scope))
-            if is_optional and may_hit and self._operation in (None, _operation(node)):
-                self._note(scope.source, node)
+            if doubt and may_hit and self._operation in (None, _operation(node)):
+                self._note(scope.source, node, doubt)
         elif isinstance(node, ast.Call):
             if is_chosen is None:
-                is_chosen = not self._choices.is_fixed(scope.source, node.func, not scope.depth)
-            is_twin = is_twin and (is_optional or is_chosen)
+                # Any other call matters as a choice only if it is given the tensor.
+                is_chosen = self._may_be_it(self._evaluator.arguments(node, scope))
+                is_chosen = is_chosen and not self._is_fixed(node, scope)
+            is_twin = is_twin and (doubt is Doubt.CHOICE or is_chosen)
             for callee in self._evaluator.callees(node, scope, is_chosen):
-                self._follow(callee, node, scope, is_optional or is_chosen, is_twin)
+                self._follow(callee, node, scope, Doubt.CHOICE if is_chosen else doubt, is_twin)
+
+    def _is_fixed(self, call: ast.Call, scope: Scope) -> bool:
+        """A tensor's own methods are not chosen, and the arguments of a running frame are known."""
+        owners = self._evaluator.values(getattr(call.func, "value", None), scope)
+        is_method = is_method_call(call) and bool(tensors_in(owners))
+        return is_method or self._choices.is_fixed(scope.source, call.func, not scope.depth)
 
     def _follow(
-        self, callee: Callee, call: ast.Call, scope: Scope, is_optional: bool, is_twin: bool
+        self, callee: Callee, call: ast.Call, scope: Scope, doubt: Doubt, is_twin: bool
     ) -> None:
         inner = self._evaluator.enter(callee, call, scope)
         if inner is None:
-            if is_optional and self._library_may_write(callee, call, scope):
-                self._note(scope.source, call)
+            if doubt and self._library_may_write(callee, call, scope):
+                self._note(scope.source, call, doubt)
             return
         given = frozenset(id(value) for values in inner.arguments.values() for value in values)
-        if (key := (inner.node, given, is_optional, is_twin)) in self._entered:
+        if (key := (inner.node, given, doubt, is_twin)) in self._entered:
             return
         self._entered.add(key)
         for node in own_nodes(inner.node):
             if _target(node) or isinstance(node, ast.Call):
-                is_conditional = bool(conditions_of(inner.source, node))
-                self._visit(node, inner, is_optional or is_conditional, is_twin, None)
+                own = Doubt.of(conditions_of(inner.source, node))
+                self._visit(node, inner, max(doubt, own), is_twin, None)
 
     def _library_may_write(self, callee: Callee, call: ast.Call, scope: Scope) -> bool:
-        given = [v for argument in call.args for v in self._evaluator.values(argument, scope)]
+        given = [v for v in self._evaluator.arguments(call, scope) if v is not ANYTHING]
         if _UPDATES.fullmatch(called_name(call) or "") and self._operation is None:
             holders = [each for each in (callee.owner, *given) if not _is_scheduler(each)]
             return self._may_be_it(tensors_within(holders) or [])
@@ -179,11 +231,11 @@ class _Search:
         is_it = (id(storage_of(tensor)) in self._storages for tensor in tensors_in(values))
         return any(value is ANYTHING for value in values) or any(is_it)
 
-    def _note(self, source: Source, node: ast.AST) -> None:
+    def _note(self, source: Source, node: ast.AST, doubt: Doubt) -> None:
         site = self._sources.site_of(source, node)
         # An earlier run of the same cell has the same line under another number.
         if self._written and (site.code, site.line) != (self._written.code, self._written.line):
-            self._found.setdefault((site.code, site.line), site)
+            self._found[site.code, site.line, doubt] = _Rival(site, (source.key, site.line), doubt)
 
 
 def _within_reach(level: Level, with_own_block: bool) -> Iterator[ast.AST]:

@@ -20,6 +20,7 @@ from ipy_inplace.core.outcomes import (
     Reason,
     Refusal,
 )
+from ipy_inplace.core.own_errors import is_debugging
 from ipy_inplace.core.places import Frame, Site
 from ipy_inplace.observe.observer import LiveRun, Observer
 from ipy_inplace.observe.tracker import Tracker
@@ -183,6 +184,8 @@ class Runner:
             for observer in observers:
                 watching.enter_context(observer.watch(live))
             error = execution.perform(on_copy, live)
+        if tracker.own_error and is_debugging():
+            raise tracker.own_error
         results = {observer: observer.result(live, error) for observer in observers}
         execution.returned = None
         if error is None:

@@ -58,8 +58,7 @@ _REMEDIES = {
 _ALTERATIONS = {
     Alteration.END_ALIAS: (
         _NEW_TENSOR,
-        "The write to {0} also changed the tensor that it came from, which other lines then read; "
-        "they now see the unchanged values.",
+        "The write to {0} also changed the tensor that it came from, which now keeps its values.",
     ),
     Alteration.NO_BROADCAST: (
         "Do not broadcast the buffers before each forward pass",

@@ -10,6 +10,7 @@ import torch
 
 from ipy_inplace.core.remedies import Alteration, Remedy, action
 from ipy_inplace.diagnosis.causes import in_place_layer
+from ipy_inplace.diagnosis.gradients.grad_mode import block_around
 from ipy_inplace.fixes.context import Candidate, FixContext
 from ipy_inplace.source.syntax.calls import called_name, is_module_function, keyword
 from ipy_inplace.source.syntax.editing import Replacement, SourceNode, is_read_later
@@ -139,7 +140,9 @@ def _leaks_by_accident(context: FixContext, write: SourceNode, target: Any) -> b
         return isinstance(statement, (ast.Assign, ast.Return))
     if not (isinstance(write.node, ast.AugAssign) and isinstance(target, ast.Name)):
         return False
-    if not is_read_later(write, target.id):
+    # Under `no_grad`, a write is the usual way to update state on purpose.
+    written = context.fault.finding.written
+    if not is_read_later(write, target.id) or (written and block_around(context.sources, written)):
         return False
     aliases = [link for link in context.fault.finding.links if link.name == target.id]
     if aliases:
