@@ -1,17 +1,20 @@
 """Notebooks with known answers, each scored as docs/measurements.md describes."""
 
-import importlib.util
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
 import pytest
 from casebook import CASES, Notebook
+from generate import write_cases
+from needs import require
 
 # The checks that a case is known to miss. docs/measurements.md gives the reasons.
 SHORTFALLS = {
     "optimizer-scheduler-history": {"verified"},
     "step-in-post-accumulate-hook": {"focused"},
 }
+# The simulated device lacks an operation of theirs.
+NOT_ON_DEVICE = set()
 FOLDERS = ["core", "variations", "field", "gradients"]
 
 
@@ -39,14 +42,11 @@ def scorer(device=None):
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
 
         def misses(path, **mode):
-            for name in Notebook.read(path).header["needs"]:
-                if not importlib.util.find_spec(name.replace("-", "_")):
-                    pytest.skip(f"needs {name}")
+            require(*Notebook.read(path).header["needs"])
             verdicts = process.submit(judge, path, device, **mode).result()
-            if device and not verdicts:
-                pytest.skip("the simulated device lacks an operation")
             assert verdicts
-            known = SHORTFALLS.get(path.stem, ())
+            known = SHORTFALLS.get(path.stem, set())
+            assert all(verdicts[check] for check in known), "no shortfall any more"
             return {check: why for check, why in verdicts.items() if why and check not in known}
 
         yield misses
@@ -75,7 +75,21 @@ def test_case_tracked_live_or_loaded_late(misses, path, mode):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", list(cases("core", family="saved"))[::6])
+@pytest.mark.parametrize(
+    "path", [case for case in cases("core", family="saved") if case.id not in NOT_ON_DEVICE][::6]
+)
 def test_case_on_the_simulated_device(misses_on_device, path):
     """A sample, for the sake of time. `score.py --device fakegpu` runs them all."""
     assert misses_on_device(path) == {}
+
+
+@pytest.mark.slow
+def test_generated_cases_get_no_false_claim_and_most_get_a_verified_fix(tmp_path):
+    paths = [path for path in write_cases(tmp_path, seed=5, count=27) if "slow" not in path.stem]
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        scores = dict(zip(paths, process.map(judge, paths, [None] * len(paths)), strict=True))
+    misses = [(p.stem, why) for p, score in scores.items() for why in score.values() if why]
+    assert misses == []
+    # Only a write that a chooser hides may go unnamed, and then there is no fix to judge.
+    assert all("verified" in score for path, score in scores.items() if "rival" not in path.stem)
+    assert sum("verified" in score for path, score in scores.items() if "rival" in path.stem) >= 3

@@ -1,12 +1,12 @@
 """Each case with a verified fix, in a real kernel: apply, do as told, and undo."""
 
 import contextlib
-import importlib.util
 import re
 
 import pytest
 from casebook import CASES, Notebook
 from journeys import apply_and_go_on, models, run_case, start_over
+from needs import require
 from real_kernel import started_kernel
 
 pytestmark = pytest.mark.slow
@@ -20,6 +20,10 @@ NOT_REPEATABLE = {
 }
 # The fix is in a script that builds its own model, which the report has to say.
 BUILT_ANEW = {"run-magic-script-named-by-variable", "run-magic-training-script"}
+
+
+# The verdicts that these get first, in place of "verified".
+NOT_VERIFIED = {}
 
 
 def cases():
@@ -50,15 +54,13 @@ def live_kernel(tmp_path_factory):
 @pytest.mark.parametrize("path", list(cases()))
 def test_apply_ends_the_error_and_undo_brings_it_back(live_kernel, tmp_path, path):
     case = Notebook.read(path)
-    for name in case.header["needs"]:
-        if not importlib.util.find_spec(name.replace("-", "_")):
-            pytest.skip(f"needs {name}")
+    require(*case.header["needs"])
     start_over(kernel := live_kernel(), tmp_path)
     failed = run_case(kernel, case, tmp_path)
     fixes = kernel.report()["fixes"]
-    if not fixes or fixes[0]["verdict"] == "runs":
-        pytest.skip("the first fix is not a verified one")
-    assert fixes[0]["verdict"] == "verified"
+    assert [fix["verdict"] for fix in fixes[:1]] == NOT_VERIFIED.get(path.stem, ["verified"])
+    if path.stem in NOT_VERIFIED:
+        return
     before = models(kernel)
     # Only cells under %%gradcheck get a report from here on, and that needs no re-run.
     kernel.ok("%inplace off\n%config InplaceMagics.replay = False")

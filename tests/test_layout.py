@@ -1,5 +1,6 @@
 """What `lint-imports` cannot see."""
 
+import ast
 import re
 from pathlib import Path
 
@@ -27,3 +28,16 @@ def test_only_the_json_goes_by_a_findings_kind():
         if re.search(r"(finding|cause)\.kind\b", path.read_text())
     ]
     assert sorted(users) == ["records.py", "report.py"]
+
+
+def test_the_engine_holds_no_sentence():
+    """It hands up records. Only the messages of our own exceptions are text."""
+    root = Path(ipy_inplace.__file__).parent
+    engine = ("apply", "fixes", "verify", "reproduce", "diagnosis", "run", "sandbox")
+    sentences = []
+    for path in (path for folder in engine for path in (root / folder).rglob("*.py")):
+        tree = ast.parse(path.read_text())
+        docstrings = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+        texts = (n for n in ast.walk(tree) if isinstance(n, ast.Constant) and n not in docstrings)
+        sentences += [n.value for n in texts if re.fullmatch(r"[A-Z]\w* \w+ .*\.", str(n.value))]
+    assert sentences == []

@@ -44,14 +44,14 @@ class Applied:
 
     fix: Fix
     next_run: NextRun
-    switched: tuple[tuple[weakref.ref[Any], str], ...]
+    switched: tuple[tuple[weakref.ref[torch.nn.Module], str], ...]
     """Layers, each with the setting that was turned off."""
 
 
 def apply(
-    fix: Fix, findings: Sequence[Finding], runs: Sequence[CellRun], namespace: dict[str, Any]
+    fix: Fix, findings: Sequence[Finding], runs: Sequence[CellRun], namespace: dict[str, object]
 ) -> Applied:
-    """All of it or nothing. From then on, `runs` have the edited cells' new text."""
+    """Put all of a fix to work, or nothing. From then on, `runs` have the cells' new text."""
     with _Change(fix.edits, runs, namespace) as change:
         unfinished, switches = _unfinished(fix, findings, change)
         change.perform()
@@ -62,8 +62,8 @@ def apply(
     return Applied(fix, left, tuple((weakref.ref(layer), name) for layer, name in switches))
 
 
-def undo(applied: Applied, runs: Sequence[CellRun], namespace: dict[str, Any]) -> None:
-    """The same edits in reverse, which also reaches what was defined from the new text since."""
+def undo(applied: Applied, runs: Sequence[CellRun], namespace: dict[str, object]) -> None:
+    """Make the edits in reverse, also in whatever was defined from the new text since."""
     with _Change([*map(reverse, applied.fix.edits)], runs, namespace) as change:
         change.perform()
         for reference, name in applied.switched:
@@ -80,7 +80,7 @@ class _Change:
     """Edits that fit the cells and files as they are now. An error takes back what was done."""
 
     def __init__(
-        self, edits: Sequence[Edit], runs: Sequence[CellRun], namespace: dict[str, Any]
+        self, edits: Sequence[Edit], runs: Sequence[CellRun], namespace: dict[str, object]
     ) -> None:
         self.journal, self.holdings = Journal(), Holdings(namespace)
         self.namespace, self._edits, self._runs = namespace, edits, runs
@@ -182,8 +182,8 @@ def _is_inference_tensor(value: Any) -> bool:
     return issubclass(type(value), torch.Tensor) and value.is_inference()
 
 
-def _runs_old_code(update: Update, value: Any) -> bool:
-    """A generator that has begun keeps its code, and TorchScript has made its own."""
+def _runs_old_code(update: Update, value: object) -> bool:
+    """Whether a value cannot take new code, like a generator that has begun, or TorchScript."""
     if type(value) is GeneratorType:
         return value.gi_code in update.retired
     if issubclass(type(value), torch.jit.ScriptModule):

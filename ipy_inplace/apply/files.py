@@ -23,7 +23,7 @@ def holds(edit: Edit, text: str) -> bool:
 
 
 def write(edit: Edit, text: str) -> None:
-    """Raises `OSError` or `UnicodeError`, and then the file is as it was."""
+    """Replace a file's text. After an `OSError` or `UnicodeError`, the file is as it was."""
     content = text.encode(edit.encoding)
     path = Path(edit.file or "").resolve()  # a link stays a link
     if not os.access(path, os.W_OK):  # renaming would get around that

@@ -7,7 +7,6 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import PurePath
-from typing import Any
 
 from ipy_inplace.apply.holdings import Holdings
 from ipy_inplace.core.records import Edit, Fix
@@ -57,7 +56,7 @@ def models_built_by(cells: Iterable[Source], holdings: Holdings) -> list[str]:
 
 
 def edits_on_screen(edited: Iterable[Source], cells: Sequence[Source]) -> tuple[Edit, ...]:
-    """One edit for each file, and for each cell one of its newest text."""
+    """Return one edit for each file, and for each cell one edit of its newest text."""
     edits: dict[object, Edit] = {}
     for version in edited:
         if version.original is None:
@@ -92,7 +91,7 @@ def _cells_to_rerun(
     sources: SourceIndex,
     edits_setup: bool,
 ) -> list[Source]:
-    """The edited cells, those that made something from the old code, and those of the graph."""
+    """Return the edited cells, those that used the old code, and those of the graph."""
     cells = versions.on_screen(sources.cells)
     if not cells:
         return []
@@ -132,7 +131,7 @@ def _cells_to_rerun(
 def _needed(
     cells: Sequence[Source], graph: Sequence[Source], definitions: Definitions
 ) -> dict[Source, set[str]]:
-    """For each cell, the names whose values go from it into the failed graph."""
+    """Return, for each cell, the names whose values go from it into the failed graph."""
     needed: dict[Source, set[str]] = {}
     wanted: set[str] = set()
     for cell in reversed(cells):
@@ -146,22 +145,22 @@ def _needed(
     return needed
 
 
-def _edited_statements(version: Source) -> Iterator[Any]:
-    """At the top level."""
+def _edited_statements(version: Source) -> Iterator[ast.stmt]:
+    """Yield the top-level statements that an edit has changed, other than imports and loops."""
     if version.original:
         unchanged = {ast.dump(statement) for statement in top_statements(version.original)}
         found = (s for s in top_statements(version) if ast.dump(s) not in unchanged)
         yield from (s for s in found if not isinstance(s, (*IMPORTS, ast.For, ast.While)))
 
 
-def _imports_from(statement: Any, modules: set[str]) -> bool:
+def _imports_from(statement: ast.stmt, modules: set[str]) -> bool:
     if not isinstance(statement, IMPORTS):
         return False
     paths = [getattr(statement, "module", None) or "", *(alias.name for alias in statement.names)]
     return any(part in modules for path in paths for part in path.split("."))
 
 
-def _sets_up(statement: Any) -> bool:
+def _sets_up(statement: ast.stmt) -> bool:
     """Whether it is like `model.to(device)` or `model.head = layer`."""
     if isinstance(statement, ast.Assign):
         return isinstance(statement.targets[0], ast.Attribute)

@@ -29,33 +29,36 @@ class Holdings:
         return [name for name in self._namespace if not name.startswith("_") and name != "Out"]
 
     def instances(self, class_name: str) -> set[str]:
-        """The variables that hold one. By name, since running a cell again makes a second class."""
+        """Return the variables that hold an instance.
+
+        The class goes by its name, since running its cell again makes a second one.
+        """
         return self.holding(self.names, lambda value: is_a(value, class_name))
 
-    def contents(self, name: str) -> list[Any]:
+    def contents(self, name: str) -> list[object]:
         if name not in self._contents:
             scope = {"it": self._namespace.get(name)}
             self._contents[name] = [value for _, value in reachable([scope], with_private=True)]
         return self._contents[name]
 
-    def holding(self, names: Iterable[str], fits: Callable[[Any], bool]) -> set[str]:
+    def holding(self, names: Iterable[str], fits: Callable[[object], bool]) -> set[str]:
         with unobserved():
             return {name for name in names if any(map(fits, self.contents(name)))}
 
     def models(self, names: Iterable[str]) -> set[str]:
-        """Those that hold weights or an optimizer."""
+        """Return the variables that hold weights or an optimizer."""
         return self.holding(names, _is_trained)
 
     def graphs(self, names: Iterable[str]) -> set[str]:
-        """Those that hold results of a forward pass, and are no model."""
+        """Return the variables that hold results of a forward pass, and are no model."""
         found = self.holding(names, _is_result)
         return found - self.models(found)
 
     def clean_up(self, names: Iterable[str], new_code: str) -> list[str]:
-        """Lines that end the failed step, for what would carry it into the next one.
+        """Return lines of code that keep the failed step from carrying over into the next one.
 
-        A result that a model keeps is cut off its graph only if it was written into, or if the
-        fix detaches it as well. Any other may be the only way to some weight.
+        A result that a model keeps is cut off its graph only if it was written into, or if the fix
+        detaches it as well. Any other may be the only way to some weight.
         """
         lines: dict[int, str] = {}
         scope = {name: self._namespace[name] for name in sorted(names) if name in self._namespace}
@@ -93,7 +96,7 @@ def _is_result(value: Any) -> bool:
 
 
 def partial_gradients(failure: Failure, namespace: Mapping[str, object]) -> tuple[str, ...]:
-    """The names of the leaves that backward reached before it failed."""
+    """Return the names of the leaves that backward reached before it failed."""
     with unobserved():
         leaves = [leaf for leaf in graph.leaves(failure.nodes) if leaf.grad is not None]
         if leaves and not failure.is_large and (raised := failure.raising_save.node):

@@ -36,13 +36,15 @@ class Edited(NamedTuple):
 
     source: Source
     """Where `old` stands."""
-    old: Any
-    new: Any
-    scope: dict[str, Any]
+    old: ast.stmt
+    new: ast.stmt | None
+    scope: dict[str, object]
 
 
 def switches(edited: Edited, everywhere: Scopes) -> list[Switch] | None:
-    """What to switch off in existing modules; None if that is not all, or it is unclear in which.
+    """Return what to switch off in existing modules.
+
+    Return None if the edit does more than that, or if it is unclear which modules are meant.
 
     `everywhere` has all the user's code as the fix leaves it.
     """
@@ -80,14 +82,14 @@ def _is_on(call: ast.Call, name: str) -> bool:
     return given is not None and getattr(given, "value", True) is not False
 
 
-def _positional(call: ast.Call) -> Any:
-    """The `True` in `nn.ReLU(True)`."""
+def _positional(call: ast.Call) -> ast.expr | None:
+    """Return the `True` in `nn.ReLU(True)`, if a call has such an argument."""
     layer = getattr(torch.nn, called_name(call) or "", None)
     names = list(inspect.signature(layer).parameters) if inspect.isclass(layer) else []
     return dict(zip(names, call.args, strict=False)).get("inplace")
 
 
-def _in_order(statement: ast.AST) -> list[Any]:
+def _in_order(statement: ast.AST) -> list[ast.expr]:
     located = (node for node in ast.walk(statement) if isinstance(node, ast.expr))
     return sorted(located, key=lambda node: (node.lineno, node.col_offset))
 
@@ -101,7 +103,7 @@ def _without_switches(statement: ast.AST) -> str:
 
 
 def _assigned_switch(edited: Edited) -> Any:
-    """The target of a new `layer.inplace = False`."""
+    """Return the target of a new `layer.inplace = False`."""
     if isinstance(new := edited.new, ast.Assign) and getattr(new.value, "value", 1) is False:
         return new.targets[0] if getattr(new.targets[0], "attr", None) in _SWITCHES else None
     return None
@@ -110,7 +112,10 @@ def _assigned_switch(edited: Edited) -> Any:
 def _built_by(
     edited: Edited, kind: str, name: str, turned_off: list[bool], everywhere: Scopes
 ) -> list[torch.nn.Module] | None:
-    """`turned_off` has an entry for each call in the statement that turned the switch on."""
+    """Return the layers that the edited calls built, or None if they cannot be told from others.
+
+    `turned_off` has an entry for each call in the statement that turned the switch on.
+    """
 
     def among(modules: Iterable[torch.nn.Module]) -> list[torch.nn.Module]:
         names = {kind, "DistributedDataParallel" if kind == "DDP" else kind}
@@ -141,7 +146,10 @@ def _holders(edited: Edited) -> list[Any] | None:
 
 
 def _built_elsewhere(kind: str, name: str, everywhere: Scopes) -> set[int] | None:
-    """The ids of the modules from the lines that keep the switch on; None if that is unknown."""
+    """Return the ids of the modules from the lines that keep the switch on.
+
+    Return None if that is unknown.
+    """
     found: set[int] = set()
     for source, scope in everywhere:
         for call in source.nodes if kind in source.text else ():
@@ -154,7 +162,10 @@ def _built_elsewhere(kind: str, name: str, everywhere: Scopes) -> set[int] | Non
 
 
 def _built_in_place(value: Any) -> Iterator[torch.nn.Module]:
-    """The modules of one expression: a class of the user's has built its parts on other lines."""
+    """Yield the modules that one expression built.
+
+    A class of the user's builds its parts elsewhere.
+    """
     if isinstance(value, torch.nn.Module):
         yield value
     is_dict = type(value) is dict
@@ -164,8 +175,8 @@ def _built_in_place(value: Any) -> Iterator[torch.nn.Module]:
             yield from _built_in_place(part)
 
 
-def _own_layers(scope: dict[str, Any]) -> list[torch.nn.Module]:
-    """All that the user's code may have built, which the parts of a library's model were not."""
+def _own_layers(scope: dict[str, object]) -> list[torch.nn.Module]:
+    """Return every module but the parts of a library's model, which the user did not build."""
     modules = {id(m): m for m in _everything(scope) if issubclass(type(m), torch.nn.Module)}
     foreign = {
         id(part)
@@ -182,13 +193,16 @@ def _is_from_library(kind: type) -> bool:
     return code is None or is_library(code.co_filename)
 
 
-def _everything(scope: dict[str, Any]) -> Iterator[Any]:
+def _everything(scope: dict[str, object]) -> Iterator[Any]:
     main = vars(sys.modules["__main__"])
     return (value for _, value in reachable([scope, main], with_private=True))
 
 
-def _values(edited: Edited, node: Any) -> list[Any] | None:
-    """What a variable, or an attribute of `self`, holds in each instance; None if unknown."""
+def _values(edited: Edited, node: ast.AST) -> list[Any] | None:
+    """Return what a variable, or an attribute of `self`, holds in each instance.
+
+    Return None if unknown.
+    """
     if isinstance(node, ast.Attribute):
         owners = _values(edited, node.value)
         found = owners and [getattr(owner, node.attr, None) for owner in owners]

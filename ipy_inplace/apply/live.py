@@ -17,7 +17,8 @@ from typing import Any, cast
 
 from ipy_inplace.core.journal import Journal
 from ipy_inplace.diagnosis.names import reachable
-from ipy_inplace.source.index import SourceIndex, nested_code
+from ipy_inplace.source.bytecode import nested_code
+from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.source.ownership import (
     is_users_function,
     is_users_module,
@@ -38,13 +39,13 @@ _serial = itertools.count(1)
 
 
 def users_functions() -> list[FunctionType]:
-    """Wherever they are held: in an old class, a hook or a closure."""
+    """Return every function of the user's, also those in an old class, a hook or a closure."""
     everything = [*gc.get_objects(), *(_from_modules() if gc.get_freeze_count() else ())]
     return list(dict.fromkeys(filter(is_users_function, everything)))
 
 
 def _from_modules() -> Iterator[object]:
-    """After `gc.freeze`, the collector lists no older object."""
+    """Yield the functions in the user's modules, which the collector misses after `gc.freeze`."""
     scopes = [module_globals(m) for m in list(sys.modules.values()) if is_users_module(m)]
     values = [value for _, value in reachable(scopes, with_private=True)]
     kinds = {value if issubclass(type(value), type) else type(value) for value in values}
@@ -55,8 +56,8 @@ def _from_modules() -> Iterator[object]:
             yield from (value, _unwrapped(value))
 
 
-def globals_of(source: Source, namespace: dict[str, Any]) -> dict[str, Any] | None:
-    """None for a file that is no imported module, such as a script."""
+def globals_of(source: Source, namespace: dict[str, object]) -> dict[str, Any] | None:
+    """Return a source's globals, or None for a file that is no imported module."""
     if source.file is None:
         return namespace
     files = ((users_file(module), module) for module in list(sys.modules.values()))
@@ -102,11 +103,11 @@ class Update:
             elif is_edited:
                 self.missed.add(code.co_qualname.partition(".")[0])
 
-    def path(self, old: Any, new: Any) -> list[str]:
-        """The classes and functions around a change."""
+    def path(self, old: ast.stmt, new: ast.stmt) -> list[str]:
+        """Return the classes and functions around a change."""
         return qualified_name(self.old, old) if old else qualified_name(self.new, new)
 
-    def _compile(self, body: list[Any]) -> CodeType:
+    def _compile(self, body: list[ast.stmt]) -> CodeType:
         name = self.new.compiled_as or self.new.file or ""
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -133,8 +134,8 @@ class Update:
             if old and isinstance(new, FUNCTIONS) and len(path := self.path(old, new)) == 1:
                 self._decorate(self.scope.get(path[0]), new, journal)
 
-    def _to_execute(self, scope: dict[str, Any]) -> Iterator[Any]:
-        """New imports and helpers, and functions that a decorator has made something else of."""
+    def _to_execute(self, scope: dict[str, object]) -> Iterator[ast.stmt]:
+        """Yield new imports and helpers, and functions that a decorator has replaced."""
         added = [new for _, new in self.changes]
         around = {path[0] for change in self.changes if (path := self.path(*change))}
         for statement in top_statements(self.new):
@@ -145,7 +146,7 @@ class Update:
                 yield from [statement] if is_opaque else []
 
     def _decorate(self, owner: Any, method: Any, journal: Journal) -> None:
-        """Executing a method's `def` alone would lose `super()`."""
+        """Apply a method's decorators again. Executing its `def` alone would lose `super()`."""
         value: Any = isinstance(owner, type) and _unwrapped(vars(owner).get(method.name))
         if value:
             for decorator in reversed(method.decorator_list):
@@ -155,8 +156,8 @@ class Update:
             journal.set(owner, method.name, value)
 
 
-def _unwrapped(value: Any) -> FunctionType | None:
-    """The user's own function under its decorators."""
+def _unwrapped(value: object) -> FunctionType | None:
+    """Return the user's own function under its decorators."""
     for _ in range(20):
         if is_users_function(value):
             return _unwrapped(vars(value).get("__wrapped__")) or value

@@ -7,7 +7,6 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from ipy_inplace.apply.handover import cell_numbers, models_built_by
 from ipy_inplace.apply.holdings import Holdings
@@ -35,7 +34,7 @@ _CONVERSION = re.compile(r"[\w, ()]+ = .*\.(to|cuda|cpu|float|long|half|double)\
 class Unfinished:
     """What applying a fix could not bring to the objects that exist."""
 
-    statements: set[Any] = field(default_factory=set)
+    statements: set[ast.stmt] = field(default_factory=set)
     """Edited ones at the top level of a cell."""
     definitions: set[str] = field(default_factory=set)
     """Functions and classes whose old code has made something that is still in use."""
@@ -53,7 +52,7 @@ def next_run(
     unfinished: Unfinished,
     holdings: Holdings,
 ) -> NextRun:
-    """The cells of `sources` have the fix's text by now."""
+    """Return what is left to run. The cells of `sources` have the fix's text by now."""
     shown = versions.on_screen(sources.cells)
     definitions = Definitions(shown)
     graph, by_hand = (
@@ -101,7 +100,7 @@ def next_run(
 
 
 def _scripts(findings: Sequence[Finding], sources: SourceIndex) -> list[Source]:
-    """Those that `%run` starts from their top."""
+    """Return the files that `%run` starts from their top."""
     frames = [frame for f in findings[:1] if f.needed for frame in f.needed.own_frames]
     files = (sources.file(frame.file) for frame in frames if frame.file and not frame.function)
     return list(filter(None, files))
@@ -109,11 +108,11 @@ def _scripts(findings: Sequence[Finding], sources: SourceIndex) -> list[Source]:
 
 def _starts(
     chosen: set[Source], shown: Sequence[Source], stale: set[str], holdings: Holdings
-) -> dict[Any, Source]:
-    """Where other cells start what has gone stale, such as a state that now holds the graph."""
+) -> dict[ast.stmt, Source]:
+    """Return the statements of other cells that start what has gone stale, like a state."""
     body = [s for cell in shown if cell in chosen for s in top_statements(cell)]
     others = [(s, cell) for cell in shown if cell not in chosen for s in top_statements(cell)]
-    starts: dict[Any, Source] = {}
+    starts: dict[ast.stmt, Source] = {}
     for name in stale | holdings.graphs(read_first(body)):
         binders = [(s, cell) for s, cell in others if name in bound_names(s) - read_first([s])]
         starts.update(binders[-1:])
@@ -123,7 +122,7 @@ def _starts(
 def _with_dependents(
     chosen: set[Source], shown: Sequence[Source], holdings: Holdings
 ) -> list[Source]:
-    """Also the optimizers of the models that are built anew, which would train the old ones."""
+    """Add the cells that make optimizers for rebuilt models, which would train the old ones."""
     cells: list[Source] = []
     for cell in shown:
         built = set(models_built_by(cells, holdings))
@@ -139,15 +138,15 @@ def _skipped(
     unfinished: Unfinished,
     definitions: Definitions,
     holdings: Holdings,
-) -> list[Any] | None:
-    """The statements that must not run twice; None if the fix needs a model built anew."""
+) -> list[ast.stmt] | None:
+    """Return the statements that must not run twice; None if the fix needs a model built anew."""
     involved = set(_statements_at(cells, findings))
     failing = set(_statements_at(cells[-1:], findings[:1], only_the_failure=True))
     body = [statement for cell in cells for statement in top_statements(cell)]
     # What comes after the failure has never run.
     done = list(itertools.takewhile(lambda statement: statement not in failing, body))
     renewed, skipped = set(unfinished.definitions), []
-    before_forward: list[Any] = []
+    before_forward: list[ast.stmt] = []
     kept_models: set[str] = set()
     has_begun = False
     for statement in done:
@@ -184,8 +183,8 @@ def _skipped(
     return None if any(used_names(statement) & remade for statement in skipped) else skipped
 
 
-def _used_up(statements: Sequence[Any], holdings: Holdings) -> Sequence[Any]:
-    """Up to the last that has replaced or deleted an input of theirs, as `x = x.flatten(0, 1)`."""
+def _used_up(statements: Sequence[ast.stmt], holdings: Holdings) -> Sequence[ast.stmt]:
+    """Return the leading statements that cannot run twice, as they overwrite their inputs."""
     inputs, end = read_first(statements), 0
     for number, statement in enumerate(statements, 1):
         is_conversion = _CONVERSION.fullmatch(ast.unparse(statement))
@@ -222,7 +221,7 @@ def _statements_on(cells: Sequence[Source], number: int | None, old_line: int) -
     return [s for s in sharing if s.lineno <= line] or sharing[:1]
 
 
-def _without(cell: Source, skipped: Sequence[Any], is_first: bool) -> str:
+def _without(cell: Source, skipped: Sequence[ast.stmt], is_first: bool) -> str:
     text = cell.text
     for statement in reversed(top_statements(cell)):
         if statement in skipped:

@@ -16,14 +16,14 @@ class Journal:
     def __init__(self) -> None:
         self._steps: list[tuple[Callable[..., object], tuple[Any, ...]]] = []
 
-    def on_undo(self, step: Callable[..., object], *args: Any) -> None:
+    def on_undo(self, step: Callable[..., object], *args: object) -> None:
         self._steps.append((step, args))
 
     def keep(self, target: object, attribute: str) -> None:
         """Have `attribute` bound as it is now; an inherited one stays inherited."""
         self.on_undo(rebind, target, attribute, _own_value(target, attribute))
 
-    def set(self, target: Any, attribute: str, value: object) -> None:
+    def set(self, target: object, attribute: str, value: object) -> None:
         self.keep(target, attribute)
         try:
             rebind(target, attribute, value)
@@ -47,7 +47,7 @@ class Journal:
         return errors
 
 
-def rebind(target: Any, attribute: str, value: object) -> None:
+def rebind(target: object, attribute: str, value: object) -> None:
     """Set or delete an attribute. A metaclass gets no say: an Enum's would refuse."""
     is_class = isinstance(target, type)
     if value is not ABSENT:

@@ -33,7 +33,7 @@ def cause_of_overwrite(fault: Fault, sources: SourceIndex) -> causes.Cause:
 
 
 def in_place_layer(written: Site | None) -> str | None:
-    """The class of the layer built with `inplace=True` that did the write."""
+    """Return the class of the layer built with `inplace=True` that did the write."""
     layers = [
         frame.function.removesuffix(".forward")
         for frame in (written.library_frames if written else ())

@@ -21,7 +21,8 @@ from ipy_inplace.diagnosis.failure import Failure
 from ipy_inplace.observe.log import Log, LogEntry, StorageHistory, origin_of
 from ipy_inplace.observe.stacks import Stack
 from ipy_inplace.observe.tracker import Tracker
-from ipy_inplace.source.index import Instruction, SourceIndex
+from ipy_inplace.source.bytecode import Instruction
+from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.source.syntax.variables import assigned_text, is_variable
 from ipy_inplace.source.syntax.writes import variable_text, written_expression
 from ipy_inplace.torch_api import graph
@@ -98,7 +99,7 @@ class DiagnosisContext:
         self._sites: dict[Stack, Site | None] = {}
 
     def site(self, event: Any) -> Site | None:
-        """Of an entry or a origin."""
+        """Return the site of a log entry, or of a node's origin."""
         return None if event is None else self.site_of_stack(event.stack)
 
     def site_of_stack(self, stack: Stack | None) -> Site | None:
@@ -113,7 +114,7 @@ class DiagnosisContext:
         return self.sources.site([*callers, *path], self.cell)
 
     def blank_finding(self, failure: Failure) -> Finding:
-        """What the traceback alone tells."""
+        """Return a finding with what the traceback alone tells."""
         needed = self.site_in_traceback(failure.raised_at)
         backward = self.site_in_traceback(failure.path[: failure.backward_depth])
         is_apart = failure.call and needed and backward and backward.place != needed.place
@@ -131,12 +132,12 @@ class DiagnosisContext:
         return next((n for n in nodes if getattr(origin_of(n), "step", None) == step), None)
 
     def backwards_since(self, step: int) -> list[LogEntry]:
-        """The backward calls after `step`, oldest first; the last is the one under study."""
+        """Return the backward calls after `step`, oldest first; the last is the one under study."""
         calls = (entry for entries in self.log.backwards.values() for entry in entries)
         return sorted((entry for entry in calls if entry.step > step), key=lambda e: e.step)
 
     def note_old_graph(self, fault: Fault, failure: Failure, node: Node) -> None:
-        """Who keeps `node` alive, and whether training has moved on beneath it."""
+        """Note which variables keep `node` alive, and whether its weights have moved since."""
         scopes = (self.live, *(names.LiveNames([scope]) for scope in failure.own_locals[:3]))
         tensors = {path: tensor for live in scopes for path, tensor in live.tensors}
         roots = {path: root for path, t in tensors.items() if (root := grad_fn_of(t))}
@@ -163,7 +164,7 @@ class DiagnosisContext:
     def described(
         self, fault: Fault, tensor: torch.Tensor | None, history: StorageHistory | None
     ) -> Fault:
-        """The fault with its tensor's name, form and links filled in."""
+        """Return the fault with its tensor's name, form and links filled in."""
         finding = fault.finding
         storage = history() if history else None if tensor is None else storage_of(tensor)
         path, named = self.live.find(storage) or (None, None)
@@ -186,7 +187,7 @@ class DiagnosisContext:
         return fault
 
     def _inner_name(self, fault: Fault) -> str | None:
-        """For a tensor that the user's code never names."""
+        """Return a name for a tensor that the user's code never names."""
         finding = fault.finding
         if finding.saved is None:
             return None
@@ -201,7 +202,7 @@ class DiagnosisContext:
         return f"{'output' if is_result else 'input'} of {operation}"
 
     def _links(self, finding: Finding, history: StorageHistory) -> tuple[Link, ...]:
-        """The views of the storage, and plain aliases, that the saving or writing lines use."""
+        """Return the views of the storage, and aliases, that the saving or writing lines use."""
         ends = [f for s in (finding.saved, finding.written) if s for f in s.own_frames]
         nodes = [node for frame in ends if (node := self.sources.node(frame))]
         used = {ast.unparse(n) for node in nodes for n in ast.walk(node) if is_variable(n)}
@@ -223,7 +224,7 @@ class DiagnosisContext:
         return tuple(links[:_MOST_LINKS][::-1])
 
     def _alias(self, written: Site) -> Link | None:
-        """`out = x` before `out += y`."""
+        """Return the link `out = x`, where that stands before `out += y`."""
         name, node = self.written_name(written), self.sources.node(written)
         if name is None:
             return None

@@ -69,7 +69,7 @@ def is_in_place_message(message: str) -> bool:
 
 
 def recognise(outer: BaseException | None) -> Recognised | None:
-    """The deepest in-place error among an exception and those that it was raised from."""
+    """Return the deepest in-place error among an exception and those that it was raised from."""
     found = None
     pending, seen = [outer], set()
     while pending:

@@ -10,7 +10,7 @@ import torch
 
 from ipy_inplace.core.causes import Overwrite
 from ipy_inplace.diagnosis.errors import STRICT_PHRASE, Recognised
-from ipy_inplace.source.index import instructions_of
+from ipy_inplace.source.bytecode import instructions_of
 from ipy_inplace.source.ownership import is_library
 from ipy_inplace.torch_api import graph
 from ipy_inplace.torch_api.backward import BackwardCall, backward_call_in
@@ -119,7 +119,9 @@ class Failure:
         return len(self.nodes) > _MANY_NODES or weights > _MANY_WEIGHTS
 
     def activations(self) -> list[torch.UntypedStorage]:
-        """The device memory that the failed forward pass filled, and that its graph keeps alive."""
+        """Return the device memory that the failed forward pass filled, and that its graph keeps
+        alive.
+        """
         found = {}
         with unobserved():
             for slot in (slot for node in self.nodes for slot in slots_in(node)):

@@ -58,7 +58,7 @@ class LiveNames:
 def reachable(
     scopes: Iterable[Mapping[str, object]], with_private: bool = False
 ) -> Iterator[tuple[str, Any]]:
-    """Each value with its path, shortest first. A tensor comes once for each of its holders."""
+    """Yield each value with its path, shortest first. A tensor comes once for each holder."""
     queue = deque(
         (name, value, 0)
         for scope in scopes

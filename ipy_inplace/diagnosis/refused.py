@@ -30,7 +30,7 @@ _SPREADING = {"expand", "expand_as", "broadcast_to", "as_strided", "unfold", *BR
 
 
 def fault_of_refusal(context: DiagnosisContext, failure: Failure) -> Fault:
-    """The refused line, and where its tensor came from."""
+    """Return the refused line, and where its tensor came from."""
     if failure.is_in_backward:
         return _refused_in_backward(context, failure)
     operands, cause = failure.operands, failure.cause
@@ -51,7 +51,7 @@ def fault_of_refusal(context: DiagnosisContext, failure: Failure) -> Fault:
 
 
 def _refused_in_backward(context: DiagnosisContext, failure: Failure) -> Fault:
-    """Torch let the write through, and it is the write's own node, or a saver's, that raises."""
+    """Return the fault of a write that torch let through, and whose node or saver then raised."""
     finding, cause = context.blank_finding(failure), failure.cause
     node = context.raising_node(failure)
     made = None if node is None else origin_of(node)
@@ -109,7 +109,7 @@ def _origin(
 
 
 def _custom_origin(view: torch.Tensor) -> NodeOrigin | None:
-    """Of the custom Function beneath a chain of views."""
+    """Return the origin of the custom Function beneath a chain of views."""
     node = grad_fn_of(view)
     while node is not None and not is_custom(node):
         node = next(iter(graph.children(node)), None)

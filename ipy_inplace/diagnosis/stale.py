@@ -23,7 +23,7 @@ _ITEM_SIZES = {"bool": 1, "uint8": 1, "int8": 1, "int64": 8, "float64": 8, "floa
 
 
 def faults_of_failure(context: DiagnosisContext, failure: Failure) -> list[Fault]:
-    """The first is about the very save that raised."""
+    """Return a fault for each stale save. The first is about the very one that raised."""
     first, node = failure.raising_save, context.raising_node(failure)
     if node is not None and node is not first.node:
         fitting = (s for s in failure.stale if s.node is node and s.fields == failure.fields)
@@ -45,7 +45,7 @@ def faults_of_failure(context: DiagnosisContext, failure: Failure) -> list[Fault
 
 
 def _checkpoint_call(context: DiagnosisContext, inner: Node) -> Site | None:
-    """The call of `checkpoint` under which a node was made."""
+    """Return the call of `checkpoint` under which a node was made."""
     origin = origin_of(inner)
     stack = origin.stack.instructions if origin else []
     calls = [depth for depth, (code, _) in enumerate(stack) if code.co_name == "checkpoint"]
@@ -53,7 +53,7 @@ def _checkpoint_call(context: DiagnosisContext, inner: Node) -> Site | None:
 
 
 def hazards(context: DiagnosisContext) -> list[Fault]:
-    """Stale saves in the graphs that the user's variables still hold."""
+    """Return the stale saves in the graphs that the user's variables still hold."""
     outputs = [(name, t, n) for name, t in context.live.tensors if (n := grad_fn_of(t))]
     # A late scalar is most likely the loss.
     outputs.sort(key=lambda item: (item[1].dim() > 0, -sequence_number(item[2])))
@@ -120,7 +120,7 @@ class _Writes:
         self._by_version: dict[int, dict[int, list[LogEntry]]] = {}
 
     def spoiler_of(self, stale: Stale, born: int) -> tuple[StorageHistory | None, LogEntry | None]:
-        """The write that took the version past the expected one, if only one line can have."""
+        """Return the write that left the expected version, if only one line can have."""
         if stale.tensor is None:
             histories = self._fitting(stale) if born else []
         else:
@@ -137,7 +137,7 @@ class _Writes:
         return histories[0] if stale.tensor is not None and histories else None, None
 
     def _fitting(self, stale: Stale) -> list[StorageHistory]:
-        """For a hidden tensor: the operands, or else the live storages, that fit the message."""
+        """Return the operands, or else the live storages, that may be a hidden tensor."""
         fields = stale.fields
         noted = (
             save for save in saves_of(stale.node) if stale.slot and save.slot[0] == stale.slot.name

@@ -16,7 +16,7 @@ from ipy_inplace.torch_api.tensors import version_of
 def events(
     context: DiagnosisContext, faults: Sequence[Fault], failure: Failure | None
 ) -> tuple[list[Event], int]:
-    """The rows, and how many older ones were dropped."""
+    """Return the rows, and how many older ones were dropped."""
     log = context.log
     guilty = {fault.finding.storage for fault in faults}
     entries = {id(entry): entry for entry in log.events}
@@ -54,7 +54,7 @@ def events(
 
 
 def _unnoted_saves(context: DiagnosisContext, failure: Failure | None) -> Iterator[LogEntry]:
-    """Without value checks, saves are read from the failed graph instead of being logged."""
+    """Yield the saves in the failed graph. Without checks of values, they were not logged."""
     if failure is None or context.tracker is None:
         return
     expected = {(s.node, s.slot[:2]): s.fields.expected for s in failure.stale if s.slot}

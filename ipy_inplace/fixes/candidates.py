@@ -120,7 +120,7 @@ def candidates(context: FixContext) -> Iterator[tuple[Candidate, dict[str, Sourc
 
 
 def _at_every_site(rule: Rule, context: FixContext) -> Iterator[Candidate]:
-    """One candidate for many lines with the same cause, so that each need not be tried alone."""
+    """Yield one candidate for many lines with the same cause, to spare a trial for each."""
     alike = (f for f in (context.fault, *context.others) if f.cause == context.fault.cause)
     sites = {fault.finding.written.place: fault for fault in alike if fault.finding.written}
     if len(sites) < _MANY_SITES or rule not in _AVOID_WRITE:

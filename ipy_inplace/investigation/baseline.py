@@ -48,7 +48,7 @@ class Baseline:
         self._files: list[Source] = [earlier.get(file.file, file) for file in index.users_files()]
 
     def history(self) -> list[CellRun]:
-        """With the texts of then, which `%inplace apply` may have replaced since."""
+        """Return the runs with their texts of then, which `%inplace apply` may have replaced."""
         return [replace(run, source=source) for run, source in self._runs]
 
     def is_failing_cell(self, cell: Source) -> bool:
@@ -56,7 +56,7 @@ class Baseline:
         return versions.is_same_cell(cell, self.cell) or bool(versions.likeness(cell, self.cell))
 
     def revisions(self, runs: Sequence[CellRun]) -> list[Revision]:
-        """`runs` are all so far."""
+        """Return what the user has edited since the failure, given all runs so far."""
         found: dict[Source, Revision] = {}
         before = [source for _, source in self._runs]
         shown = versions.on_screen(before)
@@ -78,13 +78,16 @@ class Baseline:
 
 
 def _code(source: Source) -> list[str]:
-    """What it does, whatever its comments and magics."""
+    """Return what a source does, whatever its comments and magics."""
     body = top_statements(source) if source.plain.tree or not source.file else [ast.Break()]
     return [ast.dump(statement) for statement in body if not isinstance(statement, ast.Pass)]
 
 
 def _revisions_by(new: Source, shown: Sequence[Source]) -> Iterator[Revision]:
-    """By the cell's id; else by likeness, for a copy; else by the functions that it defines."""
+    """Yield the cells that a new one replaces.
+
+    They are found by the cell's id; else by likeness; else by the functions that it defines.
+    """
     old = next((cell for cell in shown if versions.is_same_cell(cell, new.replaces or new)), None)
     if old is None:
         alike = max(reversed(shown), key=lambda cell: versions.likeness(cell, new))

@@ -89,7 +89,7 @@ class ReportBuilder:
         self._notes += gradients.derivative_notes(found.surrogates, found.unchecked)
 
     def note_no_match(self, reproducer: Reproducer) -> None:
-        """No re-run is known to have had the user's fault, but some may have had others."""
+        """Note that no re-run is known to have had the user's fault, and what they had instead."""
         self.obstacle, first = reproducer.obstacle, self.diagnosis.faults[0]
         if first.finding.written is None:
             first.finding = replace(first.finding, candidates=tuple(reproducer.candidates))

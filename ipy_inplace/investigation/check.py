@@ -40,7 +40,7 @@ _RUNS_PER_CHECK = 5
 
 
 def check(session: Session, baseline: Baseline, revisions: Sequence[Revision]) -> Report:
-    """`session.history` has every cell so far."""
+    """Return a report whose one fix is the user's edit. `session.history` has every cell so far."""
     history = baseline.history()
     known = {run.source for run in history}
     later = [run.source for run in session.history if run.source not in known]
@@ -62,7 +62,10 @@ def check(session: Session, baseline: Baseline, revisions: Sequence[Revision]) -
 
 
 def _edits_and_reverts(revisions: Sequence[Revision], sources: SourceIndex) -> tuple[Edits, Edits]:
-    """A live function may come from either text, and each run needs all of them from one."""
+    """Return the edits that give the new text, and those that give the old one back.
+
+    A live function may come from either text, and each run needs all of them from one.
+    """
     edits, reverts = {}, {}
     for old, text, new, text_before in revisions:
         if old.file and not _is_loaded(new, old):
@@ -122,7 +125,10 @@ def _judged(fix: Fix, runner: Runner, baseline: Baseline, edits: Edits) -> Fix:
 
 
 def _programs(runner: Runner, baseline: Baseline, edits: Edits) -> Iterator[Cells]:
-    """From the model's making on, if that is quick; else with the edited cells; else without."""
+    """Yield the programs to try, widest first.
+
+    They start at the model's making, if that is quick; at the edited cells; and at the graph's.
+    """
     history, graph = runner.history, baseline.graph_cells
 
     def among(runs: Sequence[CellRun]) -> tuple[CellRun, ...]:
@@ -139,7 +145,7 @@ def _programs(runner: Runner, baseline: Baseline, edits: Edits) -> Iterator[Cell
 
 
 def _is_same(first: Finding, second: Finding) -> bool:
-    """By the code, since a function that was taken back stands in another cell."""
+    """Whether two findings blame the same code. A reverted function stands in another cell."""
     lines = (finding.blamed for finding in (first, second))
     ours, theirs = (line and line.code for line in lines)
     is_alike = first.cause.family is second.cause.family

@@ -70,7 +70,7 @@ def investigate(
 def _check_functions(
     session: Session, tracker: Tracker | None, sources: SourceIndex, builder: ReportBuilder
 ) -> None:
-    """Finite differences call the user's custom Functions, so they too run on a copy."""
+    """Check custom Functions by finite differences. That calls them, so it happens on a copy."""
     if (checks := checks_of(tracker)) and checks.functions.calls:
         sandbox = Sandbox(session.namespace, session.allowed)
         builder.add_derivatives(check_derivatives(checks.functions, sandbox, sources, session.cell))

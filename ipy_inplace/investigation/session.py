@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any
 
 from ipy_inplace.diagnosis.failure import Failure
 from ipy_inplace.diagnosis.names import LiveNames
@@ -21,7 +20,7 @@ from ipy_inplace.source.index import SourceIndex
 class Session:
     """What the shell, or a script, hands down."""
 
-    namespace: dict[str, Any]
+    namespace: dict[str, object]
     history: Sequence[CellRun] = ()
     """Up to the cell under study."""
     budget: float = 0

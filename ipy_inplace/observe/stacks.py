@@ -9,7 +9,7 @@ from functools import cached_property
 from threading import get_ident
 from types import CodeType, FrameType
 
-from ipy_inplace.source.index import Instruction, line_of
+from ipy_inplace.source.bytecode import Instruction, line_of
 from ipy_inplace.source.ownership import is_ours
 
 _MOST_STACKS = 50_000

@@ -111,7 +111,7 @@ class Choices:
         return [sources.bound(each) for each in (*sources.cells, *sources.users_files())]
 
     def _gives_the_same(self, source: Source, value: ast.expr, by_loop: bool, count: int) -> bool:
-        """A loop goes through all that a variable holds, and a class makes one kind of object."""
+        """Whether a binding leaves no choice: a loop over a variable, or one call of a class."""
         if by_loop:
             is_wrapped = isinstance(value, ast.Call) and called_name(value) in ("enumerate", "zip")
             parts = value.args if isinstance(value, ast.Call) and is_wrapped else [value]

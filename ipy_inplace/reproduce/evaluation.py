@@ -227,7 +227,7 @@ def _attribute(owner: object, name: str) -> list[object]:
 
 
 def _unpacked(values: Iterable[object]) -> list[object]:
-    """A tensor stands for its own parts, and so does whatever else is no container."""
+    """Return the items of each container. Any other value, such as a tensor, stands for itself."""
     return [item for value in values for item in items_of(value) or [value]]
 
 

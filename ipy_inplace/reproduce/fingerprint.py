@@ -51,7 +51,10 @@ class FailureFingerprint:
         )
 
     def match(self, rerun: FailureFingerprint, stub: str) -> MatchLevel:
-        """`stub` names the node that stands for a part of the graph that was not re-run."""
+        """Return how closely a re-run's failure resembles this one.
+
+        `stub` names the node that stands for a part of the graph that was not re-run.
+        """
         if self.is_compiled:  # a re-run does not compile, so its graph has other nodes
             return MatchLevel.ALIKE if self.error[:2] == rerun.error[:2] else MatchLevel.OTHER
         # A step lacks the outer frames.

@@ -129,7 +129,10 @@ class Reproducer:
         return self.best
 
     def widest_first(self) -> Iterator[Reproduction]:
-        """Programs with the same write, on which to try fixes. A wider one shows more effects."""
+        """Yield programs with the same write, on which to try fixes.
+
+        A wider one shows more effects.
+        """
         assert self.best is not None
         share = self.runner.budget.seconds / _RUNS_PER_SEARCH
         of_graph = Cells(tuple(self._related()[-self._first_depth() :]))
@@ -145,7 +148,7 @@ class Reproducer:
         yield self.best
 
     def from_the_start(self) -> Reproduction | None:
-        """One that also builds the model again, for edits that only then take effect."""
+        """Return a program that also builds the model again, for edits that need that."""
         assert self.best is not None
         cells = self._whole_notebook()
         if not cells.runs or cells.seconds > self.runner.budget.remaining:
@@ -181,7 +184,7 @@ class Reproducer:
         return related_runs(history, self.runner.namespace, self._passed_over) if history else []
 
     def _whole_notebook(self) -> Cells:
-        """Less the cells that failed before this graph began: no fix of ours would mend those."""
+        """Return the related cells, less earlier ones that failed, which no fix would mend."""
         runs, depth = self._related(), self._first_depth()
         return Cells((*(run for run in runs[:-depth] if not run.failed), *runs[-depth:]))
 
@@ -194,7 +197,7 @@ class Reproducer:
             )
 
     def _reach_back(self) -> None:
-        """The failing cell, and more and more of the earlier ones."""
+        """Try the failing cell, and then more and more of the earlier ones with it."""
         depth = self._first_depth()
         while self._related() and not (self.best and self.best.is_settled) and not self._is_over:
             related = self._related()
@@ -208,7 +211,7 @@ class Reproducer:
             depth += (depth + 1) // 2
 
     def _first_depth(self) -> int:
-        """Back to where the graph began."""
+        """Return how many cells, counted from the last, it takes to build the failed graph."""
         runs = self._related()
         if not self.failure or not self._has_node_numbers:
             return 1
@@ -285,7 +288,10 @@ class Reproducer:
     def _note_obstacle(
         self, ending: Ending, causes: list[Declined], is_other_error: bool, limit: float | None
     ) -> None:
-        """The first refusal tells most, since it is the nearest to the failing step."""
+        """Keep the reason that tells most.
+
+        That is the first refusal, the nearest to the failing step.
+        """
         if isinstance(ending, OutOfTime):
             self.obstacle = ending if limit is None else self.obstacle
         elif not isinstance(self.obstacle, Declined):

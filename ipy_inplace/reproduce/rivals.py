@@ -33,6 +33,7 @@ from ipy_inplace.reproduce.evaluation import (
 from ipy_inplace.sandbox import own_frames
 from ipy_inplace.sandbox.packages import Packages, Trust
 from ipy_inplace.source.index import SourceIndex
+from ipy_inplace.source.ownership import is_users_module
 from ipy_inplace.source.syntax.branches import Condition, conditions_of, is_loop
 from ipy_inplace.source.syntax.calls import called_name, is_method_call
 from ipy_inplace.source.syntax.variables import own_nodes
@@ -178,7 +179,10 @@ class _Search:
     def _visit(
         self, node: ast.AST, scope: Scope, doubt: Doubt, is_twin: bool, is_chosen: bool | None
     ) -> None:
-        """Code without a doubt has run in the re-run too, and did not make the write."""
+        """Note a write that may hit the tensor, or follow a call.
+
+        Code without a doubt has run in the re-run too, and so did not make the write.
+        """
         if target := _target(node):
             may_hit = is_twin or self._may_be_it(self._evaluator.values(target, scope))
             if doubt and may_hit and self._operation in (None, _operation(node)):
@@ -193,7 +197,7 @@ class _Search:
                 self._follow(callee, node, scope, Doubt.CHOICE if is_chosen else doubt, is_twin)
 
     def _is_fixed(self, call: ast.Call, scope: Scope) -> bool:
-        """A tensor's own methods are not chosen, and the arguments of a running frame are known."""
+        """Whether a call always reaches the same function, as a tensor's own methods do."""
         owners = self._evaluator.values(getattr(call.func, "value", None), scope)
         is_method = is_method_call(call) and bool(tensors_in(owners))
         return is_method or self._choices.is_fixed(scope.source, call.func, not scope.depth)
@@ -223,7 +227,8 @@ class _Search:
         if issubclass(type(callee.owner), torch.nn.Module):
             return attribute_of(callee.owner, "inplace") is True and self._may_be_it(given)
         home = getattr(callee.function, "__module__", None)
-        is_known = home is None or Packages().trust(home) is Trust.BASE
+        is_own = is_users_module(sys.modules.get(home or ""))
+        is_known = home is None or is_own or Packages().trust(home) is Trust.BASE
         return not is_known and self._may_be_it(given)
 
     def _may_be_it(self, values: Iterable[object]) -> bool:

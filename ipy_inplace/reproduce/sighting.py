@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from ipy_inplace.core.causes import SilentWrite, Unnoticed
 from ipy_inplace.diagnosis.context import Fault
@@ -39,7 +38,7 @@ class Faults(Observer[Sighting]):
         outside = (f.finding for f in known if f.cause == SilentWrite(Unnoticed.NUMPY))
         self._suspects = {finding.saved.place for finding in outside if finding.saved}
 
-    def watch(self, live: LiveRun) -> contextlib.AbstractContextManager[Any]:
+    def watch(self, live: LiveRun) -> contextlib.AbstractContextManager[object]:
         sources = live.sources
 
         def is_suspect(stack: Stack) -> bool:

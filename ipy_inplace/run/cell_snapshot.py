@@ -101,7 +101,7 @@ class CellRun:
         return run
 
     def note_time(self) -> None:
-        """Once it has run. Its imports, which may have taken most of the time, are now cached."""
+        """Note how long the cell would take again, now that its imports are cached."""
         importing = max(0, len(sys.modules) - self._modules) * _SECONDS_PER_MODULE
         self.seconds = max(0, time.monotonic() - self._started - importing)
 
@@ -119,7 +119,7 @@ class CellRun:
     def bindings(
         self, namespace: Mapping[str, object], tensors: Mapping[int, Any]
     ) -> dict[str, object]:
-        """What its names were bound to beforehand, as far as those objects still exist.
+        """Return what its names were bound to beforehand, as far as those objects still exist.
 
         `tensors` are all that exist, by id.
         """

@@ -31,7 +31,7 @@ class Cells:
 def related_runs(
     history: Sequence[CellRun], namespace: Mapping[str, object], left_out: Collection[CellRun]
 ) -> list[CellRun]:
-    """The last run, after the earlier ones that are tied to it through the user's variables."""
+    """Return the last run, after the earlier ones that share variables with it."""
 
     def variables(run: CellRun) -> set[str]:
         return {name for name in run.source.names if _can_hold_state(name, namespace)}

@@ -23,7 +23,8 @@ from ipy_inplace.run.cells import Cells
 from ipy_inplace.run.leaving_out import ANNOUNCE, UNAVAILABLE, LeftOut
 from ipy_inplace.run.steps import PASSES, RESUME, Call, Resumed, Step
 from ipy_inplace.sandbox import OnCopy
-from ipy_inplace.source.index import SourceIndex, nested_code
+from ipy_inplace.source.bytecode import nested_code
+from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.source.ownership import is_library, users_file
 from ipy_inplace.source.plain import RUN_SCRIPT
 from ipy_inplace.source.text import Source
@@ -62,7 +63,7 @@ class Execution:
         self._compiled: dict[Source, CodeType] = {}
 
     def bindings(self, tensors: Mapping[int, Any]) -> dict[str, object]:
-        """What the cells' names were bound to before they first ran."""
+        """Return what the cells' names were bound to before they first ran."""
         bindings: dict[str, object] = {}
         for run in self._runs[::-1]:
             noted = run.bindings(self._namespace, tensors).items()
@@ -75,7 +76,7 @@ class Execution:
         return bindings
 
     def edit_function(self, function: FunctionType) -> None:
-        """Existing functions, and so existing instances, take on the edits."""
+        """Give an existing function, and so the existing instances, the edited code."""
         if self._edits or self._left_out.is_any:
             source, _ = self._sources.locate(function.__code__) or (None, None)
             if source and (source.key in self._edits or self._left_out.touches(source)):
@@ -84,7 +85,10 @@ class Execution:
                     function.__code__ = twin
 
     def perform(self, on_copy: OnCopy, live: LiveRun) -> BaseException | None:
-        """What the program raised. Earlier cells may fail, as they may have the first time."""
+        """Run the program, and return what its last part raised.
+
+        Earlier cells may fail, as they did.
+        """
         program = self.program
         on_copy.set(builtins, UNAVAILABLE, on_copy.unavailable(Reason(Refusal.LEFT_OUT_RESULT)))
         on_copy.set(builtins, ANNOUNCE, functools.partial(_announce, live))
@@ -148,7 +152,7 @@ class Execution:
         function(**{name: on_copy.copy(value, name) for name, value in variables.items()})
 
     def _run_script(self, line: str) -> None:
-        """`%run`, as far as it runs a Python file."""
+        """Stand in for `%run`, as far as it runs a Python file."""
         expanded = sys.modules["IPython"].get_ipython().var_expand(line, depth=1)
         words = split_command(expanded, is_posix=os.name != "nt")
         arguments = list(itertools.dropwhile(lambda word: word.startswith("-"), words))
@@ -177,7 +181,7 @@ def _from_first_to_last(runs: Sequence[CellRun], history: Sequence[CellRun]) -> 
 
 
 def split_command(line: str, is_posix: bool) -> list[str]:
-    """As `%run` does: on Windows, a backslash is part of a path."""
+    """Split a line as `%run` does: on Windows, a backslash is part of a path."""
     return (
         shlex.split(line) if is_posix else [w.strip("\"'") for w in shlex.split(line, posix=False)]
     )
@@ -202,7 +206,9 @@ def evaluate(code: CodeType, scope: dict[str, Any]) -> None:
 
 
 def _first_imported(runs: Sequence[CellRun], history: Sequence[CellRun]) -> list[ModuleType]:
-    """The user's modules that `runs` were the first to import, and so found in a fresh state."""
+    """Return the user's modules that `runs` were the first to import, and so found in a fresh
+    state.
+    """
     first: dict[str, CellRun] = {}
     for run in history if runs else ():
         for name in _imports(run.source) if "import" in run.source.text else ():

@@ -109,9 +109,9 @@ class LeftOut:
         statements += [part for part in branches if isinstance(part, ast.stmt)]
         return {name for node in statements for name in bound_names(head(node))}
 
-    def rewritten(self, source: Source, statements: list[Any]) -> list[Any]:
-        """Copies of the statements, without those that are left out."""
-        result: list[Any] = []
+    def rewritten(self, source: Source, statements: list[ast.stmt]) -> list[ast.stmt]:
+        """Return copies of the statements, without those that are left out."""
+        result: list[ast.stmt] = []
         for original in statements:
             node = copy.copy(original)
             for name in BLOCKS:
@@ -120,21 +120,21 @@ class LeftOut:
             result += self._instead(source, node) if self._has(source, original) else [node]
         return result
 
-    def _has(self, source: Source, node: Any) -> bool:
+    def _has(self, source: Source, node: ast.AST) -> bool:
         if not isinstance(node, ast.stmt):
             return False
         line = source.original_lines.get(node.lineno, 0) if source.original else node.lineno
         keys = [key for key in (*self.reasons, *self._unreached) if key[:2] == (source.key, line)]
         return bool(keys) and _key(source, node) in keys
 
-    def _instead(self, source: Source, node: Any) -> list[Any]:
+    def _instead(self, source: Source, node: Any) -> list[ast.stmt]:
         kept = "try: {0}\nexcept NameError: {0} = " + UNAVAILABLE
         # A block's own object is closed by now, so it is of no use.
         form = "{0} = " + UNAVAILABLE if isinstance(node, ast.With) else kept
         code = "\n".join(form.format(name) for name in sorted(bound_names(head(node))))
         # The body of a loop or a `with` still runs.
         read = used_names(node if isinstance(node, ast.If) else head(node))
-        result: list[Any] = ast.parse(f"{ANNOUNCE}({sorted(read)})\n{code}").body
+        result: list[ast.stmt] = ast.parse(f"{ANNOUNCE}({sorted(read)})\n{code}").body
         if isinstance(node, ast.Return):
             result += ast.parse(f"return {UNAVAILABLE}").body
         once: Any = ast.parse("for _ in (0, 1): pass\nif False: pass").body
@@ -154,20 +154,20 @@ class LeftOut:
         )
         return [dead, *result, *next(needed, [])]
 
-    def _holds_failure(self, source: Source, block: list[Any]) -> bool:
+    def _holds_failure(self, source: Source, block: list[ast.stmt]) -> bool:
         lines = (getattr(part, "lineno", 0) for node in block for part in ast.walk(node))
         moved = source.original_lines if source.original else {}
         return any((source.key, moved.get(line, line)) in self._failing for line in lines)
 
 
-def _key(source: Source, statement: Any) -> StatementKey:
+def _key(source: Source, statement: ast.stmt) -> StatementKey:
     line = source.original_lines.get(statement.lineno, 0) if source.original else statement.lineno
     (first, column), _ = source.span(statement)
     return source.key, line, source.plain.lines[first - 1][column:]
 
 
-def _other_work_after(source: Source, failed: Any) -> Iterator[Any]:
-    """The simple statements that the failed run never got to, and that call other libraries."""
+def _other_work_after(source: Source, failed: ast.stmt) -> Iterator[ast.stmt]:
+    """Yield the simple statements past the failure that call other libraries."""
     scope, loops = source.scope(failed), source.loops(failed)
     end = (loops[-1] if loops else source.statement(failed)).end_lineno
     for node in source.nodes:
@@ -181,7 +181,7 @@ def _other_work_after(source: Source, failed: Any) -> Iterator[Any]:
 
 
 def _dotted(source: Source, node: Any) -> list[str]:
-    """`torch`, `hub` and `set_dir` for `th.hub.set_dir`; empty unless it is part of a library."""
+    """Return `torch`, `hub` and `set_dir` for `th.hub.set_dir`, if that is a library's."""
     attributes: list[str] = []
     while isinstance(node, ast.Attribute):
         attributes.insert(0, node.attr)

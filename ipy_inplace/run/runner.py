@@ -30,7 +30,8 @@ from ipy_inplace.run.cell_snapshot import CellRun
 from ipy_inplace.run.execution import NO_EDITS, Edits, Execution, Program
 from ipy_inplace.run.leaving_out import LeftOut
 from ipy_inplace.sandbox import ENTRY, OnCopy, OutOfTimeError, RefusedError, Sandbox
-from ipy_inplace.source.index import SourceIndex, instructions_of
+from ipy_inplace.source.bytecode import instructions_of
+from ipy_inplace.source.index import SourceIndex
 
 T = TypeVar("T")
 
@@ -51,7 +52,7 @@ class Run:
     ended_early: bool = False
 
     def __getitem__(self, observer: Observer[T]) -> T | None:
-        """None if the run was declined or out of time."""
+        """Return an observer's result, or None if the run was declined or out of time."""
         return self.results.get(observer)
 
 
@@ -65,7 +66,7 @@ class Runner:
 
     def __init__(
         self,
-        namespace: dict[str, Any],
+        namespace: dict[str, object],
         history: Sequence[CellRun],
         sources: SourceIndex,
         budget: Budget,
@@ -103,7 +104,7 @@ class Runner:
         limit: float | None = None,
         may_end_early: bool = False,
     ) -> Run:
-        """`limit` is a shorter time than the budget has left.
+        """Run a program on a copy, for at most `limit` seconds and within the budget.
 
         With `may_end_early`, a refusal that cannot be left out ends the run as if it had finished.
         So a library's loop runs up to where it saves a checkpoint.
@@ -198,7 +199,10 @@ class Runner:
 
 
 def _uses_what_a_callee_lost(use: Declined, refusal: Declined) -> bool:
-    """Leaving out the use could lose the step, where leaving out the call keeps its result."""
+    """Whether a function's result is missing because a statement in it was left out.
+
+    Leaving out the use could lose the step, where leaving out the call keeps its result.
+    """
     if use.refusal is not Refusal.LEFT_OUT_RESULT or use.site is None or refusal.site is None:
         return False
     return len(use.site.own_frames) < len(refusal.site.own_frames)

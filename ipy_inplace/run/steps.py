@@ -18,7 +18,8 @@ from typing import Any
 
 from ipy_inplace.core.outcomes import Extent, Part
 from ipy_inplace.sandbox.packages import Packages, Trust
-from ipy_inplace.source.index import Instruction, SourceIndex, is_top_level, line_of
+from ipy_inplace.source.bytecode import Instruction, is_top_level, line_of
+from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.source.ownership import is_library
 from ipy_inplace.source.syntax.calls import called_name
 from ipy_inplace.source.text import LOOPS, Source
@@ -53,7 +54,7 @@ class Call:
         return Extent(Part.CALL, (self.frame.f_code.co_qualname,))
 
     def parts(self) -> tuple[FunctionType, list[Any], dict[str, Any]]:
-        """The function, and its positional and keyword arguments."""
+        """Return the function, and its positional and keyword arguments."""
         code, variables = self.frame.f_code, self.frame.f_locals
         names, rest, keywords, _ = inspect.getargvalues(self.frame)
         cells = tuple(
@@ -115,13 +116,16 @@ class Resumed:
         return {name: found[name] for name in (*first, *found) if name in found and name in names}
 
     def tree(self, version: Source, rewrite: Callable[[list[Any]], list[Any]]) -> ast.Module:
-        """Of a version of the source. `rewrite` may leave statements out."""
+        """Return the step's syntax in a version of its source.
+
+        `rewrite` may leave statements out.
+        """
         node = self._node_in(version)
         statements = node.body if self.is_loop or self.node is self.within else [node]
         statements = [*map(_pinned, statements)] if self.pinned else statements
         passes = ast.Name(PASSES, ast.Load())
         loop = ast.For(ast.Name("_", ast.Store()), passes, statements, [], lineno=node.lineno)
-        body: list[Any] = [*self._rewinds(), ast.copy_location(loop, node)]
+        body: list[ast.stmt] = [*self._rewinds(), ast.copy_location(loop, node)]
         scope = version.scope(node)
         for outer in itertools.takewhile(lambda n: n is not scope, version.ancestors(node)):
             if isinstance(outer, ast.With) and outer.lineno > getattr(self.within, "lineno", 0):
@@ -173,7 +177,10 @@ def steps_of(
     is_in_graph: Callable[[object], bool],
     block: Resumed | None = None,
 ) -> Iterator[Step]:
-    """Smallest first. A step that starts from a tensor in the graph cannot build it again."""
+    """Yield the steps that a traceback offers, smallest first.
+
+    One that starts from a tensor in the graph is passed over, since it cannot build that again.
+    """
     loops, callee_lost_arguments = 0, False
     for depth in reversed(range(len(frames))):
         frame, code = frames[depth], frames[depth].f_code
@@ -211,7 +218,7 @@ def steps_of(
 
 
 def block_at(frame: FrameType, line: int, sources: SourceIndex) -> Resumed | None:
-    """The `with` block that a frame of a file entered at `line`."""
+    """Return the `with` block that a frame of a file entered at `line`."""
     source = sources.file(frame.f_code.co_filename)
     blocks = (
         [n for n in source.nodes_on_line.get(line, ()) if isinstance(n, ast.With)] if source else []

@@ -9,19 +9,23 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from types import CodeType, FunctionType, ModuleType, TracebackType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from ipy_inplace.core.places import Frame, Site
-from ipy_inplace.source.bytecode import does_the_same, offset_in
+from ipy_inplace.source.bytecode import (
+    Instruction,
+    is_top_level,
+    line_of,
+    nested_code,
+    offset_in,
+    twin_in,
+)
 from ipy_inplace.source.ownership import is_library, is_ours, module_globals, users_file
 from ipy_inplace.source.placement import Placement, align, code_lines
 from ipy_inplace.source.text import FUNCTIONS, Source, character_column
-
-Instruction = tuple[CodeType, int]
-"""A frame's `f_code` and `f_lasti`."""
 
 _CELL_FILE = re.compile(r"ipykernel_\d+|ipython-input-")
 _TIMED_FILES = ("<timed exec>", "<timed eval>", "<magic-timeit>")
@@ -29,26 +33,6 @@ _LONGEST_SPAN = 12
 _CHANGED = Frame(line=0, code="")
 """Stands for a frame whose file no longer holds its code."""
 _serial = itertools.count(1)
-
-
-def instructions_of(traceback: TracebackType | None) -> list[Instruction]:
-    found = []
-    while traceback:
-        found.append((traceback.tb_frame.f_code, traceback.tb_lasti))
-        traceback = traceback.tb_next
-    return found
-
-
-def is_top_level(code: CodeType) -> bool:
-    """IPython 7.34 and early 8 rename a cell's code after its line."""
-    return code.co_name.startswith(("<module>", "<cell line"))
-
-
-def nested_code(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from nested_code(constant)
 
 
 class SourceIndex:
@@ -86,20 +70,23 @@ class SourceIndex:
         self._files[os.path.abspath(source.file or "")] = source
 
     def library_file(self, path: str) -> Source | None:
-        """Kept apart, since no fix may edit it."""
+        """Return a library's file.
+
+        These are kept apart from the user's, since no fix may edit them.
+        """
         if path not in self._library_files:
             self._library_files[path] = Source.read(path)
         return self._library_files[path]
 
     def users_files(self) -> list[Source]:
-        """The user's modules that are imported, and any other file met so far."""
+        """Return the user's modules that are imported, and any other file met so far."""
         for module in list(sys.modules.values()):
             if path := users_file(module):
                 self.file(path)
         return [source for source in self._files.values() if source]
 
     def compile(self, source: Source, tree: ast.Module | None = None) -> CodeType:
-        """The source, or a tree made of its nodes, under a file name that leads back to it."""
+        """Compile a source, or a tree made of its nodes, under a name that leads back to it."""
         if tree is None:
             if source not in self._whole:
                 self._whole[source] = self.compile(source, source.plain.tree or ast.Module([], []))
@@ -115,7 +102,8 @@ class SourceIndex:
             return compile(tree, name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
 
     def counterpart(self, code: CodeType, edited: CodeType) -> CodeType | None:
-        """The code that takes the place of a function's `code`, in its source as `edited` has it.
+        """Return the code that takes the place of a function's `code`, in its source as `edited`
+        has it.
 
         The whole source is compiled, since a method compiled alone would lose `super()`.
         """
@@ -201,18 +189,18 @@ class SourceIndex:
         return frames
 
     def source_of(self, frame: Frame) -> Source:
-        """The version of the text that one of this index's frames points into."""
+        """Return the version of the text that one of this index's frames points into."""
         return self._shown[id(frame)][1]
 
     def node(self, frame: Frame) -> Any:
-        """The statement or expression at a frame, if its text is known."""
+        """Return the statement or expression at a frame, if its text is known."""
         if frame.library or not frame.code:
             return None
         span = (frame.line, frame.column), (frame.end_line, frame.end_column)
         return self.bound(self.source_of(frame)).node_at(*span)
 
     def bound(self, source: Source) -> Source:
-        """The same source, once it knows which of its names are modules."""
+        """Return the same source, once it knows which of its names are modules."""
         if source not in self._bound:
             self._bound.add(source)
             modules = list(sys.modules.values()) if source.file else []
@@ -221,7 +209,10 @@ class SourceIndex:
         return source
 
     def as_written(self, site: Site | None) -> Site | None:
-        """A site in edited code, moved to the user's own text; None if an edit added its line."""
+        """Move a site in edited code to the user's own text.
+
+        Return None if an edit added its line.
+        """
 
         def move(frame: Frame) -> Frame | None:
             source = None if frame.library else self.source_of(frame)
@@ -242,7 +233,9 @@ class SourceIndex:
     def locate(
         self, code: CodeType, during: int | None = None, outer: tuple[Source, int] | None = None
     ) -> tuple[Source, Placement | None] | None:
-        """The source of the user's `code`; a placement of None leaves lines and columns alone."""
+        """Return the source of the user's `code`; a placement of None leaves lines and columns
+        alone.
+        """
         name = code.co_filename
         if name in self._compiled:
             return self._compiled[name], None
@@ -269,7 +262,10 @@ class SourceIndex:
     def _locate_timed(
         self, code: CodeType, during: int | None, outer: tuple[Source, int] | None
     ) -> tuple[Source, Placement] | None:
-        """All timed code shares one file name, so the calling line or the `def` has to tell."""
+        """Locate code under `%time`.
+
+        It all has one file name, so its caller or its `def` must tell.
+        """
         anonymous = code.co_name.startswith("<")
         if code.co_filename == "<magic-timeit>" or (anonymous and "." in code.co_qualname):
             return None
@@ -289,7 +285,7 @@ class SourceIndex:
             placement = {i: (n, 0, cell.lines[n - 1]) for i, n in enumerate(kept, 1)}
             first = placement.get(code.co_firstlineno, (0,))[0]
             is_there = any(_defines(node, code.co_name, first) for node in cell.nodes)
-            if anonymous or (is_there and _twin_in(self.compile(cell), code)):
+            if anonymous or (is_there and twin_in(self.compile(cell), code)):
                 return cell, placement
         return None
 
@@ -345,30 +341,15 @@ class SourceIndex:
         if code.co_filename in self._compiled or code.co_filename in self._applied:
             return code
         if id(code) not in self._twins:
-            self._twins[id(code)] = code, _twin_in(self.compile(source), code)
+            self._twins[id(code)] = code, twin_in(self.compile(source), code)
         return self._twins[id(code)][1]
-
-
-def _twin_in(whole: CodeType, code: CodeType) -> CodeType | None:
-    namesakes = [each for each in nested_code(whole) if each.co_name == code.co_name]
-    if "@pytest_ar" in code.co_names:  # pytest adds instructions to assertions, but moves none
-        return code if any(c.co_firstlineno == code.co_firstlineno for c in namesakes) else None
-    same = [each for each in namesakes if does_the_same(each, code)]
-    named = [each for each in same if each.co_qualname == code.co_qualname] or same
-    in_place = [each for each in named if [*each.co_positions()] == [*code.co_positions()]]
-    return next(iter(in_place), named[0] if len(named) == 1 else None)
 
 
 def _with_replaced(cell: Source) -> list[Source]:
     return [*_with_replaced(cell.replaces), cell] if cell.replaces else [cell]
 
 
-def line_of(code: CodeType, lasti: int) -> int:
-    lines = (line for start, end, line in code.co_lines() if start <= lasti < end)
-    return next(lines, None) or code.co_firstlineno
-
-
-def _defines(node: Any, name: str, first_line: int) -> bool:
+def _defines(node: ast.AST, name: str, first_line: int) -> bool:
     return (
         isinstance(node, FUNCTIONS)
         and node.name == name

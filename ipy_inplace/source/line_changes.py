@@ -12,7 +12,7 @@ _MARGIN = 20
 
 
 def line_changes(old: Sequence[str], new: Sequence[str]) -> list[Change]:
-    """Matches only around the edits, since difflib takes seconds for a long, repetitive file."""
+    """Compare only around the edits, since difflib takes seconds for a long, repetitive file."""
     head = max(0, shared_start(old, new) - _MARGIN)
     tail = max(0, shared_start(old[head:][::-1], new[head:][::-1]) - _MARGIN)
     old_end, new_end = len(old) - tail, len(new) - tail

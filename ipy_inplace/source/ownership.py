@@ -41,11 +41,11 @@ def is_extension(filename: object) -> bool:
 
 
 def module_globals(module: ModuleType) -> dict[str, Any]:
-    """`vars(module)`, without waking a lazy module."""
+    """Return `vars(module)`, without waking a lazy module."""
     return object.__getattribute__(module, "__dict__")
 
 
-def is_users_globals(scope: dict[str, Any]) -> bool:
+def is_users_globals(scope: dict[str, object]) -> bool:
     file, name = scope.get("__file__"), scope.get("__name__")
     if name == "__main__":
         return True
@@ -64,7 +64,7 @@ def is_users_module(module: object) -> bool:
 
 
 def users_file(module: object) -> str | None:
-    """The source file of one of the user's modules."""
+    """Return the source file of one of the user's modules."""
     return getattr(module, "__file__", None) if is_users_module(module) else None
 
 

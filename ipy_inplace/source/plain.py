@@ -35,7 +35,7 @@ class PlainPython:
 
 
 def split_lines(text: str) -> list[str]:
-    """Lines with their endings. Unlike `str.splitlines`, it breaks only where Python does."""
+    """Return lines with their endings. Unlike `str.splitlines`, break only where Python does."""
     return re.findall(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+", text)
 
 

@@ -26,7 +26,7 @@ LOOPS = (ast.For, ast.While)
 
 
 def character_column(line: str, byte_column: int) -> int:
-    """Python counts columns in UTF-8 bytes, and editors in characters."""
+    """Convert a column in UTF-8 bytes, as Python counts, to one in characters, as editors do."""
     return len(line.encode(errors="replace")[:byte_column].decode(errors="ignore"))
 
 
@@ -144,7 +144,7 @@ class Source:
         return {child: node for node in everything for child in ast.iter_child_nodes(node)}
 
     def ancestors(self, node: ast.AST) -> Iterator[Any]:
-        """From the node's parent out to the module."""
+        """Yield the nodes around a node, from its parent out to the module."""
         while node in self._parents:
             node = self._parents[node]
             yield node
@@ -156,16 +156,16 @@ class Source:
         return next(n for n in (node, *self.ancestors(node)) if isinstance(n, ast.stmt))
 
     def block(self, statement: ast.AST) -> list[Any]:
-        """The list of statements that this one stands in."""
+        """Return the list of statements that this one stands in."""
         fields = (value for _, value in ast.iter_fields(self._parents[statement]))
         return next(value for value in fields if isinstance(value, list) and statement in value)
 
     def scope(self, node: ast.AST) -> Any:
-        """The function around the node, or the module."""
+        """Return the function around the node, or the module."""
         return next(n for n in self.ancestors(node) if isinstance(n, (*FUNCTIONS, ast.Module)))
 
-    def loops(self, node: ast.AST) -> list[Any]:
-        """The loops around the node within its function, innermost first."""
+    def loops(self, node: ast.AST) -> list[ast.For | ast.While]:
+        """Return the loops around the node within its function, innermost first."""
         around = itertools.takewhile(lambda n: not isinstance(n, FUNCTIONS), self.ancestors(node))
         return [n for n in around if isinstance(n, LOOPS)]
 
@@ -183,7 +183,7 @@ class Source:
         return list(itertools.accumulate(lengths, initial=len(self.text) - len(body)))
 
     def offset(self, position: Position) -> int:
-        """The index in `text`. The line after the last one starts at its end."""
+        """Return the index in `text`. The line after the last one starts at its end."""
         return self._line_starts[position[0] - 1] + position[1]
 
     def text_of(self, node: ast.AST) -> str:
@@ -201,8 +201,8 @@ class Source:
                 found.setdefault(line, []).append(node)
         return found
 
-    def node_at(self, start: Position, end: Position) -> Any:
-        """The smallest statement or expression that covers the span, if any."""
+    def node_at(self, start: Position, end: Position) -> ast.stmt | ast.expr | None:
+        """Return the smallest statement or expression that covers the span, if any."""
         for node in reversed(self.nodes_on_line.get(start[0], ())):
             first, last = self.span(node)
             if first <= start and end <= last:

@@ -14,23 +14,23 @@ _ALIKE = 0.6
 
 
 def is_same_cell(first: Source, second: Source) -> bool:
-    """Where the front end sends no ids, only the text can tell."""
+    """Whether two runs are of one cell. Where the front end sends no ids, the text has to tell."""
     return first.cell_id == second.cell_id and (bool(first.cell_id) or first.text == second.text)
 
 
 def newest(cells: Sequence[Source], cell: Source) -> Source:
-    """The run of this cell that is on screen."""
+    """Return the run of this cell that is on screen."""
     return next((other for other in reversed(cells) if is_same_cell(other, cell)), cell)
 
 
 def on_screen(cells: Sequence[Source]) -> list[Source]:
-    """The runs that no later run has replaced."""
+    """Return the runs that no later run has replaced."""
     latest = {(cell.cell_id, None if cell.cell_id else cell.text): cell for cell in cells}
     return sorted(latest.values(), key=lambda cell: cell.cell or 0)
 
 
 def merged(original: str, edited: str, other: str) -> str | None:
-    """`other` with the changes from `original` to `edited`; None if it has changed those lines."""
+    """Return `other` with the changes from `original` to `edited`; None if they conflict."""
     if other == original:
         return edited
     base, ours, theirs = (
@@ -51,14 +51,16 @@ def merged(original: str, edited: str, other: str) -> str | None:
 
 
 def likeness(first: Source, second: Source) -> float:
-    """From 0 to 1, by words. Below the point at which one may be an edit of the other, 0."""
+    """Return how alike two texts are, up to 1. It is 0 unless one may be an edit of the other."""
     matcher = difflib.SequenceMatcher(None, first.text.split(), second.text.split(), autojunk=False)
     ratio = matcher.ratio() if matcher.quick_ratio() >= _ALIKE else 0
     return ratio if ratio >= _ALIKE else 0
 
 
 def with_definitions_of(cell: Source, other: Source) -> str:
-    """The text of `cell`, with `other`'s version of each function and class that both define."""
+    """Return the text of `cell`, with `other`'s version of each function and class that both
+    define.
+    """
     theirs = {s.name: s for s in top_statements(other) if isinstance(s, DEFINITIONS)}
     lines = list(cell.lines)
     for ours in reversed(top_statements(cell)):

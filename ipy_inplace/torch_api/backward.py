@@ -39,7 +39,7 @@ def backward_call_in(frame: FrameType) -> BackwardCall | None:
     return backward_call(variables["t_outputs"], variables["args"])
 
 
-Listener = Callable[[BackwardCall], AbstractContextManager[Any]]
+Listener = Callable[[BackwardCall], AbstractContextManager[object]]
 
 
 def around_backward(listener: Listener) -> AbstractContextManager[None]:

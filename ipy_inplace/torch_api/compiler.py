@@ -6,7 +6,6 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
 
 import torch
 
@@ -47,7 +46,7 @@ def is_compiled(node: Node) -> bool:
 
 @contextlib.contextmanager
 def scripted_as(wrapper: object, builtin: object) -> Iterator[None]:
-    """TorchScript knows its builtins by identity, and would try to compile a wrapper of one."""
+    """Let TorchScript take a wrapper for the builtin that it wraps, and so not compile it."""
     owner, name = private_function("builtins")
     table = getattr(owner, name)()
     table[id(wrapper)] = table.get(id(builtin))
@@ -57,8 +56,8 @@ def scripted_as(wrapper: object, builtin: object) -> Iterator[None]:
         del table[id(wrapper)]
 
 
-def without_compiling() -> contextlib.AbstractContextManager[Any]:
-    """Compiled code writes unseen, and compiling it again would use up its recompile limit."""
+def without_compiling() -> contextlib.AbstractContextManager[object]:
+    """Turn `torch.compile` off: compiled code writes unseen, and may be compiled only so often."""
     if has_compiler():
         return torch.compiler.set_stance("force_eager")
     return contextlib.nullcontext()

@@ -52,12 +52,12 @@ def has_hooks(leaf: torch.Tensor) -> bool:
 
 
 def function_of(node: Node) -> Any:
-    """The custom Function that a node belongs to."""
+    """Return the custom Function that a node belongs to."""
     return node._forward_cls
 
 
 def applied_in(frame: FrameType | None) -> tuple[Any, ...] | None:
-    """The arguments, if this is the frame of `Function.apply`."""
+    """Return the arguments, if this is the frame of `Function.apply`."""
     if frame is None or frame.f_code.co_qualname != "Function.apply":
         return None
     variables = frame.f_locals

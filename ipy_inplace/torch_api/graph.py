@@ -97,7 +97,7 @@ def children(node: Node) -> list[Node]:
 
 
 def walk(roots: Iterable[Node], seen: set[Node] | None = None) -> list[Node]:
-    """The nodes behind `roots`, except those in `seen`, to which they are added."""
+    """Return the nodes behind `roots`, except those in `seen`, to which they are added."""
     seen = set() if seen is None else seen
     nodes = [node for node in dict.fromkeys(roots) if node not in seen]
     seen.update(nodes)
@@ -131,7 +131,7 @@ def leaves(nodes: Iterable[Node]) -> list[torch.Tensor]:
 
 
 def nodes_run_by(call: BackwardCall) -> list[Node]:
-    """The nodes that a backward call reaches: with `inputs`, only those on the way to them."""
+    """Return the nodes that a backward call reaches: with `inputs`, only those leading there."""
     nodes = walk(root_nodes(call.roots))
     if not call.inputs:
         return nodes

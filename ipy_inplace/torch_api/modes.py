@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 
-def push_mode(mode: Any) -> None:
+def push_mode(mode: TorchFunctionMode) -> None:
     torch._C._push_on_torch_function_stack(mode)
 
 
-def remove_mode(mode: Any) -> bool:
+def remove_mode(mode: TorchFunctionMode) -> bool:
     """Take a mode off this thread's stack, also from beneath ones that the user left there."""
     above = []
     found = False
@@ -27,7 +28,7 @@ def remove_mode(mode: Any) -> bool:
 
 
 @contextlib.contextmanager
-def without_mode(mode: Any) -> Iterator[None]:
+def without_mode(mode: TorchFunctionMode) -> Iterator[None]:
     removed = remove_mode(mode)
     try:
         yield
@@ -36,7 +37,7 @@ def without_mode(mode: Any) -> Iterator[None]:
             push_mode(mode)
 
 
-def mode_stack() -> list[Any]:
+def mode_stack() -> list[TorchFunctionMode]:
     return torch.overrides._get_current_function_mode_stack()
 
 

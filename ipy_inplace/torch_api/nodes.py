@@ -18,7 +18,7 @@ SHOWS_SAVES = hasattr(torch._C._autograd.SavedTensor, "data")
 
 
 def sequence_number(node: Node) -> int:
-    """Nodes are numbered as they are made, per thread; those of leaves come last."""
+    """Return a node's number. Each thread counts the nodes that it makes, and leaves come last."""
     return node._sequence_nr()
 
 
@@ -28,7 +28,7 @@ def next_sequence_number() -> int | None:
 
 
 def forget_parent(node: Node) -> None:
-    """Anomaly mode ties a node that was made in backward to the node that was running.
+    """Cut anomaly mode's tie from a node that was made in backward to the one that was running.
 
     Where that one leads back to it, the circle is in C++, and the graph would never be freed.
     """
@@ -36,7 +36,7 @@ def forget_parent(node: Node) -> None:
 
 
 def anomaly_record(node: Node) -> Any:
-    """What the stack formatter returned when anomaly mode made this node."""
+    """Return what the stack formatter gave when anomaly mode made this node."""
     return node.metadata.get("traceback_")
 
 
@@ -72,7 +72,10 @@ def slots_in(node: Node) -> list[Slot]:
 
 
 def _checked_slots(node: Node) -> list[Slot]:
-    """Reading a hooked slot would run the hook, so only nodes known to have none are read."""
+    """Return the slots on older torch.
+
+    Only nodes known to have no hook are read, or it would run.
+    """
     is_plain = getattr(anomaly_record(node), "is_plain", False)
     found = []
     for name in slot_names(type(node)):  # type: ignore[arg-type]
@@ -86,7 +89,7 @@ def _checked_slots(node: Node) -> list[Slot]:
 
 
 def has_saved_tensors_hooks() -> bool:
-    """Older torch tells only by refusing to disable them while some are on."""
+    """Whether any are on. Older torch tells only by refusing to disable them."""
     autograd: Any = torch._C._autograd
     if not autograd._saved_tensors_hooks_is_enabled():
         return False
@@ -104,7 +107,7 @@ def _unpacked(node: Node, name: str) -> Any:
 
 
 def unpack_error(node: Node, name: str) -> str | None:
-    """What backward would raise on reading a slot. Not for hooked slots: it would run the hook."""
+    """Return what backward would raise on reading a slot. On a hooked one, this runs the hook."""
     try:
         _unpacked(node, name)
     except RuntimeError as error:
@@ -122,12 +125,12 @@ def has_outputs(node: Node) -> bool:
 
 
 def ignores_statistics(node: Node) -> bool:
-    """Batch norm in training saves its running statistics, and never reads them."""
+    """Whether a node is batch norm in training, which saves its statistics and never reads them."""
     return getattr(node, "_saved_training", False)
 
 
 def checkpoint_input_in(frame: FrameType) -> Slot | None:
-    """The input that a checkpoint was reading back in this frame. No node holds it."""
+    """Return the input that a checkpoint was reading back in this frame. No node holds it."""
     if frame.f_globals.get("__name__") != CHECKPOINT_MODULE:
         return None
     saved = frame.f_locals.get("arg")

@@ -38,7 +38,7 @@ UNVERSIONED = re.compile(r"data =|_fused_\w+_|(\w+_)?(batch|instance)_norm")
 
 
 def name_of(func: Any) -> str:
-    """`add_` for a method, `T` for reading an attribute and `data =` for setting one."""
+    """Return `add_` for a method, `T` for reading an attribute and `data =` for setting one."""
     name = str(getattr(func, "__name__", func))
     if name in ("__get__", "__set__"):
         attribute = getattr(func.__self__, "__name__", None) or func.__self__.fget.__name__
@@ -47,9 +47,9 @@ def name_of(func: Any) -> str:
 
 
 def reads_values(func: Any) -> bool:
-    """False for attributes and for methods such as `size`. What is not known may read."""
+    """Whether a function may read elements, or hands out a gradient. `size`, for one, does not."""
     if getattr(func, "__name__", None) in ("__get__", "__set__"):
-        return name_of(func) == "data ="
+        return name_of(func) in ("data =", "grad")
     return name_of(func) not in _READ_NO_VALUES
 
 
@@ -69,7 +69,7 @@ def plain_name(name: str) -> str:
 
 
 def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
-    """The tensors among `values` and in the lists and tuples among them."""
+    """Return the tensors among `values` and in the lists and tuples among them."""
     found = []
     for value in values:
         if isinstance(value, torch.Tensor):
@@ -80,7 +80,7 @@ def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
 
 
 def targets_rule(func: Any) -> Targets | None:
-    """How to find what a call of `func` may write to; None if only `out=` or `inplace=` can."""
+    """Return how to find what `func` may write to; None if only `out=` or `inplace=` can."""
     name = name_of(func)
     if name in _KEEP_VALUES:
         return None
@@ -104,7 +104,7 @@ def targets_rule(func: Any) -> Targets | None:
 def write_targets(
     rule: Targets | None, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> list[torch.Tensor]:
-    """The tensors that a call may write to, given the `targets_rule` of its function."""
+    """Return the tensors that a call may write to, given the `targets_rule` of its function."""
     if kwargs.get("out") is not None:
         return tensors_in([kwargs["out"]])
     if kwargs.get("inplace"):
@@ -142,7 +142,9 @@ def _by_schema(operator: Any) -> Targets | None:
 
 
 def _written_parameters(operator: Any) -> set[tuple[int, str]]:
-    """The position and name of each parameter that an entry of `torch.ops` declares it writes."""
+    """Return the position and name of each parameter that an entry of `torch.ops` declares it
+    writes.
+    """
     schemas = operator._schemas.values() if hasattr(operator, "overloads") else [operator._schema]
     return {
         (position, parameter.name)

@@ -45,7 +45,7 @@ def numpy_seed_of_worker(base_seed: int, worker: int) -> Any:
 
 
 def script_members(module: Any) -> list[str]:
-    """The names of the attributes and submodules that TorchScript keeps in C++."""
+    """Return the names of the attributes and submodules that TorchScript keeps in C++."""
     attributes = C.ConcreteModuleType.from_jit_type(module._type()).get_attributes()
     return [*attributes, *(name for name, _ in C.ModuleDict(module).items())]
 
@@ -60,7 +60,7 @@ def wrapped_script_module(module: Any) -> Any:
 
 
 def script_tensors(script: Any) -> list[torch.Tensor]:
-    """The tensors of a TorchScript method's module, and of its submodules."""
+    """Return the tensors of a TorchScript method's module, and of its submodules."""
     found = [script.owner] if hasattr(script, "owner") else []
     for each in found:
         if isinstance(each, torch.ScriptModule):

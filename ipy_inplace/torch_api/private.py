@@ -50,7 +50,7 @@ class MissingInternal(Exception):
 
 
 def private_function(name: str) -> tuple[Any, str]:
-    """The owner and attribute of one of `PRIVATE_FUNCTIONS`."""
+    """Return the owner and attribute of one of `PRIVATE_FUNCTIONS`."""
     module, *paths = PRIVATE_FUNCTIONS[name]
     for path in paths:
         *owners, attribute = path.split(".")

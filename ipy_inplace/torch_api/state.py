@@ -105,7 +105,7 @@ def _word_at(tensor: torch.Tensor, offset: int) -> int | None:
 
 
 def global_hooks() -> list[dict[Any, Any]]:
-    """The dicts behind `register_module_forward_hook` and its relatives."""
+    """Return the dicts behind `register_module_forward_hook` and its relatives."""
     return [
         value
         for module in _HOOK_REGISTRIES
@@ -127,7 +127,7 @@ def keep_thread_state(journal: Journal) -> None:
 
 
 def readable_switches() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
-    """The owner and name of each native setter behind `torch.backends`, with its getter."""
+    """Yield the owner and name of each native setter behind `torch.backends`, with its getter."""
     for name in list(vars(C)):
         read = getattr(C, name.replace("_set_", "_get_", 1), None)
         if name.startswith("_set_") and read and not name.endswith(_PER_THREAD):
@@ -164,7 +164,7 @@ def _restore_autocast_depth(depth: int) -> None:
 
 
 def _saved_tensors_hooks() -> Any:
-    """The innermost pair. Before torch 2.8, only whether there is one."""
+    """Return the innermost pair. Before torch 2.8, only whether there is one."""
     if read := getattr(C._autograd, "_top_saved_tensors_default_hooks", None):
         return read(True)
     return (None, None) if has_saved_tensors_hooks() else None
@@ -213,5 +213,5 @@ def keep_queued_seeds(journal: Journal, backend: Any) -> None:
 
 
 def flattened(nested: object) -> list[Any]:
-    """The values in nested lists, tuples and dicts."""
+    """Return the values in nested lists, tuples and dicts."""
     return torch.utils._pytree.tree_leaves(nested)

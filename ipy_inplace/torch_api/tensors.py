@@ -15,8 +15,8 @@ READ_ONLY = "_ipy_inplace_read_only"
 """Marks a storage that a re-run shares with the user's, and so cannot write to."""
 
 
-def unobserved() -> contextlib.AbstractContextManager[Any]:
-    """Within it, looking at a tensor calls no mode and no subclass."""
+def unobserved() -> contextlib.AbstractContextManager[object]:
+    """Return a context in which looking at a tensor calls no mode and no subclass."""
     return torch._C.DisableTorchFunction()
 
 
@@ -38,14 +38,14 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor inside the wrappers of `torch.func`."""
+    """Return the tensor inside the wrappers of `torch.func`."""
     while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor
 
 
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
-    """One and the same object for all tensors that share memory, as long as that lives."""
+    """Return the storage: one and the same object for all tensors that share it, while it lives."""
     try:
         return tensor.untyped_storage()
     except (RuntimeError, NotImplementedError):
@@ -56,7 +56,7 @@ def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
 
 
 def may_be_numpys(storage: Any) -> bool:
-    """Memory that torch shares with NumPy cannot be resized."""
+    """Whether NumPy may share a storage. Such a one cannot be resized."""
     if storage.resizable():
         return False
     return storage.device.type == "cpu" and not getattr(storage, READ_ONLY, False)
@@ -77,7 +77,7 @@ def shape_of(tensor: torch.Tensor) -> tuple[int, ...] | None:
 
 
 def checksum_of(tensor: torch.Tensor) -> int | None:
-    """Of the elements in order; None for a tensor whose memory cannot be read plainly."""
+    """Return a checksum of the elements in order, or None if they cannot be read plainly."""
     with unobserved():
         tensor = unwrapped(tensor)
         if tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested:
@@ -92,7 +92,7 @@ def checksum_of(tensor: torch.Tensor) -> int | None:
 
 
 def _summarised(dense: torch.Tensor) -> torch.Tensor:
-    """For a large tensor on a device: the sums of its bits by row and by column, taken there."""
+    """Reduce a large tensor on its device, to the sums of its bits by row and by column."""
     if dense.is_cpu or dense.numel() <= _ROW:
         return dense
     words = {1: torch.int8, 2: torch.int16}.get(dense.element_size(), torch.int32)

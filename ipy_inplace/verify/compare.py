@@ -66,7 +66,10 @@ QUIET = Noise()
 
 
 def other_losses(reference: Recording, run: Recording, noise: Noise = QUIET) -> list[str]:
-    """As far as both got, and in any order, since a fix may swap two backward calls."""
+    """Return the labels of the backward calls that start from another value.
+
+    They are compared as far as both runs got, and in any order, since a fix may swap two.
+    """
     fewer, more = sorted((reference, run), key=lambda recording: len(recording.losses))
     unmatched, labels = list(more.losses), []
     for losses, label in zip(fewer.losses, fewer.labels, strict=True):
@@ -79,7 +82,7 @@ def other_losses(reference: Recording, run: Recording, noise: Noise = QUIET) -> 
 
 
 def compare(reference: Recording, run: Recording, noise: Noise = QUIET) -> Comparison | None:
-    """None unless the losses, gradients and effects are all equal.
+    """Return what was found equal, or None unless the losses, gradients and state all are.
 
     Gradients that are zero or not finite throughout say nothing, and are counted as none.
     """
@@ -118,7 +121,7 @@ def takes_foreign_loss(reference: Recording, run: Recording) -> bool:
 
 
 def differences(reference: Recording, run: Recording, noise: Noise = QUIET) -> Differences:
-    """The gradients are those of the first point at which any differ; later ones just follow."""
+    """Return how a run differs, at the first point where it does. Later points just follow."""
     losses = tuple(other_losses(reference, run, noise))
     for expected, found in _gradient_pairs(reference, run):
         ours, theirs = (
@@ -135,7 +138,7 @@ def differences(reference: Recording, run: Recording, noise: Noise = QUIET) -> D
 
 
 def _gradient_pairs(reference: Recording, run: Recording) -> Iterator[_Pairs]:
-    """What each step reads, and for leaves without an optimizer, what each backward leaves."""
+    """Yield what each step reads and, without an optimizer, what each backward leaves."""
     for steps in zip(reference.at_steps, run.at_steps, strict=False):
         yield from (_Pairs(*pair) for pair in zip(*steps, strict=False))
 
@@ -160,7 +163,7 @@ def _gradient_pairs(reference: Recording, run: Recording) -> Iterator[_Pairs]:
 
 
 def gradient_errors(reference: Recording, run: Recording) -> list[GradientError]:
-    """For the first backward that differs, each gradient's error relative to its right norm."""
+    """Return each gradient's relative error, in the first backward that has any."""
     for expected, found in zip(reference.after_backward, run.after_backward, strict=False):
         right = {reference.names.get(g.leaf): g.values for g in expected}
         errors = []

@@ -144,6 +144,6 @@ def _tensors_named(
 
 
 def _refresh(frames: Iterable[FrameType]) -> None:
-    """Before Python 3.13, a look at a frame's locals keeps their values until the next look."""
+    """Drop old values of locals, which a look at them keeps alive before Python 3.13."""
     for frame in frames:
         frame.f_locals  # noqa: B018

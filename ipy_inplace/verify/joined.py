@@ -10,7 +10,10 @@ from ipy_inplace.verify.tolerance import all_close
 
 
 def first_differences(as_written: Recording, run: Recording) -> Differences:
-    """Values are compared in the first backward only, since later ones start from other weights."""
+    """Return what joining changes.
+
+    Values count in the first backward only, before the weights part.
+    """
     before, after = (_gradients(recording) for recording in (as_written, run))
     first, second = (_gradients(recording, 1) for recording in (as_written, run))
     changed = (n for n in first if n in second and not all_close([first[n]], [second[n]]))
@@ -24,7 +27,7 @@ def first_differences(as_written: Recording, run: Recording) -> Differences:
 
 
 def gains_gradients(as_written: Recording, run: Recording) -> bool:
-    """A model that no variable holds has no names, so its gradients are counted."""
+    """Whether more leaves get a gradient. They are counted too, since some have no name."""
     before, after = (sum(map(len, each.after_backward[:1])) for each in (as_written, run))
     return after > before or bool(first_differences(as_written, run).gained)
 

@@ -108,12 +108,14 @@ class Operations:
 class _Memory(weakref.ref[torch.UntypedStorage]):
     """A storage that is being followed. Calling it gives the storage, while that lives."""
 
-    __slots__ = ("address", "dtype", "has_new_values", "is_written", "whole")
+    __slots__ = ("address", "dtype", "has_new_values", "is_gradient", "is_written", "whole")
     address: int
     dtype: torch.dtype
     whole: Use
     is_written: bool
     has_new_values: bool
+    is_gradient: bool
+    """Backward adds to it unseen, and what it holds is compared where a step reads it."""
 
 
 class OperationRecorder:
@@ -153,6 +155,9 @@ class OperationRecorder:
         if len(found.log) >= _MOST_OPERATIONS:
             found.is_whole = False
             return
+        if call.name == "grad" and not isinstance(call.result, tuple):  # not `autograd.grad`
+            self._note_gradient(call.result)
+            return
         inputs = tensors_read(call.name, call.args, call.kwargs)
         sources = [self._memory(tensor, is_made=False) for tensor in inputs]
         written = [*call.written]
@@ -171,6 +176,10 @@ class OperationRecorder:
         reads = [_read(m, t, copies) for m, t in zip(sources, inputs, strict=True) if m]
         made = [use for tensor in new if (use := self._made(tensor, is_edited))]
         found.log.append(Operation(place, _plain_name(call.name), reads, writes, made, copies))
+
+    def _note_gradient(self, gradient: object) -> None:
+        if isinstance(gradient, torch.Tensor) and (memory := self._memory(gradient, is_made=False)):
+            memory.is_gradient = True
 
     def _write(self, tensor: torch.Tensor, call: TorchCall, sets_values: bool) -> Use | None:
         if (memory := self._memory(tensor, is_made=False)) is None:
@@ -197,7 +206,7 @@ class OperationRecorder:
             memory = self._memories[id(storage)] = _Memory(storage, self._forget)
             memory.address, memory.dtype = id(storage), tensor.dtype
             memory.whole = Use(number := next(self._count))
-            memory.is_written = memory.has_new_values = False
+            memory.is_written = memory.has_new_values = memory.is_gradient = False
             if may_be_numpys(storage):
                 self._found.handed_out.add(number)
                 self._found.older.add(number)
@@ -241,7 +250,8 @@ class OperationRecorder:
                     continue
                 if named := names.find(storage):
                     found.names[number] = named[0]
-                if memory.has_new_values or number in found.handed_out:
+                may_differ = memory.has_new_values or number in found.handed_out
+                if may_differ and not memory.is_gradient:
                     found.final_values[number] = sketch(_contents(storage, memory.dtype))
         return found
 

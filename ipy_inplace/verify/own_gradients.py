@@ -15,7 +15,7 @@ from ipy_inplace.torch_api.tensors import unobserved
 class OwnGradients(Observer[None]):
     """Each branch gets a copy of its gradient, so that a write to it reaches no other."""
 
-    def watch(self, live: LiveRun) -> contextlib.AbstractContextManager[Any]:
+    def watch(self, live: LiveRun) -> contextlib.AbstractContextManager[object]:
         return around_backward(_copying)
 
 

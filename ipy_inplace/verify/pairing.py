@@ -54,7 +54,10 @@ class Pairing:
 
 
 def _gives_the_same(old: Operation, new: Operation) -> bool:
-    """In an edited statement, an operation of the same name may have another job."""
+    """Whether two edited operations give equal values.
+
+    One of the same name may have another job.
+    """
     pairs = zip([*old.writes, *old.made], [*new.writes, *new.made], strict=False)
     return all(
         ours.values is None or theirs.values is None or is_close(ours.values, theirs.values)

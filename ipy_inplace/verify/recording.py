@@ -22,7 +22,7 @@ from ipy_inplace.observe.observer import LiveRun, Observer
 from ipy_inplace.observe.stacks import Stack
 from ipy_inplace.run.steps import RESUMED
 from ipy_inplace.sandbox import own_frames
-from ipy_inplace.source.index import is_top_level
+from ipy_inplace.source.bytecode import is_top_level
 from ipy_inplace.torch_api import graph
 from ipy_inplace.torch_api import state as torch_state
 from ipy_inplace.torch_api.backward import BackwardCall, around_backward
@@ -224,7 +224,7 @@ def _gradients(leaves: Iterable[torch.Tensor], in_order: bool = False) -> list[G
 
 
 def _identity(leaf: torch.Tensor) -> tuple[tuple[int, ...], float]:
-    """Tells leaves apart across runs, in which they are different objects."""
+    """Return what tells leaves apart across runs, in which they are different objects."""
     flat = leaf.detach().flatten() if leaf.layout is torch.strided else torch.zeros(0)
     return tuple(leaf.shape), float(flat[:64].abs().sum())
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ipy_inplace.observe.log import origin_of
 from ipy_inplace.observe.stacks import Stack
-from ipy_inplace.source.index import line_of
+from ipy_inplace.source.bytecode import line_of
 from ipy_inplace.source.ownership import is_library
 from ipy_inplace.torch_api.nodes import Node
 

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from needs import require
 
 pytestmark = pytest.mark.slow
 
@@ -21,6 +22,7 @@ def test_unseeded_choice_between_two_writers(kernel):
             image *= 0.8
             return image
     """)
+    named = 0
     for _ in range(20):
         kernel.ok("rng = np.random.default_rng()")
         kernel.run("""
@@ -29,7 +31,10 @@ def test_unseeded_choice_between_two_writers(kernel):
             augment((w * gain).sigmoid()).mean().backward()
         """)
         ran = "image *= 1.2" if kernel.value("augment is brighten") else "image *= 0.8"
-        assert kernel.written() in (ran, None)
+        candidates = [site["code"] for site in kernel.report()["findings"][0]["candidates"]]
+        assert kernel.written() == ran or (kernel.written() is None and ran in candidates)
+        named += kernel.written() == ran
+    assert named >= 10  # after a report without the line, the next run is tracked
 
 
 def test_save_that_backward_has_used_is_no_conflict(kernel):
@@ -64,7 +69,7 @@ def test_no_later_error_is_claimed_for_code_that_runs(kernel, monkeypatch, tmp_p
     """The verdict does not say that the fixed code ends in an error when it trains to the end."""
     monkeypatch.setenv("KERAS_BACKEND", "torch")
     monkeypatch.setenv("KERAS_HOME", str(tmp_path))
-    pytest.importorskip("keras")
+    require("keras")
     cell = """
         class Gate(keras.layers.Layer):
             def build(self, shape):
@@ -107,24 +112,19 @@ def test_verified_fix_runs(kernel):
         assert not any(errors), fix["title"]
 
 
-def has_fix_or_reason(report, reason):
-    sentences = [*report["notes"], report["advice"], report["findings"][0]["unknown"]]
-    return bool(report["fixes"]) or any(re.search(reason, text or "") for text in sentences)
-
-
 def test_declined_effect_after_the_failing_line(kernel):
-    """A process started after the failing line leaves a fix, or the reason for none."""
+    """A process started after the failing line still leaves a verified fix."""
     kernel.run(
         f"{LEAF}\ny = w.exp()\ny += 1\ny.sum().backward()\nsubprocess.run([sys.executable, '-V'])"
     )
-    assert has_fix_or_reason(kernel.report(), r"process|would run|\bfix")
+    assert kernel.report()["fixes"][0]["verdict"] == "verified"
 
 
 def test_thirteen_faulty_sites(kernel):
-    """A cell with many faulty writes gets a fix, or the reason for none."""
+    """A cell with many faulty writes gets one fix for them all."""
     kernel.ok(f"%config InplaceMagics.budget = 90\n{LEAF}")
     kernel.run("p = w\n" + "p = p.sigmoid()\np += 1\n" * 13 + "p.sum().backward()")
-    assert has_fix_or_reason(kernel.report(), r"\bfix|too many")
+    assert kernel.report()["fixes"][0]["verdict"] == "verified"
 
 
 # What comes before the write, the write, and what follows it.
@@ -161,4 +161,4 @@ def test_watch_gives_no_all_clear_after_an_error(kernel):
             w @ torch.ones(5)
     """)
     assert run.error
-    assert not kernel.value("watched.report and watched.report.to_dict()['all_clear']")
+    assert kernel.value("watched.report.to_dict()['all_clear']") is None

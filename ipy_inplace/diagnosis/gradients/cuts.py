@@ -161,7 +161,7 @@ class CutFinder:
         return Fault(replace(finding, written=site, tensor=tensor, cause=UnusedInput(reason)))
 
     def _ranked(self, reach: Reach, wanted: int, needed: Site | None) -> list[_Line]:
-        """The lines whose cuts are part of a loss, the likeliest culprit first."""
+        """Return the lines whose cuts are part of a loss, the likeliest culprit first."""
         assert self._tracer is not None
         lines: dict[object, _Line] = {}
         for mark, bit in self._tracer.marks_in(self._with_numbers(reach, wanted)):
@@ -188,7 +188,7 @@ class CutFinder:
         return line.is_target, line.is_in_library, _LIKELIHOOD.get(line.by, 0)
 
     def _with_numbers(self, reach: Reach, wanted: int) -> int:
-        """The marks of a loss, and those of the numbers and arrays that went into it."""
+        """Return the marks of a loss, and those of the numbers and arrays that went into it."""
         tracer, marks = self._tracer, reach.marks
         assert tracer is not None
         escapes = {

@@ -207,7 +207,7 @@ class _Check:
         returned: torch.Tensor,
         where_flat: bool = False,
     ) -> Mismatch | None:
-        """The worst one, among the elements where the forward is flat, or among the others."""
+        """Return the worst one, among the elements where the forward is flat, or the others."""
         x, found = self._arguments[position], []
         floor = _FLOOR * max(map(abs, slopes.values()), default=0)
         for element, slope in slopes.items():
@@ -236,7 +236,7 @@ def _cast(value: Any, dtype: Any) -> Any:
 
 
 def _claim(x: torch.Tensor, returned: torch.Tensor, element: tuple[int, ...]) -> float:
-    """The slope that the backward gives for a change of one element."""
+    """Return the slope that the backward gives for a change of one element."""
     moved = {element, _mirrored(element)} if _is_symmetric(x) else {element}
     return sum(float(returned[each]) for each in moved)
 

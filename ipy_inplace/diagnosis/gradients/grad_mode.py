@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-from typing import Any
 
 from ipy_inplace.core.places import Frame, Site
 from ipy_inplace.source.index import SourceIndex
@@ -14,7 +13,9 @@ _SWITCHES = ("no_grad", "inference_mode", "set_grad_enabled")
 
 
 def block_around(sources: SourceIndex, site: Site) -> Site | None:
-    """The innermost `with torch.no_grad()`, or decorator of that kind, that a line ran under."""
+    """Return the innermost `with torch.no_grad()`, or decorator of that kind, that a line ran
+    under.
+    """
     for frame in site.own_frames[::-1]:
         node, source = sources.node(frame), sources.source_of(frame)
         for outer in source.ancestors(node) if node else ():
@@ -52,12 +53,12 @@ def left_off_by(sources: SourceIndex, needed: Site | None, in_functions: bool) -
 
 
 def start_of_forward(operation: Site, backward: Site | None) -> Frame:
-    """The statement, in the function that also calls backward, that leads to an operation."""
+    """Return the statement, in the function that calls backward, that leads to an operation."""
     pairs = zip(operation.own_frames, backward.own_frames if backward else (), strict=False)
     return next((ours for ours, theirs in pairs if ours != theirs), operation.own_frames[0])
 
 
-def _turns_off(statement: Any) -> bool:
+def _turns_off(statement: ast.stmt) -> bool:
     call = statement.value if isinstance(statement, ast.Expr) else None
     if not isinstance(call, ast.Call):
         return False

@@ -58,7 +58,7 @@ class _Trail:
             for part in ast.walk(node)
         )
 
-    def follow(self, statements: list[Any]) -> None:
+    def follow(self, statements: list[ast.stmt]) -> None:
         for statement in statements:
             value = getattr(statement, "value", None)
             if isinstance(statement, ast.For):
@@ -110,7 +110,7 @@ class _Trail:
         return {path for path in self._paths if path.startswith("self.")}
 
 
-def _path(node: Any) -> str:
+def _path(node: ast.AST) -> str:
     """`log["loss"]` stays apart from the rest of `log`, but `log[name]` does not."""
     while isinstance(node, ast.Subscript):
         if isinstance(node.slice, ast.Constant) and isinstance(node.slice.value, str):

@@ -19,7 +19,8 @@ from ipy_inplace.entry.ipython.reporter import Reporter, Subject
 from ipy_inplace.entry.ipython.settings import Settings
 from ipy_inplace.entry.ipython.stop import StopButton
 from ipy_inplace.run.cell_snapshot import CellRun
-from ipy_inplace.source.index import SourceIndex, instructions_of, is_top_level
+from ipy_inplace.source.bytecode import instructions_of, is_top_level
+from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.source.text import Source
 
 if TYPE_CHECKING:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
-from typing import Any
 
 from ipy_inplace.core.causes import Cut, CutBy
 from ipy_inplace.core.remedies import Action, Alteration, Remedy, action
@@ -113,7 +112,7 @@ def new_gradient(context: FixContext) -> Iterator[Candidate]:
         yield Candidate(action(Remedy.COPY_GRADIENT), [copy, *ending], needs_reference=True)
 
 
-def _is_wrapper(node: Any) -> bool:
+def _is_wrapper(node: ast.AST) -> bool:
     return isinstance(node, ast.Call) and called_name(node) in _WRAPPERS and bool(node.args)
 
 

@@ -77,7 +77,7 @@ def _operands(context: FixContext) -> Iterator[SourceNode]:
                 yield located.at(node)
 
 
-def _parts(node: Any, with_receiver: bool) -> list[Any]:
+def _parts(node: ast.AST, with_receiver: bool) -> list[Any]:
     if isinstance(node, ast.Call):
         parts = [*node.args, *(argument.value for argument in node.keywords)]
         if with_receiver and is_method_call(node) and not is_module_function(node):

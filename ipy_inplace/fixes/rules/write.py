@@ -120,7 +120,7 @@ def _has_plain_form(call: Any) -> bool:
     return any(hasattr(owner, call.func.attr[:-1]) for owner in owners)
 
 
-def _in_place_chain(write: SourceNode) -> list[Any]:
+def _in_place_chain(write: SourceNode) -> list[ast.Call]:
     """All of `x.neg_().add_(1)`, outermost call first."""
     call = write.node
     for outer in write.source.ancestors(call):
@@ -275,7 +275,7 @@ def _is_kind_of(name: str | None, layer: str) -> bool:
     return layer in (base.__name__ for base in bases)
 
 
-def _flag(call: ast.Call) -> Any:
+def _flag(call: ast.Call) -> ast.AST | None:
     if (flag := keyword(call, "inplace")) and getattr(flag.value, "value", True) is not False:
         return flag
     is_layer = hasattr(torch.nn, called_name(call) or "") and "LU" in (called_name(call) or "")

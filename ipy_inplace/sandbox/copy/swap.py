@@ -29,7 +29,7 @@ from ipy_inplace.sandbox.membership import current
 from ipy_inplace.sandbox.outcomes import Restart
 from ipy_inplace.sandbox.owners import HEAP_TYPE, is_users_class, mentioned_globals
 from ipy_inplace.sandbox.packages import Trust, package_of
-from ipy_inplace.source.index import nested_code
+from ipy_inplace.source.bytecode import nested_code
 from ipy_inplace.source.ownership import (
     is_library,
     is_users_function,

@@ -34,7 +34,7 @@ class SourceNode:
     source: Source
     node: Any
 
-    def at(self, node: Any) -> SourceNode:
+    def at(self, node: ast.AST) -> SourceNode:
         return SourceNode(self.source, node)
 
     @property
@@ -74,8 +74,8 @@ class SourceNode:
     def call(self, method: str) -> Replacement:
         return self.replace(f"{self.operand}.{method}()")
 
-    def remove_argument(self, argument: Any) -> Replacement:
-        """From this call, with its comma."""
+    def remove_argument(self, argument: ast.AST) -> Replacement:
+        """Remove an argument from this call, with its comma."""
         parts = sorted([*self.node.args, *self.node.keywords], key=lambda n: self.at(n).offsets)
         index = parts.index(argument)
         start, end = self.at(argument).offsets
@@ -185,7 +185,7 @@ def edited_sources(replacements: Iterable[Replacement]) -> dict[str, Source]:
 
 
 def _with_own_name_for_torch(replacements: Iterable[Replacement]) -> Iterator[Replacement]:
-    """Rules write `torch.`, which the user may have imported under another name, or not at all."""
+    """Spell `torch.` as the user has imported it, or add the import."""
     imported = set()
     for change in replacements:
         source, old = change.source, change.source.text[change.start : change.end]
@@ -203,7 +203,7 @@ def _with_own_name_for_torch(replacements: Iterable[Replacement]) -> Iterator[Re
                 yield SourceNode(source, first).insert_before("import torch")
 
 
-def _must_come_first(statement: Any) -> bool:
+def _must_come_first(statement: ast.stmt) -> bool:
     is_docstring = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
     return is_docstring or getattr(statement, "module", None) == "__future__"
 

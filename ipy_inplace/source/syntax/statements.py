@@ -28,21 +28,23 @@ def head(statement: ast.stmt) -> ast.stmt:
 
 
 def qualified_name(source: Source, node: ast.AST) -> list[str]:
-    """The names of the classes and functions around a node, outermost first."""
+    """Return the names of the classes and functions around a node, outermost first."""
     return [n.name for n in source.ancestors(node) if isinstance(n, DEFINITIONS)][::-1]
 
 
 def changed_statements(old: Source, new: Source) -> Iterator[tuple[Any, Any]]:
-    """The statements that differ, old and new, looking into functions, classes and blocks.
+    """Return the statements that differ, old and new, looking into functions, classes and blocks.
 
-    One side is None for a statement that was added or removed. One that has a body comes
-    only if it is new, or if more than its body has changed.
+    One side is None for a statement that was added or removed. One that has a body comes only if it
+    is new, or if more than its body has changed.
     """
     return _changed(top_statements(old), top_statements(new))
 
 
-def _changed(old: list[Any], new: list[Any]) -> Iterator[tuple[Any, Any]]:
-    def key(statement: Any) -> str:
+def _changed(
+    old: list[ast.stmt], new: list[ast.stmt]
+) -> Iterator[tuple[ast.stmt | None, ast.stmt | None]]:
+    def key(statement: ast.stmt) -> str:
         return statement.name if isinstance(statement, DEFINITIONS) else ast.dump(statement)
 
     matcher = difflib.SequenceMatcher(None, [*map(key, old)], [*map(key, new)], autojunk=False)

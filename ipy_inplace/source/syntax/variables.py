@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from ipy_inplace.source.syntax.statements import DEFINITIONS, head, top_statements
 from ipy_inplace.source.text import FUNCTIONS, LOOPS, Source
@@ -13,14 +12,14 @@ _NEW_OBJECTS = (ast.Call, ast.List, ast.Dict)
 _OWN_SCOPES = (*DEFINITIONS, ast.Lambda, ast.comprehension)
 
 
-def is_variable(node: Any) -> bool:
-    """A name, or a path of attributes and keys from one."""
+def is_variable(node: ast.AST) -> bool:
+    """Whether a node is a name, or a path of attributes and keys from one."""
     while isinstance(node, (ast.Attribute, ast.Subscript)):
         node = node.value
     return isinstance(node, ast.Name)
 
 
-def assigned_text(statement: Any) -> str | None:
+def assigned_text(statement: ast.stmt | None) -> str | None:
     if isinstance(statement, ast.Assign) and not isinstance(statement.targets[0], ast.Subscript):
         return ast.unparse(statement.targets[0]).strip("()")
     return None
@@ -54,7 +53,7 @@ def binds(node: ast.AST) -> set[str]:
     return {ast.unparse(p) for p in parts if isinstance(p.ctx, ast.Store) and p not in inner}
 
 
-def _at_once(node: ast.AST, opaque: tuple[type, ...]) -> Iterator[Any]:
+def _at_once(node: ast.AST, opaque: tuple[type, ...]) -> Iterator[ast.AST]:
     yield node
     if not isinstance(node, opaque):
         for child in ast.iter_child_nodes(node):
@@ -107,7 +106,9 @@ def deleted_names(statement: ast.AST) -> set[str]:
 
 
 def made_names(statement: ast.AST, in_loops: bool = False) -> set[str]:
-    """The names that get a new object, as in `model = Net()` but not in `model = model.cuda()`."""
+    """Return the names that get a new object, as in `model = Net()` but not in `model =
+    model.cuda()`.
+    """
     names = set()
     for node in _at_once(statement, _OWN_SCOPES if in_loops else (*_OWN_SCOPES, *LOOPS)):
         is_assignment = isinstance(node, (ast.Assign, ast.AnnAssign))
@@ -124,8 +125,8 @@ def used_names(statement: ast.AST) -> set[str]:
     return {name.id for name in names if isinstance(name.ctx, ast.Load) or name in updated}
 
 
-def read_first(body: Iterable[Any]) -> set[str]:
-    """The names that the statements read before they bind them."""
+def read_first(body: Iterable[ast.stmt]) -> set[str]:
+    """Return the names that the statements read before they bind them."""
     inputs: set[str] = set()
     known: set[str] = set()
     for node in (node for statement in body for node in _at_once(statement, DEFINITIONS)):
@@ -143,7 +144,9 @@ def read_first(body: Iterable[Any]) -> set[str]:
 
 
 def passed_on(statement: ast.AST) -> set[str]:
-    """The names whose values it may keep: a base class or a hook, but not what is only called."""
+    """Return the names whose values it may keep: a base class or a hook, but not what is only
+    called.
+    """
     nodes = list(_at_once(statement, (*FUNCTIONS, ast.Lambda)))
     called = {node.func for node in nodes if isinstance(node, ast.Call)}
     names = (node for node in nodes if isinstance(node, ast.Name) and node not in called)
@@ -158,7 +161,10 @@ class Definitions:
         self._uses = {definition.name: _globals_of(definition) for definition in found}
 
     def reached(self, statement: ast.AST) -> set[str]:
-        """The globals that running the statement may read. A definition runs none of its body."""
+        """Return the globals that running the statement may read.
+
+        A definition runs none of its body.
+        """
         if isinstance(statement, DEFINITIONS):
             return passed_on(statement)
         names, pending = set(), used_names(statement)

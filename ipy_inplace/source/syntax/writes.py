@@ -26,12 +26,12 @@ def is_in_place_call(node: Any) -> bool:
 
 
 def operator_symbol(update: ast.AugAssign) -> str:
-    """`+` for `x += y`."""
+    """Return `+` for `x += y`."""
     return ast.unparse(ast.AugAssign(ast.Name("x"), update.op, ast.Name("y"))).split()[1][:-1]
 
 
-def underlying(node: Any) -> Any:
-    """The variable beneath indexing, views and in-place calls: `x` in `x[0].t().mul_(2)`."""
+def underlying(node: Any) -> ast.AST:
+    """Return the variable beneath indexing, views and in-place calls: `x` in `x[0].t().mul_(2)`."""
     while True:
         is_index = isinstance(node, ast.Subscript) and not _is_key(node.slice)
         if is_index or (isinstance(node, ast.Attribute) and node.attr in VIEWS):
@@ -48,8 +48,8 @@ def _is_key(index: ast.AST) -> bool:
     return isinstance(index, ast.Constant) and isinstance(index.value, str)
 
 
-def written_expression(node: Any) -> Any:
-    """What an in-place statement or call writes to, as it is spelt there; None if it is hidden."""
+def written_expression(node: ast.AST) -> ast.expr | None:
+    """Return what an in-place statement or call writes to, or None if the text does not tell."""
     if isinstance(node, ast.Expr):
         node = node.value
     if isinstance(node, ast.AugAssign):
