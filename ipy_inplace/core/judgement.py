@@ -85,8 +85,8 @@ class Differences:
 @dataclass(frozen=True)
 class Judgement:
     outcome: Outcome
-    keeps_losses: bool = True
-    """False if a loss was seen to differ from that of the code as written."""
+    keeps_forward: bool = True
+    """False if the forward pass was seen to differ from that of the code as written."""
     takes_foreign_loss: bool = False
     """One of several optimizers now steps on the gradients of a further loss."""
     comparison: Comparison | None = None

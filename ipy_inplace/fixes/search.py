@@ -43,7 +43,7 @@ class Proposal:
     uncovered: tuple[Fault, ...] = ()
     """The faults that showed on the way, and that owe nothing to its edits."""
     drifts: bool = False
-    """The loss is not that of the code as written, although no edit meant to change it."""
+    """The forward pass is not that of the code as written, although no edit meant to change it."""
     needed_setup: bool = False
     """It was tried on a program that also builds the model, since only that reached the edits."""
 
@@ -172,10 +172,10 @@ class Search:
                 faults = wider.reproduction.diagnosis.faults if is_first else before
                 yield from self._completions(proposal, wider, faults, None)
             return
-        keeps_losses = judgement.keeps_losses
+        keeps_forward = judgement.keeps_forward
         if previous:
-            keeps_losses = has_same_losses(previous.run, trial.run, bench.measure_noise())
-        if not (keeps_losses or proposal.steps[-1].changes_training):
+            keeps_forward = has_same_losses(previous.run, trial.run, bench.measure_noise())
+        if not (keeps_forward or proposal.steps[-1].changes_training):
             if previous or bench.reference.run:
                 return
             proposal = replace(proposal, drifts=True)

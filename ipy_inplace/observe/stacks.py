@@ -51,12 +51,14 @@ class Stacks:
         """Stacks end below the function with this code, which runs the cell."""
         self._cell: int | None = None
         self._known: dict[tuple[int, ...], Stack] = {}
+        self._by_spans: dict[tuple[object, ...], Stack] = {}
+        self._spans: dict[int, tuple[CodeType, list[object]]] = {}
         self._callers: dict[int, Stack | None] = {get_ident(): None}
         self._backward: Stack | None = None
 
     def enter_cell(self, cell: int | None) -> None:
         self._cell = cell
-        self._known = {}
+        self._forget()
         self._callers[get_ident()] = Stack(self.callers, cell) if self.callers else None
 
     @contextlib.contextmanager
@@ -93,6 +95,23 @@ class Stacks:
                 frames.append((innermost.f_code, innermost.f_lasti))
                 innermost = innermost.f_back
             if len(self._known) > _MOST_STACKS:  # recursion over trees makes endless new ones
-                self._known = {}
-            stack = self._known[frozen] = Stack(frames[::-1], self._cell, caller)
+                self._forget()
+            spans = (id(caller), *self._spans_of(frames))
+            stack = self._by_spans.setdefault(spans, Stack(frames[::-1], self._cell, caller))
+            self._known[frozen] = stack
         return stack
+
+    def _spans_of(self, instructions: Sequence[Instruction]) -> Iterator[object]:
+        """Yield what makes two stacks the same place.
+
+        Our own frames do not count, since the modes change their order. Nor does the very
+        instruction, since a frame shows another one once Python has specialised a call.
+        """
+        for code, lasti in instructions:
+            if not is_ours(code.co_filename):
+                if id(code) not in self._spans:
+                    self._spans[id(code)] = code, list(code.co_positions())
+                yield id(code), self._spans[id(code)][1][max(lasti, 0) // 2]
+
+    def _forget(self) -> None:
+        self._known, self._by_spans, self._spans = {}, {}, {}

@@ -24,7 +24,7 @@ from ipy_inplace.verify.following import FollowMemory
 from ipy_inplace.verify.judge import judge
 from ipy_inplace.verify.own_gradients import OwnGradients
 from ipy_inplace.verify.recording import Gradients, Recording
-from ipy_inplace.verify.runs import Observed, Reference, Trial
+from ipy_inplace.verify.runs import Forward, Observed, Reference, Trial
 from ipy_inplace.verify.stopping import End
 
 # Saved-tensor hooks do not reach what these keep.
@@ -79,7 +79,7 @@ class Bench:
         """Judge a trial, and make the further runs that a doubt calls for."""
         noise = QUIET
         judgement = judge(self.reference, trial, noise)
-        if judgement.outcome in (Outcome.DIFFERS, Outcome.FURTHER) or not judgement.keeps_losses:
+        if judgement.outcome in (Outcome.DIFFERS, Outcome.FURTHER) or not judgement.keeps_forward:
             noise = self.measure_noise()
             judgement = judge(self.reference, trial, noise)
         if judgement.lost_write and judgement.lost_write.may_be_graph:
@@ -117,13 +117,19 @@ class Bench:
                 run = self._run_as_saved()
             return replace(reference, run=run, unseen_write=self._write_through_numpy())
         if cause.runs_without_grad:
-            loss = LossWithoutGrad(reference.failing_call)
-            return replace(reference, loss=self.runner.run(program, observers=[loss])[loss])
+            return replace(reference, forward=self._forward_without_grad())
         if isinstance(cause, MissingPath):
             gradients = Gradients(reference.failing_call, None, self._is_large)
             as_it_is = self.runner.run(program, observers=[gradients], may_end_early=True)
             return replace(reference, cut_run=as_it_is[gradients] or Recording())
         return reference
+
+    def _forward_without_grad(self) -> Forward | None:
+        loss = LossWithoutGrad(self.reproduction.backward_calls)
+        memory = FollowMemory(Alignment(self._planned))
+        run = self.runner.run(self.reproduction.program, observers=[loss, memory])
+        roots, operations = run[loss], run[memory]
+        return None if roots is None or operations is None else Forward(roots, operations)
 
     def _write_through_numpy(self) -> Statement | None:
         sources = self.runner.sources

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from ipy_inplace.observe.observer import LiveRun, Observer
 from ipy_inplace.observe.progress import Lines
+from ipy_inplace.torch_api.backward import around_backward
 from ipy_inplace.verify.alignment import Alignment
 from ipy_inplace.verify.glimpses import Glimpses
 from ipy_inplace.verify.operations import OperationRecorder, Operations
@@ -20,7 +21,11 @@ class FollowMemory(Observer[Operations]):
     """
 
     def __init__(
-        self, alignment: Alignment, exports_write: bool, coverage: Lines | None, collects: bool
+        self,
+        alignment: Alignment,
+        exports_write: bool = False,
+        coverage: Lines | None = None,
+        collects: bool = False,
     ) -> None:
         """Only a trial has a `coverage`. With `collects`, garbage is freed before the end."""
         self._alignment, self._exports_write = alignment, exports_write
@@ -32,7 +37,8 @@ class FollowMemory(Observer[Operations]):
         recorder = OperationRecorder(live, self._alignment, in_trial, self._exports_write)
         glimpses = Glimpses(live, recorder) if in_trial else None
         live.tracker.on_call = recorder.note
-        with glimpses.watching() if glimpses else contextlib.nullcontext():
+        watching = glimpses.watching() if glimpses else contextlib.nullcontext()
+        with around_backward(recorder.note_backward), watching:
             yield
         # Only now: a run that is cut short has no result, and must leave nothing held.
         self._parts = recorder, glimpses

@@ -21,9 +21,11 @@ def judge(reference: Reference, trial: Trial, noise: Noise = QUIET) -> Judgement
 
     `noise` is how far two runs of the reference are apart, if that has been measured.
     """
-    judgement = partial(
-        Judgement, keeps_losses=_keeps_losses(reference, trial, noise), error=trial.run.error
-    )
+    if reference.run:
+        is_same: bool | None = has_same_losses(reference.run, trial.run, noise)
+    else:
+        is_same = _keeps_forward(reference, trial)
+    judgement = partial(Judgement, keeps_forward=is_same is not False, error=trial.run.error)
     if trial.run.error and trial.run.error != (reference.run and reference.run.error):
         return judgement(Outcome.RAISES)
     if reach.has_failed_edit(trial):
@@ -37,7 +39,6 @@ def judge(reference: Reference, trial: Trial, noise: Noise = QUIET) -> Judgement
         differences = first_differences(reference.cut_run, found)
         return judgement(Outcome.NO_REFERENCE, differences=differences)
     if reference.run is None:
-        is_same = _keeps_refused_loss(reference, trial)
         return judgement(Outcome.SAME_LOSS if is_same else Outcome.NO_REFERENCE)
 
     expected = reference.run.recording
@@ -95,15 +96,16 @@ def has_same_losses(first: Observed, second: Observed, noise: Noise) -> bool:
     return noise.is_too_large or not compare.other_losses(first.recording, second.recording, noise)
 
 
-def _keeps_losses(reference: Reference, trial: Trial, noise: Noise) -> bool:
-    if reference.run:
-        return has_same_losses(reference.run, trial.run, noise)
-    return _keeps_refused_loss(reference, trial) is not False
-
-
-def _keeps_refused_loss(reference: Reference, trial: Trial) -> bool | None:
-    """Whether the first loss after a refused write is as written; None if either is unknown."""
-    found = trial.run.recording.loss_after(reference.failing_call)
-    if reference.loss is None or found is None:
+def _keeps_forward(reference: Reference, trial: Trial) -> bool | None:
+    """Whether the forward pass around a refused write is as written; None if that is unknown."""
+    expected, calls = reference.forward, reference.failing_call
+    loss = trial.run.recording.loss_after(calls)
+    if expected is None or loss is None:
         return None
-    return all_close(reference.loss, found)
+    ours, theirs = (
+        each.until_backward(calls) for each in (expected.operations, trial.run.operations)
+    )
+    pairing = Pairing(ours, theirs, Alignment(trial.edits))
+    is_read_alike = not check_reads(ours, theirs, pairing, QUIET).other_reads
+    has_every_write = WriteFollower(ours, theirs, pairing).lost is None
+    return is_read_alike and has_every_write and all_close(expected.loss, loss)

@@ -6,10 +6,12 @@ holds a tensor: a class, a closure, a cache or a library.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import weakref
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -22,6 +24,7 @@ from ipy_inplace.observe.observer import LiveRun
 from ipy_inplace.observe.stacks import Stack
 from ipy_inplace.observe.tracker import TorchCall
 from ipy_inplace.torch_api import state as torch_state
+from ipy_inplace.torch_api.backward import BackwardCall
 from ipy_inplace.torch_api.gradients import current_node
 from ipy_inplace.torch_api.operations import EXPORTS, plain_name, tensors_in, tensors_read
 from ipy_inplace.torch_api.tensors import base_of, grad_fn_of, may_be_numpys, storage_of, unobserved
@@ -80,6 +83,8 @@ class Operations:
     """What a run did to memory, as plain data. Storages are numbered as they are first met."""
 
     log: list[Operation] = field(default_factory=list)
+    before_backward: list[int] = field(default_factory=list)
+    """For each backward call, how many operations came before it."""
     glimpses: list[Glimpse] = field(default_factory=list)
     older: set[int] = field(default_factory=set)
     """Those that were there before the run, or that it was not seen to make."""
@@ -94,6 +99,14 @@ class Operations:
     """Only for the wording."""
     is_whole: bool = True
     """False if the run was too long to record, or recording it failed."""
+
+    def until_backward(self, earlier_calls: int) -> Operations:
+        """Return only the operations before a backward call, as if all were freed by then."""
+        end = next(iter(self.before_backward[earlier_calls:]), len(self.log))
+        storages = (
+            use.storage for op in self.log[:end] for use in (*op.reads, *op.writes, *op.made)
+        )
+        return Operations(self.log[:end], died=dict.fromkeys(storages, end))
 
     def values(self) -> dict[object, torch.Tensor]:
         """Return every sketch, under a key that is the same in another run of the same code."""
@@ -138,6 +151,10 @@ class OperationRecorder:
     @property
     def position(self) -> int:
         return len(self._found.log)
+
+    def note_backward(self, call: BackwardCall) -> AbstractContextManager[None]:
+        self._found.before_backward.append(self.position)
+        return contextlib.nullcontext()
 
     def uses(self, tensors: Iterable[torch.Tensor]) -> list[Use]:
         """Return the regions of those tensors that the run has met."""

@@ -29,6 +29,13 @@ class Observed:
     """The error that ended the run, unless it was an in-place one."""
 
 
+class Forward(NamedTuple):
+    """A run up to the first loss after the fault."""
+
+    loss: Sequence[torch.Tensor]
+    operations: Operations
+
+
 @dataclass(frozen=True)
 class Reference:
     """What the unchanged code computes, as far as that can be had in spite of its fault."""
@@ -38,8 +45,8 @@ class Reference:
     """The number of the backward call that fails."""
     run: Observed | None = None
     """A run in which backward read each tensor as it was when saved."""
-    loss: Sequence[torch.Tensor] | None = None
-    """For a write that autograd refuses: the next loss, computed without autograd."""
+    forward: Forward | None = None
+    """For a write that autograd refuses: the forward pass, computed without autograd."""
     cut_run: Recording | None = None
     """For a cut graph: the run as it is, which a fix is meant to differ from."""
 

@@ -139,3 +139,24 @@ def test_untested_fix_does_not_lose_a_write_meant_for_the_caller(shell):
     (fix,) = shell.report.fixes
     assert fix.verdict == "untested"
     assert fix.edits[0].source == cell.replace("w.exp()", "w.exp().clone()")
+
+
+def test_moving_a_step_is_verified_in_a_loop_that_is_stopped_early(shell):
+    """Both runs have to be stopped between two iterations, also once Python has optimised them."""
+    shell.run(
+        "G, D = nn.Linear(3, 4), nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 1))",
+        "og, od = (torch.optim.Adam(m.parameters()) for m in (G, D))",
+        """
+        for i in range(50):
+            fake = G(torch.randn(8, 3))
+            ld, lg = D(fake.detach()).mean(), -D(fake).mean()
+            od.zero_grad()
+            ld.backward()
+            od.step()
+            og.zero_grad()
+            lg.backward()
+            og.step()
+        """,
+    )
+    fix = shell.report.fixes[0]
+    assert (fix.verdict, fix.comparison and fix.comparison.steps) == ("verified", 16)

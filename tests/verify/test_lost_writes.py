@@ -162,3 +162,15 @@ def test_regions_overlap_exactly_when_they_share_an_element(first, second):
     views = numbers[first], numbers.t()[second]
     shared = set(views[0].flatten().tolist()) & set(views[1].flatten().tolist())
     assert overlap(*map(Region.of, views)) == bool(shared)
+
+
+def test_a_refused_write_that_a_faint_branch_reads_is_kept_by_the_first_fix(shell):
+    cell = """
+        floor = nn.ReLU(inplace=True)
+        gate, detail = (w * 1).split(3)
+        mixed = floor(detail).sum()
+        (1000 + gate.sum() + 1e-4 * (mixed + detail.sum())).backward()
+    """
+    shell.run("w = torch.linspace(1, -1, 6).requires_grad_()", cell)
+    first = shell.report.fixes[0]
+    assert (first.changes, "inplace=True" in first.edits[0].source) == (None, True)

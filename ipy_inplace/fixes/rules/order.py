@@ -220,7 +220,8 @@ def _parameters_of(context: FixContext, optimizer: str) -> str:
                 return f"list({given.text})"
             if isinstance(given.node, ast.List) and all(map(is_variable, given.node.elts)):
                 return given.text
-    return f'[p for group in {optimizer}.param_groups for p in group["params"]]'
+    # It may be a helper's argument, and another caller's optimizer may hold frozen weights.
+    return f'[p for g in {optimizer}.param_groups for p in g["params"] if p.requires_grad]'
 
 
 def forward_again(context: FixContext) -> Iterator[Candidate]:
