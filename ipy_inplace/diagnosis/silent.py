@@ -50,12 +50,15 @@ def _fault(
     count: int = 1,
     wrong: tuple[GradientError, ...] = (),
 ) -> Fault:
+    written = context.site(write)
+    if written and write and write.operation == OUTSIDE_TORCH:  # only its line is known
+        written = context.sources.whole_line(written)
     finding = Finding(
         cause=cause,
         evidence=context.evidence,
         tensor=TensorInfo(),
         saved=context.site(save),
-        written=context.site(write),
+        written=written,
         needed=needed,
         node=save.operation,
         write_operation=write.operation if write else None,

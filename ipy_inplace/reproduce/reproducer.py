@@ -164,7 +164,8 @@ class Reproducer:
     def cells_of_graph(self) -> list[CellRun]:
         """The failing cell, and the earlier ones that built its graph."""
         if self.best and isinstance(self.best.program, Cells) and not self._has_node_numbers:
-            return list(self.best.program.runs)
+            failing = [list(runs) for runs, found in self._tried.items() if found]
+            return min(failing, key=len)
         return self._related()[-self._first_depth() :]
 
     @property

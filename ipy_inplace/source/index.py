@@ -164,6 +164,12 @@ class SourceIndex:
         self._shown.update({id(frame): (frame, source), id(site): (site, source)})
         return site
 
+    def whole_line(self, site: Site) -> Site:
+        source = self.source_of(site)
+        whole = Site(**vars(source.whole_line(site.line, site.function)), stack=site.stack)
+        self._shown[id(whole)] = whole, source
+        return whole
+
     def frames(self, stack: Iterable[Instruction], during: int | None = None) -> list[Frame]:
         return [frame for frame in self._all_frames(stack, during) if frame is not _CHANGED]
 
