@@ -101,7 +101,11 @@ def verdict_on(shell, tmp_path, case, edited):
 
 
 # Their right version computes a loss after a step that came later, so its gradients do differ.
-REORDERED = {"gan-shared-score-d-step-first", "sac-twin-q-step-before-policy"}
+REORDERED = {
+    "gan-shared-score-d-step-first",
+    "sac-twin-q-step-before-policy",
+}  # Their right version drops a write to a tensor that is still in use.
+LOSE_A_WRITE = {"chunked-loss-backward-reuses-logits", "ode-solver-restores-state-dict"}
 
 
 @pytest.mark.slow
@@ -114,5 +118,6 @@ def test_tempting_fixes_differ_and_right_ones_are_verified(shell, tmp_path, name
     keeps_bug = "copy-keeps-bug" in case.header["tags"]
     shell.run(f"%config InplaceMagics.fixes = {keeps_bug}")
     fix = verdict_on(shell, tmp_path, case, Notebook.read(CASES / (version % name)))
-    right = "differs" if name in REORDERED else "runs" if keeps_bug else "verified"
+    is_unproven = keeps_bug or name in LOSE_A_WRITE
+    right = "differs" if name in REORDERED else "runs" if is_unproven else "verified"
     assert fix.verdict == (right if "fixed" in version else "differs"), (fix.check, fix.changes)

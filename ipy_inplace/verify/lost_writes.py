@@ -84,12 +84,15 @@ class WriteFollower:
         """In the reference: the writes that edited statements have read on the way to a storage."""
         self._inherited_at: dict[int, list[_Contents]] = {}
         self._holds: dict[int, _Contents] = defaultdict(_Contents)
+        self._copied: dict[int, _Contents] = defaultdict(_Contents)
+        """In the reference: the removed writes that only copied from a storage."""
         self._roles: dict[int, _Role] = {}
         self._followed: set[int] = set()
         self._landed: dict[tuple[int, int], int] = {}
         self._late: set[int] = set()
         self._tests = 0
         self._read_reference()
+        self._find_removed_copies()
         try:
             self._read_trial()
             self._check_the_end()
@@ -110,10 +113,26 @@ class WriteFollower:
                     self._inherited[use.storage].add(passed_on)
             for use in operation.writes:
                 writes = self._writes[use.storage]
-                self._bits[time, use.storage] = self._bits.get((time, use.storage), 0) | 1 << len(
-                    writes
-                )
+                key = time, use.storage
+                self._bits[key] = self._bits.get(key, 0) | 1 << len(writes)
                 writes.append(_Write(time, use.region, operation))
+
+    def _find_removed_copies(self) -> None:
+        """Let `new` do the job of `state.copy_(new)`, as it does after an edit to `state = new`.
+
+        The two then share their memory, so nothing else may write to either.
+        """
+        for storage, writes in self._writes.items():
+            if all(self._is_removed_copy(w) and w.region == writes[0].region for w in writes):
+                for time, _, operation in writes:
+                    source = operation.reads[0].storage
+                    if self._before(source, time) == self._before(source, math.inf):
+                        self._copied[source].add_writes(storage, self._before(storage, time + 1))
+
+    def _is_removed_copy(self, write: _Write) -> bool:
+        is_copy = write.operation.name in _ASSIGNMENTS and len(write.operation.reads) == 1
+        is_edited = self._pairing.edited_stretch(write.operation) is not None
+        return is_copy and is_edited and write.time not in self._pairing.paired
 
     def _read_trial(self) -> None:
         log, original = self._trial.log, self._pairing.original
@@ -187,6 +206,8 @@ class WriteFollower:
         self._roles[storage] = role
         if role.is_same:
             self.same_storages[storage] = role.storage
+            if role.storage in self._copied:
+                self._holds[storage].add(self._copied[role.storage])
         if role.storage in self._writes or role.storage in self._inherited:
             self._followed.add(storage)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -11,7 +12,8 @@ from ipy_inplace.observe.progress import Coverage, LineKey
 from ipy_inplace.run.execution import Edits
 from ipy_inplace.source import versions
 from ipy_inplace.source.index import SourceIndex
-from ipy_inplace.source.syntax.calls import called_name
+from ipy_inplace.source.ownership import is_users_module
+from ipy_inplace.source.syntax.calls import called_name, is_module_function
 from ipy_inplace.source.syntax.statements import (
     changed_statements,
     head,
@@ -77,7 +79,17 @@ def unrun_callers(edits: Edits, coverage: Coverage, sources: SourceIndex) -> lis
         for node in (source.nodes if any(name in source.text for name in bodies) else ())
         if isinstance(node, ast.Call) and (name := called_name(node) or "") in bodies
         if coverage.ran.isdisjoint(_lines(source, source.statement(node)))
+        if not _is_library_call(sources.bound(source), node)
     ]
+
+
+def _is_library_call(source: Source, call: ast.Call) -> bool:
+    """Whether a call is like `os.environ.update()`, and so reaches no function of the user."""
+    if not is_module_function(call):
+        return False
+    owner = ast.unparse(call.func).partition(".")[0]
+    module = sys.modules.get(source.modules[owner])
+    return module is not None and not is_users_module(module)
 
 
 def relying_callers(

@@ -174,3 +174,26 @@ def test_a_refused_write_that_a_faint_branch_reads_is_kept_by_the_first_fix(shel
     shell.run("w = torch.linspace(1, -1, 6).requires_grad_()", cell)
     first = shell.report.fixes[0]
     assert (first.changes, "inplace=True" in first.edits[0].source) == (None, True)
+
+
+CARRIED = """
+def train():
+    state = torch.ones(6)
+    {keep}
+    for i in range(4):
+        new = (w * state).tanh()
+        state.copy_(new.detach())
+        new.sum().backward()
+        {look}
+train()
+"""
+
+
+@pytest.mark.parametrize(
+    ("keep", "look", "is_verified"),
+    [("", "", True), ("log.append(state)", "", False), ("", "state.clamp_(max=2)", False)],
+)
+def test_rebinding_stands_in_for_a_copy_unless_that_shows(shell, keep, look, is_verified):
+    edit = "state.copy_(new.detach())", "state = new.detach()"
+    fix = check_edit(shell, WEIGHT, CARRIED.format(keep=keep, look=look), *edit)
+    assert (fix.verdict == "verified") == is_verified, fix.check
