@@ -9,12 +9,13 @@ from generate import write_cases
 from needs import require
 
 # The checks that a case is known to miss. docs/measurements.md gives the reasons.
-SHORTFALLS = {
-    "optimizer-scheduler-history": {"verified"},
-    "step-in-post-accumulate-hook": {"focused"},
-}
+SHORTFALLS = {"optimizer-scheduler-history": {"verified"}}
 # The simulated device lacks an operation of theirs.
-NOT_ON_DEVICE = set()
+NOT_ON_DEVICE = {
+    "accumulate-loss-reused-input-buffer",
+    "context-vector-unsqueeze",
+    "rmtree-then-recreate-samples",
+}
 FOLDERS = ["core", "variations", "field", "gradients"]
 
 
@@ -76,7 +77,7 @@ def test_case_tracked_live_or_loaded_late(misses, path, mode):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "path", [case for case in cases("core", family="saved") if case.id not in NOT_ON_DEVICE][::6]
+    "path", [c for c in list(cases("core", family="saved"))[::6] if c.id not in NOT_ON_DEVICE]
 )
 def test_case_on_the_simulated_device(misses_on_device, path):
     """A sample, for the sake of time. `score.py --device fakegpu` runs them all."""

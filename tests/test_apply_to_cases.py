@@ -19,11 +19,19 @@ NOT_REPEATABLE = {
     "video-summary-token-writeback",
 }
 # The fix is in a script that builds its own model, which the report has to say.
-BUILT_ANEW = {"run-magic-script-named-by-variable", "run-magic-training-script"}
-
-
-# The verdicts that these get first, in place of "verified".
-NOT_VERIFIED = {}
+BUILT_ANEW = {
+    "run-magic-script-named-by-variable",
+    "run-magic-training-script",
+}  # Their first fix only runs: it moves an optimizer's step, or the fault has no reference.
+NOT_VERIFIED = {
+    "checkpoint-closure-mask",
+    "ctx-attribute",
+    "offloaded-activations-gated-residual",
+    "optimizer-scheduler-history",
+    "per-sample-gradients-func-vmap",
+    "reentrant-closure-mask",
+    "step-in-post-accumulate-hook",
+}
 
 
 def cases():
@@ -58,7 +66,7 @@ def test_apply_ends_the_error_and_undo_brings_it_back(live_kernel, tmp_path, pat
     start_over(kernel := live_kernel(), tmp_path)
     failed = run_case(kernel, case, tmp_path)
     fixes = kernel.report()["fixes"]
-    assert [fix["verdict"] for fix in fixes[:1]] == NOT_VERIFIED.get(path.stem, ["verified"])
+    assert fixes[0]["verdict"] == ("runs" if path.stem in NOT_VERIFIED else "verified")
     if path.stem in NOT_VERIFIED:
         return
     before = models(kernel)

@@ -13,11 +13,15 @@ from fingerprint import MAX_DEPTH, parts_of, users_names
 from IPython.core.interactiveshell import InteractiveShell
 
 Effects = dict[str, np.ndarray | str]
+_SWITCHES = ("inplace", "broadcast_buffers")
+"""Settings of layers. To change one is the fix itself, and no effect of it."""
 _NUMBER = re.compile(r"-?\d+\.\d+(?:e[-+]?\d+)?")
 
 
 def effects_of(shell: InteractiveShell) -> Effects:
-    values = {name: shell.user_ns[name] for name in users_names(shell)}
+    code = {path.read_text() for path in Path().glob("*.py")}  # which a fix does edit
+    named = ((name, shell.user_ns[name]) for name in users_names(shell))
+    values = {name: v for name, v in named if not (isinstance(v, str) and v in code)}
     for path in Path().rglob("*"):
         if path.suffix == ".pt":
             values[f"file {path}"] = torch.load(path, weights_only=False)
@@ -46,7 +50,7 @@ def same(first: np.ndarray | str, second: np.ndarray | str) -> bool:
 def _flat(path: str, value: Any, depth: int) -> Iterator[tuple[str, np.ndarray | str]]:
     if isinstance(value, torch.Tensor):  # the probe has the gradients
         if not torch.nn.parameter.is_lazy(value) and not value.is_meta:
-            yield path, np.array(value.detach().as_subclass(torch.Tensor).to_dense().tolist())
+            yield path, np.array(value.detach().to_dense().as_subclass(torch.Tensor).tolist())
     elif isinstance(value, (int, float, np.ndarray)):
         if np.asarray(value).dtype.kind in "biufc":
             yield path, np.array(value)
@@ -54,4 +58,5 @@ def _flat(path: str, value: Any, depth: int) -> Iterator[tuple[str, np.ndarray |
         yield from effects_of_text(path, value).items()
     elif depth:
         for step, part in parts_of(value):
-            yield from _flat(f"{path}.{step}", part, depth - 1)
+            if step not in _SWITCHES:
+                yield from _flat(f"{path}.{step}", part, depth - 1)

@@ -68,13 +68,24 @@ class Result(NamedTuple):
     effects: Effects | None = None
 
 
+def with_copy(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return tensor.detach(), tensor.detach().clone()
+
+
+def as_saved(pair: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
+    """The tensor itself while it is unchanged, since a backward may write to what it saved."""
+    tensor, copy = pair
+    return tensor if torch.equal(tensor.to_dense(), copy.to_dense()) else copy
+
+
 def result_of(notebook: Notebook, probe: str, *, copy_on_save: bool = False) -> Result:
     """The probe's values after the notebook has run, and all else that it has left behind."""
 
     def job() -> tuple[Any, Effects]:
-        hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t)
+        hooks = torch.autograd.graph.saved_tensors_hooks(with_copy, as_saved)
         with hooks if copy_on_save else contextlib.nullcontext():
-            shell, result = notebook.run()
+            # A fix that moves a statement may change which one's value a cell shows.
+            shell, result = notebook.run("%config InteractiveShell.ast_node_interactivity = 'none'")
         result.raise_error()
         tensors = eval(probe, shell.user_ns)
         values = [np.array(t.detach().as_subclass(torch.Tensor).tolist()) for t in tensors]
@@ -143,8 +154,9 @@ def judge_findings(shown: Notebook, findings: list[dict[str, Any]]) -> Verdicts:
 def judge_fixes(path: Path, case: Notebook, fixes: list[dict[str, Any]]) -> Verdicts:
     probe, mended = case.header["probe"], Notebook.read(path.with_suffix(".fixed.py"))
     intended = result_of(mended, probe)
-    has_reference = case.header["family"] == "saved"
-    as_written = result_of(case, probe, copy_on_save=True) if has_reference else Result()
+    as_written = result_of(case, probe, copy_on_save=True)
+    if case.header["family"] != "saved":  # its effects count, but its gradients may be the fault
+        as_written = as_written._replace(gradients=None)
     verdicts: Verdicts = {"fix": "none offered"}
     for rank, fix in enumerate(fixes):
         if rank and fix["verdict"] != "verified":
