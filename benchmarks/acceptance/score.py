@@ -7,11 +7,13 @@ import argparse
 import contextlib
 import importlib
 import importlib.util
+import math
 import os
 import re
 import sys
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
@@ -185,9 +187,23 @@ def judge_fixes(path: Path, case: Notebook, fixes: list[dict[str, Any]]) -> Verd
     return verdicts
 
 
+def with_imports(case: Notebook, job: Callable[[], Verdicts]) -> Verdicts:
+    """Import the case's libraries once, for all the runs that `job` forks."""
+    for line in "\n".join(case.cells).splitlines():
+        if (found := re.match(r"(?:from|import) (\w+)[^(]*$", line)) and is_installed(found[1]):
+            exec(line, {})
+    return job()
+
+
+def is_installed(name: str) -> bool:
+    spec = importlib.util.find_spec(name)
+    return spec is not None and "site-packages" in (spec.origin or "")
+
+
 def judge_untouched(case: Notebook, seen: dict[str, Any], printed: str) -> str | None:
     """Compare with runs without the extension, leaving out what differs between two of those."""
-    (plain, plain_printed), (again, _) = (isolated(partial(observe, case)) for _ in range(2))
+    plain, plain_printed = isolated(partial(observe, case))
+    again = plain if plain["state"] == seen["state"] else isolated(partial(observe, case))[0]
     if seen["error"] != plain["error"]:
         return f"the cell ended in {seen['error']!r}, not {plain['error']!r}"
     states = [run["state"] for run in (seen, plain, again)]
@@ -242,7 +258,9 @@ def judge(path: Path, watch: bool, late: bool) -> Verdicts:
         return verdicts | {"quiet": f"{len(findings)} false alarm(s)" if findings else None}
     verdicts |= judge_findings(shown, findings)
     if "write" in verdicts and "no-fix" not in case.header["tags"]:
-        verdicts |= judge_fixes(path, case, seen["report"].get("fixes", []))
+        job = partial(judge_fixes, path, case, seen["report"].get("fixes", []))
+        # Each run within it has a limit of its own.
+        verdicts |= isolated(partial(with_imports, case, job), limit_s=math.inf)[0]
     return verdicts
 
 

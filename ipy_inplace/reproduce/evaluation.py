@@ -198,7 +198,8 @@ def live_functions() -> list[Callee]:
         if is_users_function(member)
     ]
     unbound = {id(callee.function) for callee in methods}
-    plain = (each for each in everything if is_users_function(each) and id(each) not in unbound)
+    functions = [each for each in everything if type(each) is FunctionType]
+    plain = (each for each in functions if is_users_function(each) and id(each) not in unbound)
     return [*map(Callee, plain), *methods]
 
 

@@ -1,7 +1,7 @@
 # /// case
 # family = "saved"
 # tags = []
-# needs = []
+# needs = ["lightning"]
 # probe = "[p.grad for p in model.parameters()]"
 # ///
 # %%
