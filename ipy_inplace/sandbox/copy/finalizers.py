@@ -53,8 +53,8 @@ class NewObjects:
             gc.freeze()
 
     def all(self) -> list[Any]:
-        older = set(map(id, self._older))
-        return [each for each in gc.get_objects() if id(each) not in older]
+        older, found = set(map(id, self._older)), gc.get_objects()
+        return [each for each in found if id(each) not in older] if older else found
 
 
 def disarm_all(objects: list[Any]) -> list[GeneratorType[Any, Any, Any]]:
