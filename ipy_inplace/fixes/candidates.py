@@ -13,7 +13,10 @@ from ipy_inplace.core.own_errors import own_errors_as_one_line
 from ipy_inplace.diagnosis.context import Fault
 from ipy_inplace.fixes.context import Candidate, FixContext
 from ipy_inplace.fixes.rules import gradients, hooks, old_graph, order, origin, save, views, write
+from ipy_inplace.source.syntax.branches import conditions_of
 from ipy_inplace.source.syntax.editing import CannotEdit, edited_sources
+from ipy_inplace.source.syntax.variables import own_nodes
+from ipy_inplace.source.syntax.writes import written_variable
 from ipy_inplace.source.text import Source
 
 Rule = Callable[[FixContext], Iterator[Candidate]]
@@ -37,6 +40,7 @@ _STEP: list[Rule] = [
 ]
 _AVOID_WRITE: list[Rule] = [write.out_of_place, write.switch_off_inplace]
 _COPY_TARGET: list[Rule] = [write.clone_before_write, write.clone_argument_of_write]
+_COPY_AT_SAVE: list[Rule] = [save.clone_saved_view, save.clone_known_operand, save.clone_result]
 _OVERWRITE: list[Rule] = [
     write.switch_off_broadcast,
     hooks.return_from_hook,
@@ -111,12 +115,28 @@ def rules_for(fault: Fault) -> list[Rule]:
 
 def candidates(context: FixContext) -> Iterator[tuple[Candidate, dict[str, Source]]]:
     """Yield each candidate with the new versions of the cells and files that it edits."""
-    for rule in rules_for(context.fault):
+    rules = rules_for(context.fault)
+    if rules is _OVERWRITE and _has_alternative_write(context):
+        rules = [*_COPY_AT_SAVE, *rules]  # one copy there serves every branch
+    for rule in rules:
         with own_errors_as_one_line("try one of its fixes"), contextlib.suppress(CannotEdit):
             for candidate in itertools.chain(_at_every_site(rule, context), rule(context)):
                 edited = edited_sources(candidate.replacements)
                 if all(_is_acceptable(source) for source in edited.values()):
                     yield candidate, edited
+
+
+def _has_alternative_write(context: FixContext) -> bool:
+    """Whether another arm of a branch around the write writes to the same variable."""
+    write = context.write
+    if not write or not (variable := written_variable(write.node)):
+        return False
+    other_arms = {(branch, not arm) for branch, arm in conditions_of(write.source, write.node)}
+    return any(
+        not other_arms.isdisjoint(conditions_of(write.source, node))
+        for node in own_nodes(write.source.scope(write.node))
+        if written_variable(node) == variable
+    )
 
 
 def _at_every_site(rule: Rule, context: FixContext) -> Iterator[Candidate]:

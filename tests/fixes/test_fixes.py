@@ -160,3 +160,18 @@ def test_moving_a_step_is_verified_in_a_loop_that_is_stopped_early(shell):
     )
     fix = shell.report.fixes[0]
     assert (fix.verdict, fix.comparison and fix.comparison.steps) == ("verified", 16)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "if flag:\n        y += 1\n    else:\n        y.mul_(2)\n    return y",
+        "if not flag:\n        y[0] = 0\n        return y\n    y += 1\n    return y",
+    ],
+)
+def test_first_fix_also_serves_the_branch_that_did_not_run(shell, body):
+    cell = f"def head(flag):\n    y = w.exp()\n    {body}"
+    shell.run(WEIGHT, cell, "head(True).sum().backward()")
+    fix = shell.report.fixes[0]
+    assert fix.verdict == "verified"
+    assert shell.run(fix.edits[0].source, "head(False).sum().backward()").success

@@ -10,7 +10,7 @@ from ipy_inplace.core.remedies import Remedy, action
 from ipy_inplace.fixes.context import Candidate, FixContext
 from ipy_inplace.source.syntax.calls import is_method_call, is_module_function
 from ipy_inplace.source.syntax.editing import SourceNode
-from ipy_inplace.source.syntax.writes import variable_text, written_expression
+from ipy_inplace.source.syntax.writes import variable_text, written_expression, written_variable
 
 _KEEP_COPIES = "with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda t: t):"
 _NO_TENSORS = (ast.Constant, ast.Lambda, ast.Starred, ast.Slice, ast.JoinedStr, ast.Dict)
@@ -18,9 +18,7 @@ _NO_TENSORS = (ast.Constant, ast.Lambda, ast.Starred, ast.Slice, ast.JoinedStr, 
 
 def clone_saved_view(context: FixContext) -> Iterator[Candidate]:
     """Copy just the slice that is saved, where it is taken."""
-    write = context.write
-    target = write and written_expression(write.node)
-    written = target and variable_text(target)
+    written = context.write and written_variable(context.write.node)
     for link in context.fault.finding.links[::-1] if not _saves_result(context) else ():
         located = context.node_at(link.site)
         if located and isinstance(located.node, ast.expr) and ", " not in (link.name or ""):

@@ -71,3 +71,8 @@ def written_expression(node: ast.AST) -> ast.expr | None:
 def variable_text(node: Any) -> str | None:
     node = underlying(node)
     return ast.unparse(node) if is_variable(node) else None
+
+
+def written_variable(node: ast.AST) -> str | None:
+    target = written_expression(node)
+    return variable_text(target) if target else None
