@@ -22,7 +22,8 @@ NOT_REPEATABLE = {
 BUILT_ANEW = {
     "run-magic-script-named-by-variable",
     "run-magic-training-script",
-}  # Their first fix only runs: it moves an optimizer's step, or the fault has no reference.
+}
+# Their first fix only runs: it moves an optimizer's step, or the fault has no reference.
 NOT_VERIFIED = {
     "checkpoint-closure-mask",
     "ctx-attribute",

@@ -104,7 +104,8 @@ def verdict_on(shell, tmp_path, case, edited):
 REORDERED = {
     "gan-shared-score-d-step-first",
     "sac-twin-q-step-before-policy",
-}  # Their right version drops a write to a tensor that is still in use.
+}
+# Their right version drops a write to a tensor that is still in use.
 LOSE_A_WRITE = {"chunked-loss-backward-reuses-logits", "ode-solver-restores-state-dict"}
 
 
