@@ -15,7 +15,7 @@ from IPython.core.interactiveshell import InteractiveShell
 Effects = dict[str, np.ndarray | str]
 _SWITCHES = ("inplace", "broadcast_buffers")
 """Settings of layers. To change one is the fix itself, and no effect of it."""
-_NUMBER = re.compile(r"-?\d+(?:\.\d+)?(?:e[-+]?\d+)?")
+_NUMBER = re.compile(r"(-?\d+(?:\.\d+)?(?:e[-+]?\d+)?)(?: [nµμm]?s\b)?")  # and `%time`'s unit
 
 
 def effects_of(shell: InteractiveShell) -> Effects:

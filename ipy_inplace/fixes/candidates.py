@@ -40,7 +40,6 @@ _STEP: list[Rule] = [
 ]
 _AVOID_WRITE: list[Rule] = [write.out_of_place, write.switch_off_inplace]
 _COPY_TARGET: list[Rule] = [write.clone_before_write, write.clone_argument_of_write]
-_COPY_AT_SAVE: list[Rule] = [save.clone_saved_view, save.clone_known_operand, save.clone_result]
 _OVERWRITE: list[Rule] = [
     write.switch_off_broadcast,
     hooks.return_from_hook,
@@ -116,14 +115,14 @@ def rules_for(fault: Fault) -> list[Rule]:
 def candidates(context: FixContext) -> Iterator[tuple[Candidate, dict[str, Source]]]:
     """Yield each candidate with the new versions of the cells and files that it edits."""
     rules = rules_for(context.fault)
-    if rules is _OVERWRITE and _has_alternative_write(context):
-        rules = [*_COPY_AT_SAVE, *rules]  # one copy there serves every branch
+    has_other_arm = rules is _OVERWRITE and _has_alternative_write(context)
     for rule in rules:
+        is_partial = has_other_arm and rule.__module__ != save.__name__
         with own_errors_as_one_line("try one of its fixes"), contextlib.suppress(CannotEdit):
             for candidate in itertools.chain(_at_every_site(rule, context), rule(context)):
                 edited = edited_sources(candidate.replacements)
                 if all(_is_acceptable(source) for source in edited.values()):
-                    yield candidate, edited
+                    yield replace(candidate, leaves_other_arm=is_partial), edited
 
 
 def _has_alternative_write(context: FixContext) -> bool:

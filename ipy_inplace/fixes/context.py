@@ -33,6 +33,8 @@ class Candidate:
     """It may lose the write or a gradient, so it is offered only once it has been compared."""
     is_search: bool = False
     """It edits code that is not known to have touched the tensor, so it is never a guess."""
+    leaves_other_arm: bool = False
+    """Another arm of an `if` writes to the same variable, which only a copy at the save mends."""
 
     @property
     def actions(self) -> tuple[Action, ...]:

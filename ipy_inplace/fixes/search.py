@@ -66,9 +66,13 @@ class Proposal:
         return is_other and any(step.is_root_cause for step in self.steps)
 
     @property
+    def can_be_bettered(self) -> bool:
+        return self.drifts or self.steps[-1].leaves_other_arm
+
+    @property
     def rank(self) -> tuple[object, ...]:
         """The rules come cheapest first, so only a much longer fix loses its place."""
-        return not self.leads, not self.is_verified, self.drifts, len(self.steps) // 3
+        return not self.leads, not self.is_verified, self.can_be_bettered, len(self.steps) // 3
 
 
 class Search:
@@ -109,7 +113,7 @@ class Search:
                 continue
             if done := next(self._completions(start, bench, faults, None), None):
                 self._found.append(done)
-                if self._has_good_fix(bench) and not done.drifts:
+                if self._has_good_fix(bench) and not done.can_be_bettered:
                     further = 0 if self._reproducer.is_large else _TRIALS_FOR_OTHERS
                     self._most_trials = min(self._most_trials, self.trials + further)
             if len(self._found) >= _MOST_FIXES and self._most_trials < _MOST_TRIALS:
