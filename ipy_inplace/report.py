@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from ipy_inplace.core.records import Finding, ReportData
+from ipy_inplace.core.records import Edit, Finding, ReportData
 
 if TYPE_CHECKING:
     import pandas
@@ -43,7 +43,10 @@ class Report(ReportData):
             "format": FORMAT,
             "findings": [*map(_finding_as_dict, self.findings)],
             "hazards": [*map(_finding_as_dict, self.hazards)],
-            "fixes": [*map(asdict, self.fixes)],
+            "fixes": [
+                asdict(replace(fix, edits=tuple(map(_without_deleted_lines, fix.edits))))
+                for fix in self.fixes
+            ],
         }
         return _plain(records | {name: getattr(self, name) for name in _PLAIN_FIELDS})
 
@@ -70,6 +73,21 @@ def _finding_as_dict(finding: Finding) -> dict[str, Any]:
     fields = asdict(finding)
     del fields["cause"]
     return {"kind": finding.kind} | fields
+
+
+def _without_deleted_lines(edit: Edit) -> Edit:
+    """Empty the lines of earlier runs that the user has taken out, unless the fix edits them."""
+
+    def emptied(older: Edit) -> Edit:
+        before, after = older.original.split("\n"), older.source.split("\n")
+        deleted = set(before).intersection(after).difference(edit.original.split("\n"))
+        original, source = (
+            "\n".join("" if line in deleted else line for line in lines)
+            for lines in (before, after)
+        )
+        return replace(older, original=original, source=source)
+
+    return replace(edit, older=tuple(map(emptied, edit.older)))
 
 
 def _plain(value: Any) -> Any:

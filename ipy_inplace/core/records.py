@@ -111,7 +111,8 @@ class Edit:
     encoding: str = "utf-8"
     """A file's. Its byte order mark and its line endings are part of the text."""
     older: tuple[Edit, ...] = ()
-    """The same edit of the cell's earlier runs, whose code is still in use."""
+    """The same edit of the cell's earlier runs, whose code is still in use. In the JSON, the lines
+    that the cell no longer has are empty."""
 
     @property
     def label(self) -> str:
@@ -201,8 +202,8 @@ class ReportData:
     """Prose: what is still being worked on."""
     events: tuple[Event, ...] = ()
     dropped_events: int = 0
-    sources: dict[str, str] = field(default_factory=dict)
-    """The text of the user's cells (under `In[3]`) and files (under their path) in `events`."""
+    sources: dict[str, dict[int, str]] = field(default_factory=dict)
+    """The lines around the sites in `events`, by number, under `In[3]` or a file's path."""
     changed_files: tuple[str, ...] = ()
     """The paths of the files whose text is no longer the code that ran."""
     rank: int | None = None

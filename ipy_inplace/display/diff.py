@@ -52,10 +52,14 @@ def diff_of_files(fix: Fix, root: str | os.PathLike[str]) -> bytes:
     parts = []
     for edit in fix.edits:
         if edit.file:
-            path = os.path.relpath(os.path.realpath(edit.file), os.path.realpath(root))
-            lines = _git_lines(unified_diff(edit, path))
+            lines = _git_lines(unified_diff(edit, _path_from(root, edit.file)))
             parts += [os.fsencode("".join(lines[:2])), "".join(lines[2:]).encode(edit.encoding)]
     return b"".join(parts)
+
+
+def text_to_copy(edit: Edit) -> str:
+    """A cell to paste, or a diff to apply in the file's folder."""
+    return printable_diff(edit, edit.label) if edit.file else edit.source
 
 
 def printable_diff(edit: Edit, path: str) -> str:
@@ -73,12 +77,42 @@ def _binary_diff(edit: Edit, path: str) -> str:
     old, new = (text.encode(edit.encoding) for text in (edit.original, edit.source))
     blobs = (b"blob %d\0%b" % (len(content), content) for content in (old, new))
     index = "..".join(hashlib.sha1(blob, usedforsecurity=False).hexdigest() for blob in blobs)
-    packed = zlib.compress(new)
+    delta = _git_delta(old, new)
+    packed = zlib.compress(delta)
     rows = (packed[start : start + 52] for start in range(0, len(packed), 52))
     letters = string.ascii_uppercase + string.ascii_lowercase  # a row's length, from 1
     data = "".join(f"{letters[len(r) - 1]}{base64.b85encode(r, pad=True).decode()}\n" for r in rows)
     header = f"diff --git a/{path} b/{path}\nindex {index}\n"
-    return f"{header}GIT binary patch\nliteral {len(new)}\n{data}\n"
+    return f"{header}GIT binary patch\ndelta {len(delta)}\n{data}\n"
+
+
+def _git_delta(old: bytes, new: bytes) -> bytes:
+    """Git's recipe for making `new` from `old`. It holds no line that stays as it is."""
+    before, after = old.splitlines(keepends=True), new.splitlines(keepends=True)
+    parts = [_git_number(len(old)), _git_number(len(new))]
+    for tag, start, end, new_start, new_end in line_changes(before, after):
+        added = b"".join(after[new_start:new_end])
+        if tag != "equal":  # a length below 128, and that many new bytes
+            pieces = (added[n : n + 127] for n in range(0, len(added), 127))
+            parts += (bytes([len(piece)]) + piece for piece in pieces)
+        elif end > start:  # a mark, and the offset and the length of old bytes
+            offset = sum(map(len, before[:start]))
+            parts += b"\xff", offset.to_bytes(4, "little"), len(added).to_bytes(3, "little")
+    return b"".join(parts)
+
+
+def _git_number(number: int) -> bytes:
+    """Seven bits in each byte, lowest first. The eighth says that more follow."""
+    rest, low = divmod(number, 128)
+    return bytes([low + 128]) + _git_number(rest) if rest else bytes([low])
+
+
+def _path_from(root: str | os.PathLike[str], file: str) -> str:
+    file = os.path.realpath(file)
+    try:
+        return os.path.relpath(file, os.path.realpath(root))
+    except ValueError:  # on another drive, from whose top the diff then applies
+        return file.replace("\\", "/").partition(":/")[2].lstrip("/") or file
 
 
 def changed_lines(edit: Edit) -> list[ChangedLine]:

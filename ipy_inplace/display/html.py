@@ -10,7 +10,7 @@ import jinja2
 
 from ipy_inplace.core.records import Edit, Event, Handover, ReportData
 from ipy_inplace.display import story, table
-from ipy_inplace.display.diff import changed_lines, printable_diff
+from ipy_inplace.display.diff import changed_lines, text_to_copy
 from ipy_inplace.display.highlight import highlight
 from ipy_inplace.display.wording import applying, checking
 from ipy_inplace.display.wording.prose import prose_parts
@@ -66,9 +66,15 @@ def static_rows(report: ReportData) -> tuple[list[Event], str]:
     return rows, f"{subject}: {count} event{'' if len(events) == 1 else 's'}"
 
 
-def _copied_text(edit: Edit) -> str | None:
-    """What the Copy button gives: a cell to paste or a diff to apply, unless it is huge."""
-    text = edit.source if edit.file is None else printable_diff(edit, edit.label)
+def _copied_text(edit: Edit, report: ReportData) -> str | None:
+    """Return what the Copy button may hold, which is saved with the notebook.
+
+    None if that is huge, or has lines that the report does not show.
+    """
+    shown = report.sources.get(edit.label, {}).values()
+    if not edit.file and any(s.strip() and s not in shown for s in edit.original.splitlines()):
+        return None
+    text = text_to_copy(edit)
     return text if len(text) <= _MOST_COPIED else None
 
 

@@ -12,6 +12,7 @@ import traitlets
 
 from ipy_inplace.core.records import ReportData
 from ipy_inplace.display.button import OnButton, reply
+from ipy_inplace.display.diff import text_to_copy
 from ipy_inplace.display.payload import pack, preview
 from ipy_inplace.display.wording import applying
 
@@ -27,7 +28,7 @@ def _joined_module(*names: str) -> str:
 class RichTable(anywidget.AnyWidget):
     """Keeps a preview in its state, which may be saved, and sends the whole trace as a message.
 
-    It also carries the clicks on the report's Apply buttons, which are plain HTML, to the kernel.
+    It also carries the clicks on the report's buttons, which are plain HTML, to the kernel.
     """
 
     _esm = _joined_module("dom.js", "trace.js", "grid.js", "detail.js", "apply.js", "widget.js")
@@ -58,7 +59,12 @@ class RichTable(anywidget.AnyWidget):
     def _answer(self, message: dict[str, Any]) -> None:
         if message.get("type") == "trace":  # a reloaded page asks again
             self._send_whole()
-        elif self._on_button and message.get("number") in range(1, len(self._fixes) + 1):
+        elif message.get("number") not in range(1, len(self._fixes) + 1):
+            return
+        elif "copy" in message:
+            edit = self._fixes[message["number"] - 1].edits[message["copy"]]
+            self.send({"id": message["id"], "copy": text_to_copy(edit)})
+        elif self._on_button:
             asked = message["number"], message["undo"], message["texts"]
             self.send({"id": message["id"], **reply(self._on_button(self._fixes, *asked))})
 

@@ -21,6 +21,7 @@ from ipy_inplace.observe.tracker import Tracker
 from ipy_inplace.report import Report
 from ipy_inplace.reproduce.reproducer import Reproducer, Reproduction
 from ipy_inplace.run.cells import Cells
+from ipy_inplace.source.excerpts import excerpts
 from ipy_inplace.source.index import SourceIndex
 
 
@@ -132,7 +133,6 @@ class ReportBuilder:
             findings[0] = replace(findings[0], unknown=unknown)
         hazards = folded(diagnosis.hazards)
         sites = {id(event.site): event.site for event in diagnosis.events if event.site}
-        shown = {sources.source_of(frame) for site in sites.values() for frame in site.own_frames}
         is_clear = self._ended_well and not findings and not hazards
         changed = map(notes.changed_file, sorted(sources.changed_files))
         return Report(
@@ -153,7 +153,7 @@ class ReportBuilder:
             events=tuple(diagnosis.events),
             changed_files=tuple(sorted(sources.changed_files)),
             dropped_events=diagnosis.dropped_events,
-            sources={source.file or source.label: source.text for source in shown},
+            sources=excerpts((site for site in sites.values() if not site.library), sources),
         )
 
     def _obstacle_in_words(self) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 Change = tuple[str, int, int, int, int]
 """As `SequenceMatcher.get_opcodes` gives it: a tag, and the range in each text."""
@@ -11,7 +11,7 @@ Change = tuple[str, int, int, int, int]
 _MARGIN = 20
 
 
-def line_changes(old: Sequence[str], new: Sequence[str]) -> list[Change]:
+def line_changes(old: Sequence[Hashable], new: Sequence[Hashable]) -> list[Change]:
     """Compare only around the edits, since difflib takes seconds for a long, repetitive file."""
     head = max(0, shared_start(old, new) - _MARGIN)
     tail = max(0, shared_start(old[head:][::-1], new[head:][::-1]) - _MARGIN)
@@ -24,6 +24,6 @@ def line_changes(old: Sequence[str], new: Sequence[str]) -> list[Change]:
     return [("equal", 0, head, 0, head), *inner, ("equal", old_end, len(old), new_end, len(new))]
 
 
-def shared_start(first: Sequence[str], second: Sequence[str]) -> int:
+def shared_start(first: Sequence[Hashable], second: Sequence[Hashable]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((n for n, (a, b) in pairs if a != b), min(len(first), len(second)))

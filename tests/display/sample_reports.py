@@ -36,6 +36,10 @@ LIBRARY = Frame(
 )
 
 
+def numbered(source):
+    return dict(enumerate(source.splitlines(), 1))
+
+
 def site(cell, span, callers=(), inner=(), function=None, source=None, file=None):
     """The site of the first occurrence of `span` in a cell or in `source`."""
     source = source or CELLS[cell]
@@ -113,7 +117,7 @@ def decoder_report(iterations=8):
         fixes=(fix,),
         notes=("In[3] was re-run on a copy.",),
         events=tuple(Event(step, *row) for step, row in enumerate(rows, 1)),
-        sources={f"In[{cell}]": source for cell, source in CELLS.items()},
+        sources={f"In[{cell}]": numbered(source) for cell, source in CELLS.items()},
     )
 
 
@@ -150,5 +154,5 @@ def markup_report():
         notes=(prose,),
         advice=prose,
         events=(Event(1, "written", MARKUP, where, "@SUM(1)", 1, 0, 1, True),),
-        sources={file: source},
+        sources={file: numbered(source)},
     )

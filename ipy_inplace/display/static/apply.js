@@ -53,6 +53,16 @@ async function handOver(reply, model, outcome) {
   );
 }
 
+async function copy(text, button, outcome) {
+  const isCopied = await copyText(text, outcome);
+  outcome.replaceChildren(...(isCopied ? [] : [element("pre", {}, text)]));
+  if (isCopied) {
+    button.dataset.label ??= button.textContent;
+    button.textContent = "Copied";
+    setTimeout(() => (button.textContent = button.dataset.label), 1500);
+  }
+}
+
 /** Returns the function that ends it. */
 export function answerApplyButtons(model) {
   const waiting = new Map();
@@ -70,7 +80,8 @@ export function answerApplyButtons(model) {
     const id = Math.random().toString(36);
     const undo = "undo" in button.dataset;
     try {
-      model.send({ type: "apply", id, number: Number(button.dataset.number), undo, texts });
+      const asked = "edit" in button.dataset ? { copy: Number(button.dataset.edit) } : { undo, texts };
+      model.send({ type: "button", id, number: Number(button.dataset.number), ...asked });
     } catch {
       return;
     }
@@ -86,7 +97,7 @@ export function answerApplyButtons(model) {
     const { button, outcome, timer } = waiting.get(reply.id);
     waiting.delete(reply.id);
     clearTimeout(timer);
-    await handOver(reply, model, outcome);
+    await ("copy" in reply ? copy(reply.copy, button, outcome) : handOver(reply, model, outcome));
     if (reply.done) {
       button.dataset.label ??= button.textContent;
       const isApplied = button.toggleAttribute("data-undo");

@@ -44,22 +44,21 @@ function timeline(trace, row) {
 }
 
 function source(trace, site) {
-  const text = trace.sources[site.cell === null ? site.file : site.source] ?? "";
-  const lines = text.replace(/[\r\n]+$/, "").split(/\r\n|\r|\n/);
-  const first = Math.max(site.line - 1 - CONTEXT_LINES, 0);
-  const end = site.line - 1 + site.lineCount;
-  const plain = (from, to) =>
-    lines.slice(from, to).map((line, n) => sourceLine(from + n + 1, [line, "", ""]));
+  const lines = trace.sources[site.cell === null ? site.file : site.source] ?? {};
+  const context = (first) =>
+    Array.from({ length: CONTEXT_LINES }, (_, n) => first + n)
+      .filter((number) => number in lines)
+      .map((number) => sourceLine(number, [lines[number], "", ""]));
   // The site's own lines come without their indentation.
-  const indent = (lines[site.line - 1] ?? "").slice(0, site.indent);
+  const indent = (lines[site.line] ?? "").slice(0, site.indent);
   const parts = site.parts.map((part) => part.replaceAll("\n", `\n${indent}`));
   parts[0] = indent + parts[0];
   return element(
     "div",
     { class: "ipi-source" },
-    text ? plain(first, site.line - 1) : null,
+    context(site.line - CONTEXT_LINES),
     sourceLine(site.line, parts, true),
-    plain(end, end + CONTEXT_LINES),
+    context(site.line + site.lineCount),
   );
 }
 
