@@ -9,6 +9,7 @@ import linecache
 import os
 import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from ipy_inplace.core.records import Edit
@@ -28,19 +29,48 @@ def write(edit: Edit, text: str) -> None:
     path = Path(edit.file or "").resolve()  # a link stays a link
     if not os.access(path, os.W_OK):  # renaming would get around that
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), edit.file)
-    handle, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
-    try:
-        with open(handle, "wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(handle)
-        with contextlib.suppress(OSError, AttributeError):
-            os.chown(draft, path.stat().st_uid, path.stat().st_gid)
-        shutil.copymode(path, draft)
-        os.replace(draft, path)
-    finally:
-        Path(draft).unlink(missing_ok=True)
+    status = path.stat()
+    # A new file would lose the other links, and outside Linux the extended attributes.
+    if status.st_nlink > 1 or not hasattr(os, "listxattr"):
+        _overwrite(path, content)
+    else:
+        with _draft(path, content) as draft:
+            with contextlib.suppress(OSError):
+                os.chown(draft, status.st_uid, status.st_gid)
+            shutil.copystat(path, draft)
+            os.utime(draft)
+            os.replace(draft, path)
     linecache.cache.pop(edit.file or "", None)
     # Python tells by the size and the second, both of which moving a line can leave as they were.
     with contextlib.suppress(OSError):
         os.remove(importlib.util.cache_from_source(edit.file or ""))
+
+
+@contextlib.contextmanager
+def _draft(path: Path, content: bytes) -> Iterator[Path]:
+    """Have the content safe on the disk, in a hidden file beside `path`."""
+    handle, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    os.close(handle)
+    try:
+        _fill(Path(name), content)
+        yield Path(name)
+    finally:
+        Path(name).unlink(missing_ok=True)
+
+
+def _overwrite(path: Path, content: bytes) -> None:
+    """Write in place. If the process dies meanwhile, the old text is left beside the file."""
+    before = path.read_bytes()
+    with _draft(path, before):
+        try:
+            _fill(path, content)
+        except BaseException:
+            _fill(path, before)  # into the room that it had
+            raise
+
+
+def _fill(path: Path, content: bytes) -> None:
+    with open(path, "r+b") as file:
+        file.write(content)
+        file.truncate()
+        os.fsync(file.fileno())

@@ -14,7 +14,13 @@ from ipy_inplace.source import versions
 from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.source.syntax.calls import called_name, is_method_call
 from ipy_inplace.source.syntax.statements import IMPORTS, top_statements
-from ipy_inplace.source.syntax.variables import Definitions, bound_names, made_names, passed_on
+from ipy_inplace.source.syntax.variables import (
+    Definitions,
+    bound_names,
+    made_names,
+    passed_on,
+    used_names,
+)
 from ipy_inplace.source.text import Source
 
 # Any other use of a new model, such as saving it, is better not repeated.
@@ -40,7 +46,7 @@ def planned_fix(
     return Fix(
         edits=edits,
         rerun=cell_numbers(rerun),
-        rebuilds=bool(models_built_by(rerun, Holdings(sources.namespace))),
+        rebuilds=_makes_weights(rerun, Holdings(sources.namespace)),
         graph_cells=cell_numbers(graph),
         edits_setup=edits_setup,
     )
@@ -53,6 +59,13 @@ def cell_numbers(cells: Iterable[Source]) -> tuple[int, ...]:
 def models_built_by(cells: Iterable[Source], holdings: Holdings) -> list[str]:
     made = (made_names(statement) for cell in cells for statement in top_statements(cell))
     return list(dict.fromkeys(name for names in made for name in sorted(holdings.models(names))))
+
+
+def _makes_weights(cells: Iterable[Source], holdings: Holdings) -> bool:
+    """Whether a new variable has weights that it was not given, as `Trainer(model)` is."""
+    statements = (statement for cell in cells for statement in top_statements(cell))
+    names = ((made_names(statement), used_names(statement)) for statement in statements)
+    return any(holdings.weights(made) - holdings.weights(used) for made, used in names if made)
 
 
 def edits_on_screen(edited: Iterable[Source], cells: Sequence[Source]) -> tuple[Edit, ...]:

@@ -49,6 +49,12 @@ class Holdings:
         """Return the variables that hold weights or an optimizer."""
         return self.holding(names, _is_trained)
 
+    def weights(self, names: Iterable[str]) -> set[int]:
+        """Return the ids of the trained tensors that the variables hold."""
+        held = (value for name in names for value in self.contents(name))
+        with unobserved():
+            return {id(v) for v in held if issubclass(type(v), torch.Tensor) and _is_trained(v)}
+
     def graphs(self, names: Iterable[str]) -> set[str]:
         """Return the variables that hold results of a forward pass, and are no model."""
         found = self.holding(names, _is_result)

@@ -6,7 +6,6 @@ import ast
 import gc
 import itertools
 import linecache
-import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -20,6 +19,7 @@ from ipy_inplace.diagnosis.names import reachable
 from ipy_inplace.source.bytecode import nested_code
 from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.source.ownership import (
+    full_path,
     is_users_function,
     is_users_module,
     module_globals,
@@ -61,7 +61,7 @@ def globals_of(source: Source, namespace: dict[str, object]) -> dict[str, Any] |
     if source.file is None:
         return namespace
     files = ((users_file(module), module) for module in list(sys.modules.values()))
-    found = (module for file, module in files if file and os.path.abspath(file) == source.file)
+    found = (module for file, module in files if file and full_path(file) == source.file)
     return next(map(module_globals, found), None)
 
 

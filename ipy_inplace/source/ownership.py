@@ -15,9 +15,22 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 
 
+def working_folder() -> str | None:
+    """Return None if it has been deleted."""
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return None
+
+
+def full_path(path: str) -> str:
+    """Return `os.path.abspath`, which raises without a working folder."""
+    return os.path.abspath(os.path.join(working_folder() or os.sep, path))
+
+
 @functools.cache
 def is_ours(filename: str) -> bool:
-    return Path(os.path.realpath(filename)).is_relative_to(_PACKAGE)
+    return Path(full_path(filename)).resolve().is_relative_to(_PACKAGE)
 
 
 @functools.cache
@@ -27,7 +40,7 @@ def is_library(filename: str) -> bool:
         return filename.startswith(("<frozen", "<eval_with_key"))
     if f"{os.sep}site-packages{os.sep}" in filename:  # resolving thousands of paths takes a while
         return True
-    path = Path(os.path.realpath(filename))
+    path = Path(full_path(filename)).resolve()
     return (
         is_ours(filename)
         or not _INSTALL_FOLDERS.isdisjoint(path.parts)

@@ -240,6 +240,44 @@ def test_a_file_that_has_changed_is_left_alone(shell, module):
     assert path.read_text() == "# mine\n"
 
 
+def test_a_file_keeps_its_hard_links(shell, module, tmp_path):
+    path = module(GATE.encode())
+    os.link(path, other := tmp_path / "other.py")
+    shell.run("%inplace apply")
+    assert "g = g * 2" in other.read_text()
+    shell.run("%inplace undo")
+    assert (other.read_text(), path.samefile(other)) == (GATE, True)
+
+
+def test_a_file_keeps_its_extended_attributes(shell, module):
+    path = module(GATE.encode())
+    try:
+        os.setxattr(path, "user.tag", b"red")
+    except (OSError, AttributeError):
+        pytest.skip("no extended attributes here")
+    shell.run("%inplace apply")
+    assert (os.getxattr(path, "user.tag"), "g = g * 2" in path.read_text()) == (b"red", True)
+
+
+def test_a_linked_file_is_whole_after_a_write_that_failed(shell, module, tmp_path, monkeypatch):
+    def no_space_once(handle):
+        if "g = g * 2" in path.read_text():
+            raise OSError(28, "No space left on device")
+
+    path = module(GATE.encode())
+    os.link(path, tmp_path / "other.py")
+    monkeypatch.setattr(os, "fsync", no_space_once)
+    assert "No space left" in refusal(shell, "%inplace apply")
+    assert (path.read_text(), [*path.parent.glob(".tör*")]) == (GATE, [])
+
+
+def test_wrapping_a_model_is_not_said_to_build_it(shell):
+    step = "y = trainer.model(torch.ones(2)).exp()\ny += 1\ny.sum().backward()"
+    wrap = "trainer, thread = types.SimpleNamespace(model=model), threading.Thread()"
+    shell.run("import threading, types; model = nn.Linear(2, 2)", f"{wrap}\n{step}")
+    assert (shell.report.fixes[0].rerun, shell.report.fixes[0].rebuilds) == ((3,), False)
+
+
 def test_a_full_disk_leaves_the_file_and_the_code_as_they_were(shell, module, monkeypatch):
     def no_space(_):
         raise OSError(28, "No space left on device")
