@@ -32,6 +32,9 @@ class _TrackEachTest:
         watch.__enter__()
         outcome = yield
         kind, error, traceback = getattr(outcome, "excinfo", None) or (None, None, None)
+        # A `unittest.TestCase` raises nothing here: pytest keeps its errors for later.
+        if error is None and (kept := getattr(item, "_excinfo", None)):
+            kind, error, traceback = kept[0].type, kept[0].value, kept[0].tb
         watch.__exit__(kind, error, traceback)  # which attaches the report to the error
         if error is None and watch.report and watch.report.findings:
             warnings.warn_explicit(f"\n{watch.report}", RuntimeWarning, str(item.path), 0)

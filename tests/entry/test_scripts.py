@@ -248,6 +248,13 @@ def test_pytest_adds_the_report_to_a_failure(tmp_path, workers):
     assert "Wrong gradients: `y.data *= 2`" in done.stdout
 
 
+def test_pytest_adds_the_report_to_a_unittest_case(tmp_path):
+    body = "y = torch.ones(3, requires_grad=True).exp(); y += 1; y.sum().backward()"
+    text = f"import unittest, torch\nclass Case(unittest.TestCase):\n def test_it(self): {body}"
+    (tmp_path / "test_case.py").write_text(text)
+    assert "`y += 1` overwrites `y`" in run(tmp_path, "pytest", "--inplace").stdout
+
+
 def test_the_pytest_plugin_does_nothing_unless_asked(tmp_path):
     (tmp_path / "test_model.py").write_text(TESTS)
     assert run(tmp_path, "pytest", "-k", "without").returncode == 0
