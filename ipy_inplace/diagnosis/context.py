@@ -167,7 +167,7 @@ class DiagnosisContext:
         """Return the fault with its tensor's name, form and links filled in."""
         finding = fault.finding
         storage = history() if history else None if tensor is None else storage_of(tensor)
-        path, named = self.live.find(storage) or (None, None)
+        path, named = self.live.find(storage, tensor) or (None, None)
         fault.is_parameter = named is not None and named.requires_grad and named.is_leaf
         is_only_read = fault.cause == InferenceTensor(InferenceUse.SAVE)
         spelt = None if is_only_read else self.written_name(finding.written)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from types import FunctionType, ModuleType
@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from ipy_inplace.torch_api.parts import module_members
+from ipy_inplace.torch_api.state import version_counter
 from ipy_inplace.torch_api.tensors import base_of, storage_of
 
 _MOST_OBJECTS = 30_000
@@ -37,21 +38,30 @@ class LiveNames:
         return list(found.values())
 
     @cached_property
-    def _by_storage(self) -> dict[int, tuple[str, torch.Tensor]]:
+    def _by_storage(self) -> dict[int, list[tuple[str, torch.Tensor]]]:
         def preference(item: tuple[str, torch.Tensor]) -> tuple[bool, bool, bool]:
             path, tensor = item
             # `model.0.weight` says more than the loop variable `p` or `params[0]`.
             is_vague = isinstance(tensor, torch.nn.Parameter) and ("." not in path or "[" in path)
             return base_of(tensor) is not tensor, is_vague, path.startswith("self.")
 
-        ranked = sorted(self.tensors, key=preference)
-        return {id(storage_of(t)): (path, t) for path, t in ranked[::-1]}
+        found = defaultdict(list)
+        for path, tensor in sorted(self.tensors, key=preference):
+            found[id(storage_of(tensor))].append((path, tensor))
+        return found
 
-    def find(self, storage: torch.UntypedStorage | None) -> tuple[str, torch.Tensor] | None:
-        return None if storage is None else self._by_storage.get(id(storage))
+    def find(
+        self, storage: torch.UntypedStorage | None, part: torch.Tensor | None = None
+    ) -> tuple[str, torch.Tensor] | None:
+        """`part` chooses among tensors that merely lie in one storage, as cuDNN's weights do."""
+        holders = [] if storage is None else self._by_storage.get(id(storage), [])
+        if part is not None and len(holders) > 1:
+            counter = version_counter(part)
+            holders = [each for each in holders if version_counter(each[1]) == counter] or holders
+        return next(iter(holders), None)
 
     def name(self, tensor: torch.Tensor) -> str | None:
-        found = self.find(storage_of(tensor))
+        found = self.find(storage_of(tensor), tensor)
         return found and found[0]
 
 
@@ -83,6 +93,8 @@ def _parts(value: Any, with_private: bool) -> Iterator[tuple[str, object]]:
         yield from [(f"[{key!r}]", part) for key, part in items if type(key) in (str, int)]
     elif kind in (list, tuple, deque):
         yield from [(f"[{i}]", part) for i, part in enumerate(itertools.islice(value, _MOST_ITEMS))]
+    elif str(kind.__module__).startswith(("IPython.", "ipykernel.")):
+        return  # a thread or a progress bar leads there, and from there to every variable
     elif not issubclass(kind, (type, ModuleType, FunctionType, torch.optim.Optimizer)):
         try:
             members = list(object.__getattribute__(value, "__dict__").items())

@@ -17,6 +17,7 @@ from ipy_inplace.observe.saves import saves_of
 from ipy_inplace.torch_api import graph
 from ipy_inplace.torch_api.graph import Stale
 from ipy_inplace.torch_api.nodes import Node, checkpoint_input_in, sequence_number
+from ipy_inplace.torch_api.state import version_counter
 from ipy_inplace.torch_api.tensors import grad_fn_of, storage_of
 
 _ITEM_SIZES = {"bool": 1, "uint8": 1, "int8": 1, "int64": 8, "float64": 8, "float32": 4}
@@ -131,6 +132,9 @@ class _Writes:
             for write in self._leaving(history, stale.fields.expected)
             if write.step > born
         ]
+        if len(pairs) > 1 and stale.tensor is not None:
+            counter = version_counter(stale.tensor)
+            pairs = [pair for pair in pairs if pair[1].counter == counter] or pairs
         sites = {site and site.place for site in (self._context.site(write) for _, write in pairs)}
         if len(sites) == 1:
             return pairs[0]

@@ -25,7 +25,7 @@ tick = itertools.count(1).__next__
 class LogEntry:
     """One event. `before` and `after` are versions, or None where the counter was bypassed."""
 
-    __slots__ = ("after", "before", "event", "operation", "stack", "step", "storage")
+    __slots__ = ("after", "before", "counter", "event", "operation", "stack", "step", "storage")
 
     def __init__(
         self,
@@ -43,6 +43,8 @@ class LogEntry:
         self.storage = storage
         self.before = before
         self.after = after
+        self.counter: object = None
+        """Of a write: whose versions those are, since one storage may have several counters."""
 
 
 class Epoch:

@@ -20,6 +20,7 @@ from ipy_inplace.observe.saves import Pending, Save, SaveWatcher
 from ipy_inplace.observe.stacks import Stack, Stacks
 from ipy_inplace.torch_api.compiler import is_jit_tracing
 from ipy_inplace.torch_api.private import require_internals
+from ipy_inplace.torch_api.state import version_counter
 from ipy_inplace.torch_api.tensors import base_of, unobserved, version_of
 
 T = TypeVar("T")
@@ -157,6 +158,7 @@ class Tracker:
             if tensor.is_sparse or operation == "set_":  # it has moved to other memory
                 history = self.log.history(tensor) or history
             write = self.log.write(history, operation, stack, before, after)
+            write.counter = version_counter(tensor)
             if self.saves and history.saves:
                 for save in self.saves.after_write(history, write):
                     self._spoiled(save)

@@ -16,6 +16,7 @@ import torch.utils._device
 from ipy_inplace.core.journal import Journal
 from ipy_inplace.torch_api.modes import mode_stack, restore_modes
 from ipy_inplace.torch_api.nodes import has_saved_tensors_hooks
+from ipy_inplace.torch_api.tensors import storage_of, version_of
 
 C: Any = torch._C
 _WORD = ctypes.sizeof(ctypes.c_void_p)
@@ -80,7 +81,7 @@ def version_counter(tensor: torch.Tensor) -> object:
     """A value that is equal for tensors that share a version counter."""
     offset = _counter_offset()
     if offset is None:
-        return identity(tensor.untyped_storage()), tensor._version
+        return id(storage_of(tensor)), version_of(tensor)
     return _word_at(tensor, offset)
 
 
@@ -90,8 +91,9 @@ def _counter_offset() -> int | None:
 
     The only other way to tell the two kinds of alias apart is to count the original up.
     """
-    tensor = torch.zeros(1, device="cpu")
-    detached, data = tensor.detach(), tensor.data
+    with plain_torch():
+        tensor = torch.zeros(1, device="cpu")
+        detached, data = tensor.detach(), tensor.data
     found = [
         offset
         for offset in range(0, 12 * _WORD, _WORD)
@@ -128,14 +130,31 @@ def keep_thread_state(journal: Journal) -> None:
 
 def readable_switches() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     """Yield the owner and name of each native setter behind `torch.backends`, with its getter."""
-    for name in list(vars(C)):
-        read = getattr(C, name.replace("_set_", "_get_", 1), None)
-        if name.startswith("_set_") and read and not name.endswith(_PER_THREAD):
-            yield C, name, read
+    yield from ((C, setter, getattr(C, getter)) for setter, getter in _switch_names())
     flags = torch.backends.cudnn, torch.backends.mkldnn
     for flag in (value for module in flags for value in vars(type(module)).values()):
         if isinstance(flag, torch.backends.ContextProp):  # it holds the setter itself
             yield flag, "setter", flag.getter
+
+
+@functools.cache
+def _switch_names() -> list[tuple[str, str]]:
+    """Pair them by their words, which `_set_sdp_use_flash` and `_get_flash_sdp_enabled` share."""
+
+    def words(name: str) -> frozenset[str]:
+        return frozenset(name.split("_")) - {"get", "getter", "set", "setter", "use", "enabled"}
+
+    getters = {words(name): name for name in vars(C) if name.startswith(("_get_", "_jit_get_"))}
+    setters = [name for name in vars(C) if name.startswith(("_set_", "_jit_set_"))]
+    paired = (name for name in setters if words(name) in getters)
+    return [(name, getters[words(name)]) for name in paired if not name.endswith(_PER_THREAD)]
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """MPS and the CPU's allocator raise a plain `RuntimeError`."""
+    words = ("out of memory", "can't allocate memory", "not enough memory")
+    is_plain = type(error) is RuntimeError and any(each in str(error) for each in words)
+    return is_plain or isinstance(error, (MemoryError, torch.OutOfMemoryError))
 
 
 def exchange_memory(storage: Any, size: int) -> None:
