@@ -5,6 +5,16 @@ from pathlib import Path
 import pytest
 
 os.environ.update(IPY_INPLACE_DEBUG="1", GLOO_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1")
+os.environ["OMP_NUM_THREADS"] = "1"  # the workers already fill the cores
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call():
+    """A kernel that inherits this variable has other streams than the kernels of users."""
+    os.environ.pop("PYTEST_CURRENT_TEST", None)
+
+
+pytest_fixture_setup = pytest_pyfunc_call
 
 
 @pytest.fixture

@@ -12,7 +12,6 @@ class Refusal(Enum):
     """What a re-run was about to do when it was stopped."""
 
     START_PROCESS = auto()
-    END_PROCESS = auto()
     NETWORK = auto()
     INPUT = auto()
     WRITE_FILE = auto()

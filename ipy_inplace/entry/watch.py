@@ -14,6 +14,7 @@ from ipy_inplace.diagnosis.errors import recognise
 from ipy_inplace.entry import latest
 from ipy_inplace.report import Report
 from ipy_inplace.run.cell_snapshot import CellRun
+from ipy_inplace.source.ownership import working_folder
 
 if TYPE_CHECKING:
     from ipy_inplace.observe.tracker import Tracker
@@ -95,7 +96,7 @@ class Watch:
         if error is not None and self.report.findings:
             error.add_note(f"\n{self.report}")
         if not self._script:
-            print_diff(self.report, os.getcwd())
+            print_diff(self.report, working_folder() or os.sep)
 
 
 def watch(*, strict: bool = False, gradients: bool = False, fix: bool = False) -> Watch:

@@ -89,6 +89,9 @@ class ReportBuilder:
         self._right_functions = found.right
         self._notes += gradients.derivative_notes(found.surrogates, found.unchecked)
 
+    def note_uncalled(self, functions: Sequence[str]) -> None:
+        self._notes.append(gradients.not_compared(functions, "nothing was re-run"))
+
     def note_no_match(self, reproducer: Reproducer) -> None:
         """Note that no re-run is known to have had the user's fault, and what they had instead."""
         self.obstacle, first = reproducer.obstacle, self.diagnosis.faults[0]

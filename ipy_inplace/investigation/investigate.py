@@ -71,10 +71,14 @@ def _check_functions(
     session: Session, tracker: Tracker | None, sources: SourceIndex, builder: ReportBuilder
 ) -> None:
     """Check custom Functions by finite differences. That calls them, so it happens on a copy."""
-    if (checks := checks_of(tracker)) and checks.functions.calls:
-        sandbox = Sandbox(session.namespace, session.allowed)
-        builder.add_derivatives(check_derivatives(checks.functions, sandbox, sources, session.cell))
-        builder.warning = warning_of_changes(sandbox, session)
+    if not (checks := checks_of(tracker)) or not checks.functions.calls:
+        return
+    if session.has_magics and not session.budget:  # re-runs are switched off
+        builder.note_uncalled([function.__name__ for function in checks.functions.calls])
+        return
+    sandbox = Sandbox(session.namespace, session.allowed)
+    builder.add_derivatives(check_derivatives(checks.functions, sandbox, sources, session.cell))
+    builder.warning = warning_of_changes(sandbox, session)
 
 
 class _Rerun:

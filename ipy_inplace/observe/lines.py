@@ -25,6 +25,7 @@ class _Listeners(threading.local):
     def __init__(self) -> None:
         self.calls: list[CallListener] = []
         self.lines: list[LineListener] = []
+        self.library_lines: list[LineListener] = []
         self.library_code: dict[int, CodeType] = {}
         self.quiet_modules: set[object] = set()
         self.own_code: dict[int, CodeType] = {}
@@ -84,6 +85,7 @@ def stop_listening() -> None:
     """For when an exception from outside may have cut the end of `listening` short."""
     _listeners.lines.clear()
     _listeners.calls.clear()
+    _listeners.library_lines.clear()
     _forget_code()
 
 
@@ -97,13 +99,15 @@ def on_every_thread(on_line: LineListener) -> Iterator[None]:
         _everywhere.remove(on_line)
 
 
-def arm() -> None:
-    """Also follow the frames that are running now."""
+def arm(on_library_line: LineListener | None = None) -> None:
+    """Also follow the frames that are running now. `on_library_line` hears the libraries' ones."""
+    if on_library_line:
+        _listeners.library_lines[:] = [on_library_line]
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if frame.f_trace is None:
             is_own = not is_library(frame.f_code.co_filename)
-            frame.f_trace = _LocalTracer(_on_event if is_own else _ignore)
+            frame.f_trace = _LocalTracer(_on_event if is_own else _on_library_event)
         frame = frame.f_back
     sys.settrace(_global_tracer())
 
@@ -147,5 +151,6 @@ def _on_event(frame: FrameType, event: str, argument: Any) -> None:
         listener(frame, event, argument)
 
 
-def _ignore(frame: FrameType, event: str, argument: Any) -> None:
-    pass
+def _on_library_event(frame: FrameType, event: str, argument: Any) -> None:
+    for listener in _listeners.library_lines:
+        listener(frame, event, argument)

@@ -15,6 +15,7 @@ from typing import Any
 
 from ipy_inplace.core.outcomes import Declined
 from ipy_inplace.core.places import Frame
+from ipy_inplace.sandbox.effects.switches import is_work
 from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.source.ownership import is_users_module
 from ipy_inplace.source.syntax.statements import BLOCKS, changed_statements, head
@@ -26,8 +27,6 @@ UNAVAILABLE = "_ipy_inplace_unavailable"
 ANNOUNCE = "_ipy_inplace_left_out"
 """The builtin that is called in its place, with the names that it reads."""
 
-# What the standard library does outside the process is refused when it is tried.
-_PURE_MODULES = {*sys.stdlib_module_names, "numpy", "einops"}
 _TORCH_WORK = (
     "nn",
     "autograd",
@@ -167,14 +166,17 @@ def _key(source: Source, statement: ast.stmt) -> StatementKey:
 
 
 def _other_work_after(source: Source, failed: ast.stmt) -> Iterator[ast.stmt]:
-    """Yield the simple statements past the failure that call other libraries."""
-    scope, loops = source.scope(failed), source.loops(failed)
-    end = (loops[-1] if loops else source.statement(failed)).end_lineno
+    """Yield the simple statements past the failure that assign to a library, or call one.
+
+    Calls in a loop around the failure stay, since its earlier passes may have needed them.
+    """
+    scope, loops, statement = source.scope(failed), source.loops(failed), source.statement(failed)
+    end = (loops[-1] if loops else statement).end_lineno
     for node in source.nodes:
         is_simple = isinstance(node, (ast.Expr, ast.Assign))
-        if is_simple and node.lineno > end and source.scope(node) is scope:
+        if is_simple and node.lineno > statement.end_lineno and source.scope(node) is scope:
             paths = [call.func for call in ast.walk(node) if isinstance(call, ast.Call)]
-            called = [_dotted(source, path) for path in paths]
+            called = [_dotted(source, path) for path in paths] if node.lineno > end else []
             is_setting = any(_dotted(source, target) for target in getattr(node, "targets", ()))
             if is_setting or not all(map(_is_tensor_work, filter(None, called))):
                 yield node
@@ -183,8 +185,8 @@ def _other_work_after(source: Source, failed: ast.stmt) -> Iterator[ast.stmt]:
 def _dotted(source: Source, node: Any) -> list[str]:
     """Return `torch`, `hub` and `set_dir` for `th.hub.set_dir`, if that is a library's."""
     attributes: list[str] = []
-    while isinstance(node, ast.Attribute):
-        attributes.insert(0, node.attr)
+    while isinstance(node, (ast.Attribute, ast.Subscript)):
+        attributes.insert(0, getattr(node, "attr", "[]"))
         node = node.value
     if not attributes or not names_a_module(node):
         return []
@@ -194,5 +196,6 @@ def _dotted(source: Source, node: Any) -> list[str]:
 
 def _is_tensor_work(path: list[str]) -> bool:
     if path[0] != "torch":
-        return path[0] in _PURE_MODULES and not path[-1].startswith(_TORCH_OTHERS)
+        is_pure = path[0] == "einops" or is_work(".".join(path))
+        return is_pure and not path[-1].startswith(_TORCH_OTHERS)
     return path[1] in _TORCH_WORK if len(path) > 2 else not path[1].startswith(_TORCH_OTHERS)

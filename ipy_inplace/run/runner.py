@@ -165,7 +165,8 @@ class Runner:
         except OutOfTimeError:
             run = Run(OutOfTime())
         except RefusedError as refused:
-            site = self.sources.site(refused.stack, self.cell)
+            path = [*execution.callers, *refused.stack] if refused.stack else []
+            site = self.sources.site(path, self.cell)
             run = Run(Declined(refused.reason, site, refused.package))
         return replace(run, last_cell=execution.cell, passes=execution.passes)
 

@@ -3,12 +3,13 @@
 from ipy_inplace.sandbox.aftercheck import Aftercheck
 from ipy_inplace.sandbox.copy.capacity import release_memory
 from ipy_inplace.sandbox.copy.tensors import STUB_NODE
-from ipy_inplace.sandbox.outcomes import OutOfTimeError, RefusedError
+from ipy_inplace.sandbox.outcomes import OUT_OF_MEMORY, OutOfTimeError, RefusedError
 from ipy_inplace.sandbox.run import OnCopy, Sandbox
 from ipy_inplace.sandbox.unwinding import ENTRY, own_frames
 
 __all__ = [
     "ENTRY",
+    "OUT_OF_MEMORY",
     "STUB_NODE",
     "Aftercheck",
     "OnCopy",

@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import psutil
 import torch
 
+from ipy_inplace.source.ownership import working_folder
 from ipy_inplace.torch_api import state as torch_state
+from ipy_inplace.torch_api.parts import module_members
 from ipy_inplace.torch_api.tensors import checksum_of, unobserved, version_of
 
 _MOST_FILES = 2000
@@ -21,16 +23,17 @@ _SAMPLES = 64
 class Aftercheck:
     """Made before the first re-run: versions, samples of values, and file sizes and times."""
 
-    def __init__(self, tensors: Iterable[torch.Tensor], optimizers: Iterable[Any]) -> None:
+    def __init__(self, tensors: list[Any], optimizers: list[Any], modules: list[Any]) -> None:
         with unobserved():
             trained = [t for t in tensors if isinstance(t, torch.nn.Parameter) or _is_trained(t)]
-        states = (
-            state for optimizer in optimizers for state in vars(optimizer).get("state", {}).values()
+        states = [[*vars(optimizer).get("state", {}).values()] for optimizer in optimizers]
+        members = [value for module in modules for name, value in module_members(module)]
+        kept = (
+            v for v in (*members, *torch_state.flattened(states)) if isinstance(v, torch.Tensor)
         )
-        kept = [value for state in states for value in torch_state.flattened(state)]
-        self._tensors = [*trained, *(value for value in kept if isinstance(value, torch.Tensor))]
+        self._tensors = list({id(tensor): tensor for tensor in (*trained, *kept)}.values())
         self._summaries = [_summary(tensor) for tensor in self._tensors]
-        self._folder = os.getcwd() if os.path.isdir(".") else ""
+        self._folder = working_folder() or ""
         self._files = _files(self._folder)
 
     def changed_tensors(self) -> list[torch.Tensor]:

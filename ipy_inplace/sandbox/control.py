@@ -93,12 +93,13 @@ class Control:
             self.divert(target, attribute, lambda *args, **kwargs: None)
 
     def forbid(self, target: Any, *attributes: str, refusal: Refusal) -> None:
-        def call(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-            self.refuse(Reason(refusal))
+        def call(name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+            self.refuse(Reason(refusal, name if refusal is Refusal.OTHER_CALL else None))
             return original(*args, **kwargs)
 
         for attribute in attributes:
-            self.divert(target, attribute, call)
+            name = f"{getattr(target, '__name__', '')}.{attribute}"
+            self.divert(target, attribute, functools.partial(call, name))
 
     def note(self, deviation: Deviation) -> None:
         if deviation not in self.deviations:

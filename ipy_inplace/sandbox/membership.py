@@ -27,6 +27,10 @@ def current() -> Any:
     return None if ident in _excused else _members.get(ident)
 
 
+def is_outsider(ident: int | None) -> bool:
+    return ident is not None and ident not in _members
+
+
 @contextlib.contextmanager
 def member_of(control: object) -> Iterator[None]:
     try:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
-from types import CodeType, FrameType
+from types import CodeType
 
-from ipy_inplace.core.outcomes import Reason
+from ipy_inplace.core.outcomes import Reason, Refusal
 
+OUT_OF_MEMORY = Reason(Refusal.OUT_OF_MEMORY)
 Instructions = tuple[tuple[CodeType, int], ...]
 
 
@@ -35,13 +35,3 @@ class Restart(Exception):
     def __init__(self, widen: Callable[[], object]) -> None:
         super().__init__()
         self.widen = widen
-
-
-def frames_below(boundary: CodeType) -> list[FrameType]:
-    """The caller's stack, innermost first, up to a frame that runs `boundary`."""
-    frames = []
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not boundary:
-        frames.append(frame)
-        frame = frame.f_back
-    return frames

@@ -8,6 +8,7 @@ import gc
 import time
 import traceback
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from types import FunctionType, MappingProxyType
 from typing import Any, Generic, NoReturn, TypeVar
 
@@ -29,13 +30,16 @@ from ipy_inplace.sandbox.effects.muting import mute_output
 from ipy_inplace.sandbox.effects.other_threads import Gate
 from ipy_inplace.sandbox.effects.refusals import refuse_outside_effects
 from ipy_inplace.sandbox.effects.settings import keep_settings
+from ipy_inplace.sandbox.effects.switches import judge_first_call
 from ipy_inplace.sandbox.effects.threads import Threads
 from ipy_inplace.sandbox.membership import current, member_of
-from ipy_inplace.sandbox.outcomes import RefusedError, Restart
+from ipy_inplace.sandbox.outcomes import OUT_OF_MEMORY, RefusedError, Restart
 from ipy_inplace.sandbox.packages import Packages
 from ipy_inplace.sandbox.unwinding import Abort
+from ipy_inplace.source.ownership import is_users_function
 from ipy_inplace.torch_api.compiler import without_compiling
 from ipy_inplace.torch_api.modes import mode_stack, restore_modes
+from ipy_inplace.torch_api.state import is_out_of_memory
 
 T = TypeVar("T")
 
@@ -57,9 +61,9 @@ class OnCopy:
         """
         error = self._control.attempt(code)
         self._guard.check_error(error)
-        if isinstance(error, (MemoryError, torch.OutOfMemoryError)):
+        if error and is_out_of_memory(error):
             traceback.clear_frames(error.__traceback__)
-            self._control.give_up(Reason(Refusal.OUT_OF_MEMORY))
+            self._control.give_up(OUT_OF_MEMORY)
         self._swap.show_copies()
         return error
 
@@ -111,9 +115,14 @@ class Sandbox:
         self.broken_imports: set[str] = set()
         self.to_park: list[torch.UntypedStorage] = []
         """Device memory that is moved to the host during each run."""
-        tensors, optimizers = _instances_of(torch.Tensor, torch.optim.Optimizer)
+        kinds = FunctionType, torch.Tensor, torch.optim.Optimizer, torch.nn.Module
+        functions, tensors, *holders = _instances_of(*kinds)
         self.real_tensors = {id(tensor): tensor for tensor in tensors}
-        self.aftercheck = Aftercheck(tensors, optimizers)
+        self.real_functions: dict[int, list[FunctionType]] = {}
+        """The user's, by the id of their code."""
+        for function in filter(is_users_function, functions):
+            self.real_functions.setdefault(id(function.__code__), []).append(function)
+        self.aftercheck = Aftercheck(tensors, *holders)
 
     def run(
         self,
@@ -134,9 +143,9 @@ class Sandbox:
             raise RefusedError(Reason(Refusal.OTHER_RERUN))
         started = time.monotonic()
         while True:
-            attempt = _Pass(self, Control(started, seconds, self.packages), job)
+            control = Control(started, seconds, self.packages)
             try:
-                return attempt.run(bindings, on_function, on_progress)
+                return _Pass(self, control, job, bindings, on_function).run(on_progress)
             except Restart as restart:
                 restart.widen()
 
@@ -150,33 +159,28 @@ def _instances_of(*classes: type) -> list[list[Any]]:
     return [[each for each in found if type(each) in kind] for kind in kinds]
 
 
+@dataclass
 class _Pass(Generic[T]):
     """One go at a job. Whatever happens, all that it changes is undone."""
 
-    _result: T
+    _sandbox: Sandbox
+    _control: Control
+    _job: Callable[[OnCopy], T]
+    _bindings: Mapping[str, object]
+    _on_function: Callable[[FunctionType], object]
 
-    def __init__(self, sandbox: Sandbox, control: Control, job: Callable[[OnCopy], T]) -> None:
-        self._sandbox, self._control, self._job = sandbox, control, job
-        self._errors: list[BaseException] = []
-        self._swaps = Journal()
-        self._threads = Threads(control)
-        self._gate = Gate()
-        self._parking = Parking()
-
-    def run(
-        self,
-        bindings: Mapping[str, object],
-        on_function: Callable[[FunctionType], object],
-        on_progress: Callable[[float], None] | None,
-    ) -> T:
+    def run(self, on_progress: Callable[[float], None] | None) -> T:
         control = self._control
+        self._errors: list[BaseException] = []
+        self._swaps, self._threads = Journal(), Threads(control)
+        self._gate, self._parking = Gate(), Parking()
         with control.watching(on_progress), self._gate.closed():
             try:
                 control.journal.on_undo(self._parking.bring_all_back)
                 self._parking.park(self._sandbox.to_park)
                 self._install_guards()
                 with member_of(control):  # until the last copy is gone, for its finalizers
-                    self._run_job(bindings, on_function)
+                    self._run_job()
                     self._errors[:0] = filter(None, [control.ending])
                     self._put_back()
             finally:
@@ -203,18 +207,17 @@ class _Pass(Generic[T]):
         self._threads.install()
         self._new_objects = finalizers.NewObjects(control.journal)
 
-    def _run_job(
-        self, bindings: Mapping[str, object], on_function: Callable[[FunctionType], object]
-    ) -> None:
+    def _run_job(self) -> None:
         control, sandbox, swaps = self._control, self._sandbox, self._swaps
         try:
             packages = self._gate.swapped_packages
             swap = Swap(control, swaps, sandbox.lessons, self._parking, loaders.RULES, packages)
-            swap.on_function, control.on_first_call = on_function, swap.on_first_call
+            swap.on_function, swap.real_functions = self._on_function, sandbox.real_functions
+            control.on_first_call = lambda f: swap.on_first_call(f) and judge_first_call(control, f)
             guard_imports(control, swaps, swap.take, sandbox.broken_imports)
             guard = ReadOnly(control, swap, sandbox.lessons, sandbox.real_tensors)
             self._threads.guard = guard.mode
-            swap.begin(sandbox.namespace, bindings)
+            swap.begin(sandbox.namespace, self._bindings)
             swaps.on_undo(restore_modes, mode_stack())
             with (
                 guard.installed(swaps),
@@ -227,7 +230,7 @@ class _Pass(Generic[T]):
                     control.interruptible = True
                     if not control.ending:
                         on_copy = OnCopy(control, swaps, swap, guard)
-                        self._result = contextvars.copy_context().run(self._job, on_copy)
+                        self._result: T = contextvars.copy_context().run(self._job, on_copy)
                 finally:
                     control.interruptible = False
         except Abort:

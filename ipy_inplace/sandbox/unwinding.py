@@ -1,8 +1,7 @@
-"""Get a thread out of the user's code, even where that code catches everything.
+"""Get a thread out of the user's code, even where that code or a library catches everything.
 
-`Abort` is an ordinary `BaseException`, so `with` and `finally` blocks run. A frame of the
-user's that carries on after swallowing it gets another at each line. One of those lines lies
-outside the `try`.
+`Abort` is an ordinary `BaseException`, so `with` and `finally` blocks run. A frame that carries on
+after swallowing it gets another at each line. One of those lines lies outside the `try`.
 """
 
 from __future__ import annotations
@@ -11,12 +10,12 @@ import ctypes
 import dis
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
 
 from ipy_inplace.observe import lines
 from ipy_inplace.sandbox.membership import excuse
-from ipy_inplace.sandbox.outcomes import frames_below
+from ipy_inplace.sandbox.packages import Packages, Trust
 from ipy_inplace.source.ownership import is_library
 
 _ENTER_HANDLER = dis.opmap["PUSH_EXC_INFO"]
@@ -29,7 +28,7 @@ class Abort(BaseException):
     def __init__(self, *args: object) -> None:
         excuse(False)  # it may strike before the sandbox's own work has put the guards back
         if threading.get_ident() in doomed and lines.is_listening():
-            lines.arm()  # it may strike inside the trace function, which Python then drops
+            lines.arm(_trip)  # it may strike inside the trace function, which Python then drops
 
 
 def enter(code: Callable[[], object], on_call: lines.CallListener | None) -> None:
@@ -42,8 +41,13 @@ ENTRY = enter.__code__
 """Every stack of a re-run starts below this code."""
 
 
-def user_frames() -> list[FrameType]:
-    return frames_below(ENTRY)
+def user_frames(innermost: FrameType | None = None) -> list[FrameType]:
+    """Return the re-run's part of a stack, by default the caller's, from the inside out."""
+    frame, frames = innermost or sys._getframe(1), []
+    while frame is not None and frame.f_code is not ENTRY:
+        frames.append(frame)
+        frame = frame.f_back  # type: ignore[assignment]
+    return frames
 
 
 def abort_thread(ident: int) -> None:
@@ -70,6 +74,9 @@ def _trip(frame: FrameType, event: str, argument: object) -> None:
     may_clean_up = doomed.get(threading.get_ident())
     if event != "line" or may_clean_up is None:
         return
+    is_base = Packages().trust(frame.f_globals.get("__name__")) is Trust.BASE
+    if is_base and is_library(frame.f_code.co_filename):  # its locks have to be released
+        return
     if not (may_clean_up and _is_cleaning_up(frame)):
         raise Abort
 
@@ -79,10 +86,6 @@ def _is_cleaning_up(frame: FrameType) -> bool:
     return is_entering or isinstance(sys.exception(), Abort)
 
 
-def own_frames(innermost: FrameType) -> Iterator[FrameType]:
-    """Yield the frames of a re-run that run the user's own code, from the inside out."""
-    frame: FrameType | None = innermost
-    while frame is not None and frame.f_code is not ENTRY:
-        if not is_library(frame.f_code.co_filename):
-            yield frame
-        frame = frame.f_back
+def own_frames(innermost: FrameType) -> list[FrameType]:
+    """Return those of them that run the user's own code."""
+    return [frame for frame in user_frames(innermost) if not is_library(frame.f_code.co_filename)]

@@ -23,7 +23,7 @@ from ipy_inplace.source.bytecode import (
     offset_in,
     twin_in,
 )
-from ipy_inplace.source.ownership import is_library, is_ours, module_globals, users_file
+from ipy_inplace.source.ownership import full_path, is_library, is_ours, module_globals, users_file
 from ipy_inplace.source.placement import Placement, align, code_lines
 from ipy_inplace.source.text import FUNCTIONS, Source, character_column
 
@@ -60,14 +60,14 @@ class SourceIndex:
         self._shown: dict[int, tuple[Frame, Source]] = {}
 
     def file(self, path: str) -> Source | None:
-        path = os.path.abspath(path)
+        path = full_path(path)
         if path not in self._files:
             self._files[path] = Source.read(path)
         return self._files[path]
 
     def use_file(self, source: Source) -> None:
         """Take this for the file's text, in place of what is on disk."""
-        self._files[os.path.abspath(source.file or "")] = source
+        self._files[full_path(source.file or "")] = source
 
     def library_file(self, path: str) -> Source | None:
         """Return a library's file.

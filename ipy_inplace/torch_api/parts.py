@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import re
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,6 +25,7 @@ FILE_WRITERS = {
     )
 }
 """Native methods that take a path to write to."""
+_OWN_OR_PYTHON = re.compile(r"\.py$|^<|/dev/null|/aten/src/|/torch/csrc/|ipython-input")
 GROUP_HELPERS = ("_new_process_group_helper",)
 NATIVE_COLLECTIVES = ("_broadcast_coalesced", "_verify_params_across_processes")
 
@@ -93,3 +97,26 @@ def module_members(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
     state = vars(module)
     for group in ("_parameters", "_buffers", "_modules"):
         yield from state.get(group, {}).items()
+
+
+@functools.cache
+def native_namespace(operator: Any) -> str | None:
+    """Return the namespace of an operator with native code that is not torch's own."""
+    name = str(operator).replace(".", "::", 1)
+    overloads = [name] if "." in name else [f"{name}.{each}" for each in operator.overloads()]
+    # The dispatcher tells in which file each kernel was registered.
+    told = "".join(C._dispatch_dump(each.removesuffix(".default")) for each in overloads)
+    files = re.findall(r"registered at (.+?):\d+", told)
+    is_foreign = any(not _OWN_OR_PYTHON.search(file.replace("\\", "/")) for file in files)
+    namespace = name.partition("::")[0]
+    return namespace if is_foreign and namespace != "aten" else None
+
+
+def call_without_reducer(wrapper: Any, args: Any, kwargs: Any) -> Any:
+    """Call the module in a `DistributedDataParallel`, with the inputs on its device."""
+    if wrapper.device_ids:
+        device = torch.device(wrapper.device_type, wrapper.device_ids[0])
+        move = sys.modules["torch.distributed.utils"]._to_kwargs
+        if args or kwargs:
+            (args,), (kwargs,) = move(args, kwargs, device, False)
+    return wrapper.module(*args, **kwargs)

@@ -1,5 +1,6 @@
 """The re-run finds the original failure, or says that it did not."""
 
+import functools
 import gc
 import sys
 import weakref
@@ -44,7 +45,7 @@ train()
 
 def test_late_failure_is_resumed_not_repeated(shell, monkeypatch):
     ticks = []
-    monkeypatch.setattr("math.tick", lambda: ticks.append(1), raising=False)
+    monkeypatch.setattr("math.tick", functools.partial(ticks.append, 1), raising=False)
     shell.run("%config InplaceMagics.fixes = False\nimport math as CLOCK\n" + MODEL, LONG_LOOP)
     assert place(shell.finding.written) == (3, 9)
     assert len(ticks) == 301

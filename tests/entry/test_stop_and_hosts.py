@@ -1,5 +1,6 @@
 """Stop in the middle of a diagnosis, and requests that are no cells."""
 
+import _thread
 import signal
 
 import pytest
@@ -34,10 +35,10 @@ def test_stop_shows_what_was_found_and_how_to_go_on(
     def pressed_three_times(*args, **kwargs):
         monkeypatch.setattr(during, original)
         try:
-            signal.raise_signal(signal.SIGINT)
+            _thread.interrupt_main()
         finally:
-            signal.raise_signal(signal.SIGINT)
-            signal.raise_signal(signal.SIGINT)
+            _thread.interrupt_main()
+            _thread.interrupt_main()
         return original(*args, **kwargs)
 
     monkeypatch.setattr(during, pressed_three_times)

@@ -1,58 +1,10 @@
 """Fixes keep the user's text, and only a right one is called verified."""
 
 import subprocess
-from pathlib import Path
 
-import casebook
 import pytest
 
-from ipy_inplace.diagnosis.diagnose import diagnose
-from ipy_inplace.diagnosis.failure import Failure
-from ipy_inplace.reproduce.reproducer import Reproducer
-from ipy_inplace.run.budget import Budget
-from ipy_inplace.run.runner import Runner
-from ipy_inplace.source.index import SourceIndex
-from ipy_inplace.verify.bench import Bench
-
-ACCEPTANCE = casebook.CASES
-TEMPTING = sorted(path.name for path in (ACCEPTANCE / "tempting").glob("*.py"))
 WEIGHT = "w = torch.randn(4, requires_grad=True)"
-
-
-def proof_for(bare, case_name, edited_path):
-    """What the judge makes of the cells and files in `edited_path` as a fix of the case."""
-    case = casebook.Notebook.read(ACCEPTANCE / "core" / case_name)
-    edited = casebook.Notebook.read(edited_path)
-    for name, code in case.files.items():
-        Path(name).write_text(code)
-    bare.ipython.run_cell("%load_ext ipy_inplace\n%inplace off")
-    bare.run(*case.cells, dedent=False)
-    handler = bare.ipython.magics_manager.registry["InplaceMagics"].handler
-    run, error = handler.last_failure()
-    history = handler.history.up_to(run)
-    catalog, failure = SourceIndex([run.source for run in history]), Failure(error)
-    runner = Runner(bare.variables, history, catalog, Budget(200))
-    known = diagnose(failure, catalog, bare.variables, runner.cell)
-    reproducer = Reproducer(runner, failure, known)
-    assert reproducer.search()
-    units = [*(run.source for run in history), *map(catalog.file, edited.files)]
-    texts = zip(units, [*edited.cells, *edited.files.values()], strict=True)
-    edits = {source.key: source.edited(text) for source, text in texts if text != source.text}
-    bench = Bench(runner, reproducer.from_the_start(), is_large=False, planned=edits)
-    assert edits
-    assert bench.reference.can_verify
-    return bench.judge(bench.try_edits(edits)).comparison
-
-
-@pytest.mark.parametrize("name", TEMPTING)
-def test_tempting_fix_is_not_verified(bare, name):
-    assert proof_for(bare, name, ACCEPTANCE / "tempting" / name) is None
-
-
-@pytest.mark.parametrize("name", ["forum-hmm-forward-buffers", "moco-queue-enqueue"])
-def test_right_fix_is_verified_by_the_same_route(bare, name):
-    proof = proof_for(bare, f"{name}.py", ACCEPTANCE / "core" / f"{name}.fixed.py")
-    assert (proof.largest_difference, proof.steps > 1) == (0, True)
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import _thread
 import asyncio
 import os
 import random
@@ -84,7 +85,7 @@ def test_stop_ends_one_attempt_and_lets_it_clean_up():
         notebook["w"].register_hook(lambda gradient: stage.stop())
         cell = "with torch.no_grad():\n while True:\n  try: loss.backward()\n  except: pass"
         notebook.run("loss = w.sum()")
-        first = stage.attempt(lambda: notebook.run(cell))
+        first = stage.attempt(lambda: exec(cell, notebook.namespace))
         return first, torch.is_grad_enabled(), type(stage.attempt(sys.exit))
 
     outcome = Sandbox(notebook.namespace).run(job, seconds=60)
@@ -92,10 +93,10 @@ def test_stop_ends_one_attempt_and_lets_it_clean_up():
 
 
 def test_an_interrupt_is_not_swallowed():
-    notebook = Notebook("import signal; a = []")
+    notebook = Notebook("import _thread; a = []")
     handler = signal.getsignal(signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
-        notebook.rerun(RETRY.format("signal.raise_signal(signal.SIGINT)"))
+        notebook.rerun(RETRY.format("_thread.interrupt_main()"))
     assert (notebook["a"], signal.getsignal(signal.SIGINT)) == ([], handler)
 
 
@@ -105,7 +106,7 @@ def test_an_interrupt_while_swapping_or_restoring_waits(monkeypatch, method):
     before = dict(notebook.namespace), open, os.stat
 
     def interrupted(*args):
-        signal.raise_signal(signal.SIGINT)
+        _thread.interrupt_main()
         return original(*args)
 
     monkeypatch.setattr(journal.Journal, method, interrupted)
@@ -340,3 +341,38 @@ def test_a_thread_runs_on_beside_a_tracer_after_it_was_held():
         sys.settrace(before)
         notebook.run("running = False; thread.join()")
     assert notebook["len(ticks) >= seen + 5"]
+
+
+def test_the_deadline_ends_a_library_that_swallows_everything():
+    scope = {"__name__": "made_up"}
+    code = "def retry():\n while True:\n  try: sum(range(10**5))\n  except BaseException: pass"
+    exec(compile(code, f"{os.sep}site-packages{os.sep}made_up.py", "exec"), scope)
+    notebook = Notebook()
+    notebook.namespace["retry"] = scope["retry"]
+    with pytest.raises(OutOfTimeError):
+        notebook.rerun("retry()", seconds=0.5)
+
+
+def test_a_thread_pool_that_the_rerun_made_ends_with_it():
+    notebook, before = (
+        Notebook("from multiprocessing.pool import ThreadPool"),
+        threading.enumerate(),
+    )
+    assert notebook.rerun("pool = ThreadPool(2)", "pool.map(abs, [-1])") == [1]
+    assert set(threading.enumerate()) <= set(before)
+
+
+def test_waiting_for_another_threads_import_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "slow_module.py").write_text("import sys\nsys.began.set()\nsys.go.wait()")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in ("began", "go"):
+        monkeypatch.setattr(sys, name, threading.Event(), raising=False)
+    (thread := threading.Thread(target=__import__, args=["slow_module"])).start()
+    sys.began.wait()
+    try:
+        with refused("wait for a thread"):
+            Notebook().rerun("import slow_module")
+    finally:
+        sys.go.set()
+        thread.join()
+    assert sys.modules.pop("slow_module")

@@ -158,7 +158,7 @@ def test_further_values_share_the_copies_and_changed_code_is_put_back():
         function.__code__ = (lambda self: 2).__code__
 
     def job(on_copy):
-        assert on_copy.attempt(lambda: notebook.run("b, result = a, A().f()")) is None
+        assert on_copy.attempt(lambda: exec("b, result = a, A().f()", notebook.namespace)) is None
         return notebook["result"], on_copy.copy(original) is notebook["b"] is not original
 
     assert Sandbox(notebook.namespace).run(job, seconds=60, on_function=edit) == (2, True)
@@ -279,9 +279,9 @@ def test_neither_copies_nor_originals_are_held_afterwards(ending):
     copies = []
 
     def job(stage):
-        stage.attempt(lambda: notebook.run("model, opt"))
+        stage.attempt(lambda: exec("model, opt", notebook.namespace))
         copies.append(weakref.ref(notebook["model"].weight))
-        if error := stage.attempt(lambda: notebook.run(ending)):
+        if error := stage.attempt(lambda: exec(ending, notebook.namespace)):
             raise error
 
     def job_with_stop(stage):

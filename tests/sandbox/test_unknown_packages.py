@@ -1,5 +1,7 @@
 """A re-run harms no package, although it has never heard of it."""
 
+import functools
+
 import pytest
 from fingerprint import fingerprint
 from hypothesis import HealthCheck, Phase, given, settings
@@ -104,6 +106,6 @@ def test_a_failure_that_cannot_be_rerun_is_tracked_the_next_time(shell, made_up_
 def test_a_changed_weight_is_said_first(shell, made_up_packages, monkeypatch):
     shell.run("net = nn.Linear(1, 1)")
     memory = shell.variables["net"].bias.detach().numpy()
-    monkeypatch.setattr("math.poke", lambda: memory.__iadd__(1), raising=False)
+    monkeypatch.setattr("math.poke", functools.partial(memory.__iadd__, 1), raising=False)
     shell.run(SETUP, "\n".join(["import math; math.poke()", *STEP]))
     assert "`net.bias` changed" in shell.report.warning

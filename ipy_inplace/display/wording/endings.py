@@ -9,7 +9,6 @@ from ipy_inplace.display.wording.prose import quoted
 
 _REFUSALS = {
     Refusal.START_PROCESS: "it would start another process",
-    Refusal.END_PROCESS: "it would end this process",
     Refusal.NETWORK: "it would use the network",
     Refusal.INPUT: "it would ask for input",
     Refusal.WRITE_FILE: "it would write to {name}",

@@ -242,11 +242,11 @@ def derivative_notes(surrogates: Sequence[str], unchecked: Sequence[str]) -> lis
         (surrogates, "the forward rounds or is the identity, so the backward is a surrogate"),
         (unchecked, "it is too large, not repeatable, or could not be run on a copy"),
     )
-    return [
-        f"Not compared with finite differences: {_names(names)}, since {why}."
-        for names, why in reasons
-        if names
-    ]
+    return [not_compared(names, why) for names, why in reasons if names]
+
+
+def not_compared(names: Sequence[str], why: str) -> str:
+    return f"Not compared with finite differences: {_names(names)}, since {why}."
 
 
 def _line(finding: Finding) -> str:

@@ -22,7 +22,7 @@ from ipy_inplace.display.wording.causes import snippet
 from ipy_inplace.display.wording.prose import counted, listing, quoted
 
 LOOKING_FOR_A_FIX = "Looking for a fix…"
-INTERRUPTED = "Interrupted. Your variables and files are as the cell left them."
+INTERRUPTED = "Interrupted. The re-run was on a copy, which has been dropped."
 
 _OBSTACLES = {
     Obstacle.NOT_RERUN: "Nothing was re-run.",

@@ -181,10 +181,12 @@ def _package(name: str) -> str:
 
 def _print_diff(edit: Edit) -> None:
     from ipy_inplace.display.diff import printable_diff
+    from ipy_inplace.source.ownership import working_folder
 
     file = os.path.realpath(edit.file or "")
     # `git apply` counts paths from the top of a checkout, and from the working folder elsewhere.
     root = next((p for p in Path(file).parents if (p / ".git").exists()), None)
-    root = root or (Path.cwd() if Path(file).is_relative_to(Path.cwd()) else Path(file).parent)
+    here = Path(working_folder() or file)
+    root = root or (here if here in Path(file).parents else Path(file).parent)
     print(f"Save this diff, and run `git apply` on it in {root}:\n")
     print(printable_diff(edit, Path(file).relative_to(root).as_posix()))

@@ -34,18 +34,14 @@ def refuse_collectives(control: Control) -> None:
 
     def forward_alone(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         control.note(Deviation.ONE_RANK)
-        return model.module(*args, **kwargs)
+        return parts.call_without_reducer(model, args, kwargs)
 
-    control.divert(wrapper, "forward", forward_alone)
-    control.forbid(dist, *parts.NATIVE_COLLECTIVES, refusal=Refusal.COLLECTIVE)
-    for operator in parts.operator_classes():
-        control.divert(operator, "__call__", _checker(control))
-
-
-def _checker(control: Control) -> Any:
-    def call(original: Any, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def operate(original: Any, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
         if "c10d" in str(operator).partition(".")[0]:
             control.refuse(Reason(Refusal.COLLECTIVE))
         return original(operator, *args, **kwargs)
 
-    return call
+    control.divert(wrapper, "forward", forward_alone)
+    control.forbid(dist, *parts.NATIVE_COLLECTIVES, refusal=Refusal.COLLECTIVE)
+    for operator in parts.operator_classes():
+        control.divert(operator, "__call__", operate)

@@ -13,7 +13,6 @@ from torch.utils.data import BatchSampler, RandomSampler
 
 from ipy_inplace.core.outcomes import Deviation
 from ipy_inplace.sandbox.control import Control
-from ipy_inplace.sandbox.copy import kinds
 from ipy_inplace.sandbox.copy.copier import Copier, CopyRule
 from ipy_inplace.torch_api import parts
 
@@ -24,7 +23,7 @@ def _copy_generator(copier: Copier, generator: Any) -> Any:
     if frame is None:
         return generator  # exhausted
     if frame.f_globals.get("__name__") != BatchSampler.__module__:
-        return kinds.withhold(copier, generator)
+        return copier.placeholder(generator)
     sampler = frame.f_locals["self"]
     if not generator.gi_suspended:
         return _start_later(copier.copy(sampler))
@@ -35,7 +34,7 @@ def _copy_generator(copier: Copier, generator: Any) -> Any:
         sampler.replacement or sampler.num_samples != len(sampler.data_source)
     )
     if generator.gi_yieldfrom is None or draws_again:
-        return kinds.withhold(copier, generator)
+        return copier.placeholder(generator)
     return copier.copy(generator.gi_yieldfrom)
 
 
@@ -45,7 +44,7 @@ def _start_later(sampler: Any) -> Any:
 
 RULES: dict[Any, CopyRule] = {
     GeneratorType: _copy_generator,
-    parts.WORKER_ITERATOR: kinds.withhold,
+    parts.WORKER_ITERATOR: Copier.placeholder,
 }
 
 

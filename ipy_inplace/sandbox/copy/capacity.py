@@ -11,13 +11,8 @@ import torch
 
 # For versions 2 and 1: the folder, the limit, the usage, and the part of it that is only cache.
 _CGROUP_FILES = (
-    ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
-    (
-        "/sys/fs/cgroup/memory",
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-        "total_inactive_file",
-    ),
+    ("", "memory.max", "memory.current", "inactive_file"),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 )
 
 
@@ -42,7 +37,8 @@ def free_bytes(device: torch.device) -> int | None:
 def _free_in_container() -> list[int]:
     """psutil reports the host's memory, but a hosted kernel is killed at its container's limit."""
     free = []
-    for folder, limit, usage, reclaimable in _CGROUP_FILES:
+    for name, limit, usage, reclaimable in _CGROUP_FILES:
+        folder = Path("/sys/fs/cgroup", name)
         try:
             words = Path(folder, "memory.stat").read_text().split()
             used = int(Path(folder, usage).read_text()) - int(words[words.index(reclaimable) + 1])

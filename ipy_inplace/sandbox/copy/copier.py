@@ -18,13 +18,14 @@ import operator
 import sys
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from types import ModuleType, NoneType
 from typing import Any
 
 import torch
 
-from ipy_inplace.core.journal import Journal
+from ipy_inplace.core.journal import Journal, replaced
 from ipy_inplace.core.outcomes import Reason, Refusal
 from ipy_inplace.sandbox.control import Control
 from ipy_inplace.sandbox.copy import native
@@ -33,9 +34,11 @@ from ipy_inplace.sandbox.copy.layouts import native_base, slots_of
 from ipy_inplace.sandbox.copy.memory import Memory
 from ipy_inplace.sandbox.copy.placeholders import Placeholder
 from ipy_inplace.sandbox.membership import current
+from ipy_inplace.sandbox.outcomes import OUT_OF_MEMORY
 from ipy_inplace.sandbox.owners import HEAP_TYPE, is_users_class
 from ipy_inplace.sandbox.packages import Trust, package_of
 from ipy_inplace.source.ownership import is_users_module, module_globals
+from ipy_inplace.torch_api.state import is_out_of_memory
 
 CopyRule = Callable[[Any, Any], Any]
 """Takes the copier and an original, and gives the copy."""
@@ -93,9 +96,9 @@ class Copier:
         try:
             rule, can_stay = self._rule_of.get(cls) or self._find_rule(cls)
             copy = self._keep(original) if can_stay and self.is_keeping else rule(self, original)
-        except (MemoryError, torch.OutOfMemoryError):
-            self.control.give_up(Reason(Refusal.OUT_OF_MEMORY))
-        except Exception:
+        except Exception as error:
+            if is_out_of_memory(error):
+                self.control.give_up(OUT_OF_MEMORY)
             copy = self.placeholder(original)
         finally:
             self._depth -= 1
@@ -125,22 +128,11 @@ class Copier:
             self.is_busy = False
             sys.setrecursionlimit(limit)
 
-    @contextlib.contextmanager
-    def keeping(self, is_keeping: bool = True) -> Iterator[None]:
-        before, self.is_keeping = self.is_keeping, is_keeping
-        try:
-            yield
-        finally:
-            self.is_keeping = before
+    def keeping(self, is_keeping: bool = True) -> AbstractContextManager[None]:
+        return replaced(self, "is_keeping", is_keeping)
 
-    @contextlib.contextmanager
-    def training(self, is_training: bool = True) -> Iterator[None]:
-        before = self.is_training
-        self.is_training |= is_training
-        try:
-            yield
-        finally:
-            self.is_training = before
+    def training(self, is_training: bool = True) -> AbstractContextManager[None]:
+        return replaced(self, "is_training", self.is_training or is_training)
 
     @staticmethod
     def are_atoms(items: Iterable[object]) -> bool:
@@ -306,11 +298,8 @@ class Copier:
             return Copier._copy_frozen
         if native.is_function_type(cls):
             return lambda copier, function: native.guarded(copier.control, function)
-        if native.is_closed(self.control.packages, cls) or native.is_closed(
-            self.control.packages, base
-        ):
-            return Copier.placeholder
-        return Copier.by_pickle_protocol
+        is_closed = any(native.is_closed(self.control.packages, each) for each in (cls, base))
+        return Copier.placeholder if is_closed else Copier.by_pickle_protocol
 
     def _listed_rule(self, cls: type) -> CopyRule | None:
         # One of the user's modules may have the name of a library.

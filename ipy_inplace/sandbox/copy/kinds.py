@@ -25,18 +25,6 @@ from ipy_inplace.sandbox.packages import Trust
 from ipy_inplace.torch_api import parts
 
 
-def withhold(copier: Copier, original: Any) -> Any:
-    return copier.placeholder(original)
-
-
-def by_fields(copier: Copier, original: Any) -> Any:
-    return copier.by_fields(original)
-
-
-def by_pickle_protocol(copier: Copier, original: Any) -> Any:
-    return copier.by_pickle_protocol(original)
-
-
 def _method(copier: Copier, method: Any) -> Any:
     function, owner = copier.copy(method.__func__), copier.copy(method.__self__)
     is_same = function is method.__func__ and owner is method.__self__
@@ -111,7 +99,7 @@ def _thread_local(copier: Copier, original: Any) -> Any:
 
 
 def _simple_queue(copier: Copier, original: Any) -> Any:
-    return queue.SimpleQueue() if original.empty() else withhold(copier, original)
+    return queue.SimpleQueue() if original.empty() else copier.placeholder(original)
 
 
 def executor_arguments(executor: ThreadPoolExecutor) -> tuple[Any, ...]:
@@ -132,7 +120,7 @@ def _open_file(copier: Copier, file: Any) -> Any:
     if file.closed:
         return file
     if file.writable() or not os.path.samestat(os.fstat(file.fileno()), os.stat(str(file.name))):
-        return withhold(copier, file)
+        return copier.placeholder(file)
     is_text = isinstance(file, io.TextIOWrapper)
     options: dict[str, Any] = {"encoding": file.encoding, "errors": file.errors} if is_text else {}
     copy = open(file.name, "r" if is_text else "rb", **options)  # noqa: SIM115
@@ -203,25 +191,12 @@ _IMMUTABLE: list[Any] = [
     *("re.Pattern", "re.Match", "_abc._abc_data", "_struct.Struct", "_contextvars.ContextVar"),
     *("collections._tuplegetter", "_collections._tuplegetter", "dataclasses.Field", "_csv.Dialect"),
     *("datetime", "decimal.Decimal", "pathlib.PurePath", "pathlib._local.PurePath"),
-    *(
-        "numpy._ArrayFunctionDispatcher",
-        "pyarrow.lib.ChunkedArray",
-        "pyarrow.lib.DataType",
-        "typing._Final",
-        "typing.TypeVar",
-        "typing.NewType",
-        "typing._SpecialForm",
-        "__future__._Feature",
-    ),
+    *("numpy._ArrayFunctionDispatcher", "pyarrow.lib.ChunkedArray", "pyarrow.lib.DataType"),
+    *("typing._Final", "typing.TypeVar", "typing.NewType", "__future__._Feature"),
 ]
 _GUARDED: list[Any] = [
-    *(
-        "logging.Logger",
-        "logging.Manager",
-        "comm",
-        "ipykernel",
-        "IPython.core.display_functions.DisplayHandle",
-    ),
+    *("logging.Logger", "logging.Manager", "comm", "ipykernel"),
+    "IPython.core.display_functions.DisplayHandle",
     *("IPython.core.interactiveshell.InteractiveShell", "IPython.core.autocall.IPyAutocall"),
     "traitlets.traitlets.BaseDescriptor",
     "torch.distributed.distributed_c10d.ProcessGroup",
@@ -231,10 +206,10 @@ _GUARDED: list[Any] = [
 _COMPILER = parts.COMPILER
 # These look like plain objects, but hold a process or a descriptor as a number.
 _HANDLES = ["subprocess.Popen", "multiprocessing", "selectors", "asyncio"]
-
+_HANDLES += ["concurrent.futures.process.ProcessPoolExecutor"]
 RULES: dict[Any, CopyRule] = {
     **dict.fromkeys([*_IMMUTABLE, *_GUARDED, *_COMPILER], share),
-    **dict.fromkeys([*_HANDLES, "concurrent.futures.process.ProcessPoolExecutor"], withhold),
+    **dict.fromkeys(_HANDLES, Copier.placeholder),
     **dict.fromkeys([io.TextIOWrapper, io.BufferedReader, io.BufferedWriter], _open_file),
     **dict.fromkeys([io.BufferedRandom, io.FileIO], _open_file),
     **dict.fromkeys([type({}.keys()), type({}.values()), type({}.items())], _dict_view),
@@ -251,7 +226,7 @@ RULES: dict[Any, CopyRule] = {
     weakref.WeakSet: _weak_container,
     type(threading.Lock()): lambda copier, lock: threading.Lock(),
     type(threading.RLock()): lambda copier, lock: threading.RLock(),
-    threading.Thread: by_fields,  # the copy is a thread that has ended
+    threading.Thread: Copier.by_fields,  # the copy is a thread that has ended
     threading.local: _thread_local,
     queue.SimpleQueue: _simple_queue,
     ThreadPoolExecutor: _executor,
@@ -262,17 +237,14 @@ RULES: dict[Any, CopyRule] = {
     torch.ScriptModule: _script_module,
     torch.jit.ScriptModule: _script_wrapper,
     torch.nn.parallel.DistributedDataParallel: _data_parallel,
-    parts.COMPILED_MODULE: by_fields,
+    parts.COMPILED_MODULE: Copier.by_fields,
     "multiprocessing.synchronize.Lock": lambda copier, lock: threading.Lock(),
     "multiprocessing.synchronize.RLock": lambda copier, lock: threading.RLock(),
     "multiprocessing.sharedctypes.SynchronizedBase": _shared_value,
     "PIL.Image.Image": _image,
-    "asyncio.locks.Lock": by_fields,
-    "asyncio.locks.Event": by_fields,
-    "asyncio.locks.Semaphore": by_fields,
-    "asyncio.queues.Queue": by_fields,
-    "pandas.core.indexes.base.Index": by_pickle_protocol,  # which drops its cached hash table
-    "pandas.Index": by_pickle_protocol,
+    **dict.fromkeys(["asyncio.locks", "asyncio.queues"], Copier.by_fields),
+    # This drops the cached hash table.
+    **dict.fromkeys(["pandas.core.indexes.base.Index", "pandas.Index"], Copier.by_pickle_protocol),
     "pandas._libs.internals.Block": _table_block,
     "pandas._libs.internals.BlockValuesRefs": _block_references,
 }

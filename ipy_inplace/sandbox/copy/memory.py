@@ -146,7 +146,7 @@ class Memory:
         blocks = self._blocks.get(device, [])
         after = bisect.bisect_right(blocks, address, key=_start)
         block = blocks[after - 1] if after else None
-        is_inside = block and block.copy is None and address < block.start + block.size
+        is_inside = block and block.copy is None and address < _end(block.key)
         return block if is_inside else None
 
     def _block(self, key: BlockKey, owner: object, is_trained: bool, is_written: bool) -> Block:
@@ -156,12 +156,12 @@ class Memory:
         if after and start + size <= spans[after - 1][1]:
             start, size = spans[after - 1][0], spans[after - 1][1] - spans[after - 1][0]
         blocks = self._blocks.setdefault(device, [])
-        place = bisect.bisect_right(blocks, start, key=_start)
+        place, end = bisect.bisect_right(blocks, start, key=_start), _end((device, start, size))
         for near in blocks[max(place - 1, 0) : place + 1]:
-            if near.start <= start and start + size <= near.start + near.size:
+            if near.start <= start and end <= _end(near.key):
                 near.owners.append(owner)
                 return near
-            if near.start < start + size and start < near.start + near.size:
+            if near.start < end and start < _end(near.key):
                 self.overlaps += [near.key, key]
         block = Block(device, start, size, is_trained, [owner])
         if is_written or self._lessons.is_written(block) or self._is_within_allowance(block):
@@ -197,6 +197,12 @@ class Memory:
         if whole.nbytes() != block.size:  # device storages that overlap are slices of one
             raise MemoryError
         return whole.clone()
+
+
+def _end(key: BlockKey) -> int:
+    """Elsewhere, as on MPS, a storage's pointer may be a handle, which stands for all of it."""
+    device, start, size = key
+    return start + (size if device.type in ("cpu", "cuda") else 1)
 
 
 def _start(block: Block) -> int:

@@ -17,6 +17,7 @@ from types import BuiltinFunctionType, CellType, CodeType, FrameType, FunctionTy
 from typing import Any
 
 from ipy_inplace.core.journal import ABSENT, Journal, rebind, refill
+from ipy_inplace.core.outcomes import Reason, Refusal
 from ipy_inplace.observe import lines
 from ipy_inplace.sandbox.control import Control
 from ipy_inplace.sandbox.copy import kinds, native
@@ -74,6 +75,7 @@ class Swap:
         self.memory = Memory(lessons, parking)
         self.on_function: Callable[[FunctionType], object] = lambda function: None
         """Told of each function of the user's that the re-run can reach."""
+        self.real_functions: Mapping[int, list[FunctionType]] = {}
         self._copier = Copier(control, self.memory, journal, {**kinds.RULES, **rules, **own})
         self._control, self._journal, self._lessons = control, journal, lessons
         self._swapped_packages = swapped_packages
@@ -112,7 +114,7 @@ class Swap:
         """Swap what the frame's code can reach from its globals. True if nothing ever will be."""
         code, scope = frame.f_code, frame.f_globals
         is_own = not is_library(code.co_filename) and self._is_users_scope(scope)
-        if not is_own and self._control.packages.trust(scope.get("__name__")) is Trust.BASE:
+        if not is_own and self._is_base(scope.get("__name__")):
             return True
         with self._lock:
             if is_own:
@@ -124,7 +126,20 @@ class Swap:
             self._finish()
             if is_own:
                 self._monkeypatches.expect(code)
+                self._swap_unreached(frame)
         return False
+
+    def _swap_unreached(self, frame: FrameType) -> None:
+        """Swap the state of a function that only an unswapped package holds, as `logging` may."""
+        memo, functions = self._copier.memo, self.real_functions.get(id(frame.f_code), ())
+        if functions and not any(id(function) in memo for function in functions):
+            name = frame.f_code.co_name
+            for kind in (type(value) for value in frame.f_locals.values() if id(value) not in memo):
+                if any(vars(base).get(name) is each for base in kind.__mro__ for each in functions):
+                    self._control.refuse(Reason(Refusal.UNCOPIED_OBJECT, kind.__name__))
+            self.take(list(functions))
+            variables = frame.f_locals  # it has its defaults already
+            variables.update({name: memo.get(id(v), v) for name, v in variables.items()})
 
     def show_copies(self) -> None:
         """Bind the other names of what has been copied anyway, for the report to choose from."""
@@ -139,6 +154,9 @@ class Swap:
             self._copier.finish()
         if overlaps := self.memory.overlaps:
             self._control.end(Restart(functools.partial(self._lessons.note_overlaps, overlaps)))
+
+    def _is_base(self, module: object) -> bool:
+        return self._control.packages.trust(module) is Trust.BASE
 
     def _is_users_scope(self, scope: dict[str, Any]) -> bool:
         return scope is self._namespace or is_users_globals(scope)
@@ -184,7 +202,7 @@ class Swap:
     def _keep_module(self, scope: dict[str, Any]) -> None:
         """A library's globals stay its own objects, and get their contents back afterwards."""
         name = scope.get("__name__")
-        if id(scope) in self._kept_modules or self._control.packages.trust(name) is Trust.BASE:
+        if id(scope) in self._kept_modules or self._is_base(name):
             return
         self._kept_modules.add(id(scope))
         if self._is_users_scope(scope) or native.is_native_module(scope):
@@ -223,13 +241,13 @@ class Swap:
             return module
         if is_users_module(module):
             self._reach(self._scope(live), list(live))
-        elif self._control.packages.trust(live.get("__name__")) is Trust.BASE:
+        elif self._is_base(live.get("__name__")):
             self._monkeypatches.named.append(module)
         return native.guarded(self._control, module)
 
     def _class(self, copier: Copier, cls: type) -> Any:
         is_users = is_users_class(cls)
-        if not is_users and self._control.packages.trust(cls.__module__) is Trust.BASE:
+        if not is_users and self._is_base(cls.__module__):
             # A class that was made for one instance, as `parametrize` does, is part of its state.
             module = sys.modules.get(str(cls.__module__))
             if module and cls.__qualname__.partition(".")[0] in module_globals(module):
@@ -273,7 +291,7 @@ class Swap:
         if function.__closure__ and not copier.is_keeping and not _is_defined_by_library(function):
             return self._rebuilt_closure(copier, function)
         has_state = function.__closure__ or function.__defaults__ or function.__kwdefaults__
-        is_base = self._control.packages.trust(function.__module__) is Trust.BASE
+        is_base = self._is_base(function.__module__)
         if (has_state or vars(function)) and not (is_base and _is_defined_by_library(function)):
             with copier.keeping():
                 copier.later(functools.partial(self._swap_function_state, function))
@@ -320,11 +338,9 @@ class Swap:
         if kind is FunctionType:
             return not is_users_function(value) and _is_defined_by_library(value)
         if issubclass(kind, ModuleType):
-            return self._control.packages.trust(module_globals(value).get("__name__")) is Trust.BASE
+            return self._is_base(module_globals(value).get("__name__"))
         if issubclass(kind, type):
-            return self._control.packages.trust(
-                value.__module__
-            ) is Trust.BASE and not is_users_class(value)
+            return self._is_base(value.__module__) and not is_users_class(value)
         return kind in ATOMS
 
 

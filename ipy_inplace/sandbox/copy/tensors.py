@@ -9,7 +9,7 @@ import torch
 
 from ipy_inplace.sandbox.copy.copier import Copier
 from ipy_inplace.torch_api import state as torch_state
-from ipy_inplace.torch_api.tensors import base_of, set_version, version_of
+from ipy_inplace.torch_api.tensors import base_of, set_version, storage_of, version_of
 
 STUB_NODE = "EarlierGraphBackward"
 
@@ -80,8 +80,7 @@ def _is_plain_view(tensor: torch.Tensor) -> bool:
         and base.dtype == tensor.dtype
         and torch_state.is_dense(base)
         and not (tensor.is_conj() or tensor.is_neg() or base.is_conj())
-        and base.data_ptr() - base.storage_offset() * base.element_size()
-        == tensor.data_ptr() - tensor.storage_offset() * tensor.element_size()
+        and storage_of(base) is storage_of(tensor)
     )
 
 

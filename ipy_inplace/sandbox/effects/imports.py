@@ -14,7 +14,8 @@ from typing import Any
 from ipy_inplace.core.journal import Journal
 from ipy_inplace.core.outcomes import Reason, Refusal
 from ipy_inplace.sandbox.control import Control
-from ipy_inplace.sandbox.membership import excused
+from ipy_inplace.sandbox.effects.switches import refuse_native_switches
+from ipy_inplace.sandbox.membership import excused, is_outsider
 from ipy_inplace.sandbox.outcomes import Restart
 from ipy_inplace.sandbox.packages import Trust, package_of
 from ipy_inplace.source.ownership import is_extension, is_library
@@ -42,7 +43,9 @@ def guard_imports(
             return original(spec)
         if control.packages.trust(spec.name) is Trust.BASE:
             with excused():
-                return original(spec)
+                module = original(spec)
+            refuse_native_switches(control, spec.name)
+            return module
         if spec.name in broken:
             raise ImportError(f"{spec.name} cannot be imported", name=spec.name)
         if (package := package_of(spec.name)) not in sys.modules:
@@ -50,9 +53,16 @@ def guard_imports(
         # A module registers itself with others, which must be their real selves for that.
         return control.end(Restart(lambda: _import_for_real(spec.name, broken)))
 
+    def wait(original: Any, lock: Any) -> Any:
+        if is_outsider(lock.owner):  # it may be held at the gate until the run is over
+            control.refuse(Reason(Refusal.OLD_THREAD))
+        return original(lock)
+
+    machinery = sys.modules["importlib._bootstrap"]
+    control.divert(machinery._ModuleLock, "acquire", wait, journal)
     control.divert(builtins, "__import__", find, journal)
     control.divert(importlib, "import_module", find, journal)
-    control.divert(sys.modules["importlib._bootstrap"], "_load_unlocked", load, journal)
+    control.divert(machinery, "_load_unlocked", load, journal)
 
 
 def _import_for_real(name: str, broken: set[str]) -> None:

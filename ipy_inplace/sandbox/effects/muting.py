@@ -30,6 +30,7 @@ def mute_output(control: Control) -> None:
     control.mute(logging.FileHandler, "close")
     control.mute(logging.StreamHandler, "emit", "flush", "setStream")
     control.mute(warnings, "showwarning")
+    control.divert(sys.modules.get("tqdm.utils"), "_screen_shape_windows", lambda *_: (None, None))
     control.mute(sys, "unraisablehook", "displayhook")
     control.mute(threading, "excepthook")
     for module, name in _CHANNELS.items():

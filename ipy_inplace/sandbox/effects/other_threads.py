@@ -1,7 +1,7 @@
 """Hold the kernel's other threads at the door of whatever a re-run has swapped.
 
 A thread waits before its next step in the user's code, in IPython's shell (as a subshell would) or
-in a package whose state is swapped. So it never sees a copy, and nothing that it assigns is lost.
+in a library. So it never sees a copy, and nothing that it assigns or sets is lost.
 """
 
 from __future__ import annotations
@@ -10,10 +10,12 @@ import contextlib
 import ctypes
 import sys
 import threading
+import traceback
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+from ipy_inplace.core.journal import Journal
 from ipy_inplace.sandbox.control import WATCHDOG
 from ipy_inplace.sandbox.effects.stepping import step_through, stop_stepping
 from ipy_inplace.sandbox.membership import current
@@ -30,32 +32,50 @@ class Gate:
         self.swapped_packages: set[str] = set()
         self._opened = threading.Lock()
         self._passing = {threading.get_ident()}
+        self._kernels = {threading.main_thread().ident}
+        self._followed = Journal()
 
     @contextlib.contextmanager
     def closed(self) -> Iterator[None]:
-        self._passing.update(t.ident or 0 for t in threading.enumerate() if t.name == WATCHDOG)
-        for_new_threads = threading.gettrace()
+        threads = threading.enumerate()
+        self._passing.update(t.ident or 0 for t in threads if t.name == WATCHDOG)
+        self._kernels.update(t.ident for t in threads if hasattr(t, "is_pydev_daemon_thread"))
         with self._opened:
             try:
-                _closed[:], _usual_tracer[:] = [self], [for_new_threads]
+                _closed[:], _own_tracers[None] = [self], threading.gettrace()
                 threading.settrace(_hold)
                 self._trace_running_threads()
                 yield
             finally:
-                threading.settrace(for_new_threads)
+                threading.settrace(_own_tracers[None])
                 _closed.clear()
                 stop_stepping()
+                self._followed.undo()
 
     def holds(self, frame: FrameType) -> bool:
-        if threading.get_ident() in self._passing or current():
+        ident, module = threading.get_ident(), frame.f_globals.get("__name__")
+        if ident in self._passing or current() or not _may_be_held(frame):
             return False
-        module = frame.f_globals.get("__name__")
-        is_swapped = module == _SHELL or package_of(module) in self.swapped_packages
-        return is_swapped or not is_library(frame.f_code.co_filename)
+        if module == _SHELL or not is_library(frame.f_code.co_filename):
+            return True
+        if ident in self._kernels:  # they have to show the progress
+            return package_of(module) in self.swapped_packages
+        # An import holds locks, one of which cannot be given up waiting for.
+        callers = (caller.f_code.co_filename for caller, _ in traceback.walk_stack(frame))
+        return "<frozen importlib._bootstrap>" not in callers
 
     def wait(self) -> None:
         with self._opened:
             pass
+
+    def follow(self, frame: FrameType) -> None:
+        """Step by step, since `x = wait()` stores its result in the middle of a line."""
+        if frame.f_trace is not _hold and _may_be_held(frame):
+            if frame.f_trace:  # a debugger's
+                self._followed.keep(frame, "f_trace_opcodes")
+                self._followed.keep(frame, "f_trace")
+            frame.f_trace = _hold
+            step_through(frame, _wait_if_held)
 
     def _trace_running_threads(self) -> None:
         if sys._current_frames().keys() <= self._passing:
@@ -68,23 +88,21 @@ class Gate:
 
     def _follow_running_frames(self) -> None:
         for ident, innermost in sys._current_frames().items():
-            frame: FrameType | None = None if ident in self._passing else innermost
-            while frame is not None:
-                _follow(frame)
-                frame = frame.f_back
+            for frame, _ in () if ident in self._passing else traceback.walk_stack(innermost):
+                if frame.f_trace not in (None, _hold):
+                    _own_tracers[ident] = _own_tracers[None] or frame.f_trace
+                self.follow(frame)
 
 
 _closed: list[Gate] = []
-_usual_tracer: list[Any] = [None]
+_own_tracers: dict[int | None, Any] = {}
+"""The trace function to give back to a thread. Under None is the one that new threads get."""
 
 
-def _follow(frame: FrameType) -> None:
-    """Step by step, since `x = wait()` stores its result in the middle of a line."""
+def _may_be_held(frame: FrameType) -> bool:
     module = frame.f_globals.get("__name__")
-    may_be_held = module == _SHELL or Packages().trust(module) is not Trust.BASE
-    if may_be_held or not is_library(frame.f_code.co_filename):
-        frame.f_trace = _hold
-        step_through(frame, _wait_if_held)
+    is_base = module != _SHELL and Packages().trust(module) is Trust.BASE
+    return not is_base or not is_library(frame.f_code.co_filename)
 
 
 def _wait_if_held(frame: FrameType) -> None:
@@ -99,11 +117,12 @@ def _hold(frame: FrameType, event: str, argument: Any) -> None:
             gates[0].wait()
         elif gates:
             if event == "call" and not current():
-                _follow(frame)
+                gates[0].follow(frame)
             return
         else:
-            _set_tracer(_usual_tracer[0])
+            _set_tracer(_own_tracers.get(threading.get_ident(), _own_tracers[None]))
             if not _closed:
+                _own_tracers.pop(threading.get_ident(), None)
                 return
             _set_tracer(_hold)  # the next pass began in between
 
@@ -126,14 +145,16 @@ def _trace_all_threads() -> None:
     if sys.version_info >= (3, 12):
         threading.settrace_all_threads(_hold)
         return
+
+    def call(name: str, *args: Any) -> Any:
+        function = ctypes.pythonapi[name]  # a new object, whose types nobody else has set
+        function.restype = ctypes.c_void_p
+        return ctypes.c_void_p(function(*args))
+
     # Python 3.11 has only the C function. No thread can end while this lock is held.
-    api, pointer = ctypes.PyDLL(None, handle=ctypes.pythonapi._handle), ctypes.c_void_p
-    for function in (api.PyInterpreterState_Get, api.PyInterpreterState_ThreadHead):
-        function.restype = pointer
-    api.PyThreadState_Next.restype = api.PyThreadState_Get.restype = pointer
     with threading._active_limbo_lock:  # type: ignore[attr-defined]
-        state = api.PyInterpreterState_ThreadHead(pointer(api.PyInterpreterState_Get()))
+        state = call("PyInterpreterState_ThreadHead", call("PyInterpreterState_Get"))
         while state:
-            if state != api.PyThreadState_Get():
-                api._PyEval_SetTrace(pointer(state), _first_event, None)
-            state = api.PyThreadState_Next(pointer(state))
+            if state.value != call("PyThreadState_Get").value:
+                call("_PyEval_SetTrace", state, _first_event, None)
+            state = call("PyThreadState_Next", state)

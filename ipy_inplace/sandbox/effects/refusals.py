@@ -12,6 +12,7 @@ import builtins
 import contextlib
 import functools
 import getpass
+import mmap
 import multiprocessing.process
 import os
 import signal
@@ -19,38 +20,35 @@ import socket
 import sys
 from typing import Any
 
+import torch
+
 from ipy_inplace.core.outcomes import Reason, Refusal
 from ipy_inplace.sandbox.control import Control
+from ipy_inplace.sandbox.copy.native import is_vouched_for
+from ipy_inplace.sandbox.effects.switches import refuse_native_switches
 from ipy_inplace.sandbox.membership import excused, install_audit_hook
+from ipy_inplace.sandbox.packages import Trust
 from ipy_inplace.torch_api import parts
 
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 # They read, or change what is put back, or lead to a further event that is judged by itself.
 _HARMLESS = (
     *("builtins.id", "object.", "sys.", "gc.", "code.", "function.", "cpython.", "_thread."),
-    *("compile", "exec", "import", "marshal.", "pickle.", "array.", "mmap.", "ctypes.", "time."),
+    *("compile", "exec", "import", "marshal.", "pickle.", "array.", "ctypes.", "time."),
     *("os.listdir", "os.scandir", "os.walk", "os.fwalk", "os.getxattr", "os.listxattr", "glob."),
     *("os.putenv", "os.unsetenv", "os.chdir", "pathlib.", "shutil.", "tempfile.", "numpy."),
     *("socket.__new__", "socket.gethostname", "sqlite3.connect/handle", "_asyncio.", "setopen"),
 )
+_PROCESSES = ("subprocess.", "os.system", "os.exec", "os.fork", "os.posix_spawn", "os.spawn")
 _REFUSALS = {
-    (
-        "subprocess.",
-        "os.system",
-        "os.exec",
-        "os.fork",
-        "os.posix_spawn",
-        "os.spawn",
-    ): Refusal.START_PROCESS,
+    _PROCESSES: Refusal.START_PROCESS,
     ("socket.", "http.", "urllib.", "ftplib.", "smtplib."): Refusal.NETWORK,
     ("builtins.input", "builtins.breakpoint", "pdb."): Refusal.INPUT,
 }
 # Where the native code of a listed package takes a path to write to.
 _NATIVE_WRITERS = {
     **parts.FILE_WRITERS,
-    "safetensors": ("serialize_file",),
-    "safetensors.torch": ("serialize_file",),
-    "safetensors.numpy": ("serialize_file",),
+    **dict.fromkeys(["safetensors", "safetensors.torch", "safetensors.numpy"], ("serialize_file",)),
     "tokenizers": ("Tokenizer.save", "models.Model.save"),
     "torchvision.io": ("write_file", "write_png", "write_jpeg"),
 }
@@ -58,7 +56,8 @@ _NATIVE_WRITERS = {
 
 def refuse_outside_effects(control: Control) -> None:
     install_audit_hook()
-    control.on_audit_event = functools.partial(_judge, control)
+    descriptors: set[int] = set()  # those that the re-run has opened
+    control.on_audit_event = functools.partial(_judge, control, descriptors)
     control.journal.set(sys, "dont_write_bytecode", True)
     # These raise no audit event.
     control.forbid(builtins, "input", refusal=Refusal.INPUT)
@@ -66,28 +65,34 @@ def refuse_outside_effects(control: Control) -> None:
     with contextlib.suppress(AttributeError):
         control.forbid(sys.stdin, "read", "readline", "readlines", refusal=Refusal.INPUT)
     control.forbid(multiprocessing.process.BaseProcess, "start", refusal=Refusal.START_PROCESS)
-    control.forbid(os, "_exit", "abort", refusal=Refusal.END_PROCESS)
-    control.forbid(os, "mkfifo", "mknod", refusal=Refusal.WRITE_FILE)
     control.forbid(_thread, "start_new_thread", refusal=Refusal.RAW_THREAD)
     control.divert(signal, "signal", lambda original, number, handler: signal.getsignal(number))
     control.divert(signal, "alarm", lambda original, seconds: 0)
     control.divert(signal, "setitimer", lambda original, *args: (0.0, 0.0))
     control.divert(atexit, "register", lambda original, function, *args, **kwargs: function)
     control.mute(atexit, "unregister")
+    control.mute(signal, "set_wakeup_fd")
+    refuse_native_switches(control, *sys.modules)
     _refuse_native_writers(control)
-    _refuse_old_descriptors(control)
+    _refuse_old_descriptors(control, descriptors)
     _refuse_running_loops(control)
 
 
-def _judge(control: Control, event: str, details: tuple[Any, ...]) -> None:
+def _judge(control: Control, descriptors: set[int], event: str, details: tuple[Any, ...]) -> None:
     if event.startswith(_HARMLESS):
         return
     if event == "open":
         path, _, flags = details
-        if flags & _WRITE_FLAGS and path != os.devnull:
-            control.refuse(
-                Reason(Refusal.OLD_DESCRIPTOR) if isinstance(path, int) else _changing(path)
-            )
+        if isinstance(path, int):  # even to read would move it on, and close it in the end
+            if path not in descriptors:
+                control.refuse(Reason(Refusal.OLD_DESCRIPTOR))
+        elif flags & _WRITE_FLAGS and path != os.devnull:
+            control.refuse(_changing(path))
+    elif event == "mmap.__new__":
+        if details[0] != -1 and details[2] not in (mmap.ACCESS_READ, mmap.ACCESS_COPY):
+            control.refuse(Reason(Refusal.OLD_DESCRIPTOR))
+    elif event == "fcntl.ioctl" and details[1] == sys.modules["termios"].TIOCGWINSZ:
+        return  # the width of the screen
     elif event == "os.mkdir":
         if not os.path.lexists(details[0]):
             control.refuse(_changing(details[0]))
@@ -118,20 +123,27 @@ def _refuse_native_writers(control: Control) -> None:
             control.refuse(_changing(target))
         original(writer, target, *args)
 
+    def operate(original: Any, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+        package = parts.native_namespace(operator)
+        is_unknown = package and control.packages.trust(package) is Trust.OTHER
+        if package and is_unknown and not is_vouched_for(control, package):
+            control.refuse(Reason(Refusal.NATIVE_CODE, package), package)
+        return original(operator, *args, **kwargs)
+
     def map_file(original: Any, filename: Any, shared: Any = False, *args: Any, **kw: Any) -> Any:
         if shared:
             control.refuse(_changing(filename))
         return original(filename, shared, *args, **kw)
 
-    torch = sys.modules["torch"]
+    for operator in parts.operator_classes():  # another package's may do anything
+        control.divert(operator, "__call__", operate)
     control.divert(torch.PyTorchFileWriter, "__init__", open_archive)
     control.divert(torch, "from_file", map_file)
     control.divert(torch.UntypedStorage, "from_file", map_file)
 
 
-def _refuse_old_descriptors(control: Control) -> None:
+def _refuse_old_descriptors(control: Control, own: set[int]) -> None:
     """A descriptor is a plain number, so no copy can keep it from the re-run."""
-    own: set[int] = set()
 
     def opened(original: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
@@ -151,7 +163,7 @@ def _refuse_old_descriptors(control: Control) -> None:
 
     for name in ("open", "pipe"):
         control.divert(os, name, opened)
-    for name in ("write", "writev", "pwrite", "read", "lseek", "close", "dup2"):
+    for name in ("write", "read", "lseek", "close"):
         control.divert(os, name, use)
     control.divert(socket, "socketpair", make_pair)
 

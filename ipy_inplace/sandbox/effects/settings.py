@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import gc
+import locale
 import logging
 import os
 import random
 import sys
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,7 @@ def keep_settings(control: Control) -> None:
             journal.on_undo(_reset, read, write, read())
         except (RuntimeError, OSError):  # a deleted folder, or torch's old and new flags mixed
             continue
-    for name in ("path", "argv"):
+    for name in ("path", "argv", "meta_path", "path_hooks"):
         journal.keep_contents(getattr(sys, name))
     for name in ("path", "argv", "stdin", "stdout", "stderr", "excepthook", "displayhook"):
         journal.keep(sys, name)
@@ -60,7 +60,7 @@ def _guard_other_switches(control: Control) -> None:
         return write(*args, **kwargs)
 
     for owner, name, read in torch_state.readable_switches():
-        control.divert(owner, name, functools.partial(switch, read))
+        control.divert(owner, name, partial(switch, read))
     known = {getattr(getattr(write, "func", write), "__name__", "") for _, write in _settings()}
     unknown = {name for name in vars(torch) if name.startswith("set_")} - known
     unknown = {name for name in unknown if not name.startswith(_KEPT_ELSEWHERE)}
@@ -69,8 +69,8 @@ def _guard_other_switches(control: Control) -> None:
 
 def _settings() -> Iterator[_Setting]:
     yield os.getcwd, os.chdir
-    yield sys.getswitchinterval, sys.setswitchinterval
-    yield gc.get_threshold, lambda state: gc.set_threshold(*state)
+    yield partial(locale.setlocale, locale.LC_ALL), partial(locale.setlocale, locale.LC_ALL)
+    yield sys.getprofile, sys.setprofile
     yield sys.getrecursionlimit, sys.setrecursionlimit
     yield np.geterr, lambda state: np.seterr(**state)
     yield np.get_printoptions, lambda state: np.set_printoptions(**state)
@@ -84,7 +84,6 @@ def _settings() -> Iterator[_Setting]:
         lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
         lambda state: torch.set_anomaly_enabled(*state),
     )
-    partial = functools.partial
     for kind in ("cpu", "cuda", "mps", "xpu"):
         yield partial(torch.is_autocast_enabled, kind), partial(torch.set_autocast_enabled, kind)
         yield partial(torch.get_autocast_dtype, kind), partial(torch.set_autocast_dtype, kind)
@@ -119,6 +118,7 @@ def _forget_users_imports(before: set[str]) -> None:
 def _keep_random_streams(journal: Journal) -> None:
     journal.on_undo(random.setstate, random.getstate())
     journal.on_undo(np.random.set_state, np.random.get_state(legacy=False))
+    journal.on_undo(np.random.set_bit_generator, np.random.get_bit_generator())  # type: ignore[attr-defined]
     journal.on_undo(torch.set_rng_state, torch.get_rng_state())
     for backend in (torch.cuda, torch.xpu):
         if backend.is_initialized():

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
+from multiprocessing.pool import ThreadPool
 from typing import Any
 
 from ipy_inplace.core.outcomes import Reason, Refusal
@@ -31,10 +32,11 @@ class Threads:
         self._running: set[int] = set()
         self._unfinished: set[threading.Thread] = set()
         self._executors: dict[ThreadPoolExecutor, ThreadPoolExecutor] = {}
+        self._pools: list[ThreadPool] = []
         self._waiting: dict[int, threading.Condition] = {}
         self._lock = threading.Lock()
         # Not an Event: a thread that is aborted while it waits on one can leave it locked.
-        self._has_ended = False
+        self._is_ending = self._has_ended = False
 
     def install(self) -> None:
         self._control.divert(threading.Thread, "start", self._start)
@@ -42,8 +44,13 @@ class Threads:
         self._control.divert(ThreadPoolExecutor, "submit", self._on_stand_in)
         self._control.divert(ThreadPoolExecutor, "shutdown", self._on_stand_in)
         self._control.divert(time, "sleep", self._sleep)
+        self._control.divert(threading.Thread, "join", self._join)
+        self._control.divert(ThreadPool, "__init__", self._make_pool)
 
     def end(self) -> None:
+        self._is_ending = True
+        while self._pools:  # its threads wait in native code, where no abort reaches them
+            self._pools.pop().terminate()
         for executor in set(self._executors.values()):
             executor.shutdown(wait=False, cancel_futures=True)
         with self._lock:
@@ -92,6 +99,14 @@ class Threads:
             self._threads.append(thread)
             self._unfinished.add(thread)
         original(thread)
+
+    def _make_pool(self, original: Any, pool: ThreadPool, *args: Any, **kwargs: Any) -> None:
+        original(pool, *args, **kwargs)
+        self._pools.append(pool)
+
+    def _join(self, original: Any, thread: threading.Thread, timeout: float | None = None) -> None:
+        """No budget ends a wait while the run is being cleared away, as in a finalizer."""
+        original(thread, _SLICE_SECONDS if self._is_ending else timeout)
 
     def _leave(self) -> None:
         ident = threading.get_ident()

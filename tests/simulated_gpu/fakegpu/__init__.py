@@ -1,9 +1,9 @@
 """A simulated accelerator: `import fakegpu` before the first backward, then use device "fakegpu".
 
 Its memory is the host's, but its tensors are not CPU tensors, and autograd runs their backward on a
-device thread, as for CUDA. `used`, `peak` and `limit` count bytes in `.value`; 0 is no limit.
-The first import compiles device.cpp with g++, which takes about 20 s.
-
+device thread, as for CUDA. An operation that mixes them with the CPU's is refused. `used`, `peak`
+and `limit` count bytes in `.value`; 0 is no limit. The first import compiles device.cpp with g++,
+which takes about 20 s. With `FAKEGPU_HANDLES=1`, a storage's pointer is a handle, as on MPS.
 It has no fused GRU cell, batch norm's running statistics do not update, partial overlap is not
 refused, and random numbers and kernels are the CPU's. Built against torch 2.13 only.
 """
