@@ -75,13 +75,14 @@ def script_tensors(script: Any) -> list[torch.Tensor]:
 
 def may_write(script: Any) -> bool:
     """Whether a TorchScript function or method has an in-place or `out=` operation."""
+    return any("!" in node.schema() for node in _nodes(script.inlined_graph))
 
-    def writes(block: Any) -> bool:
-        return any(
-            "!" in node.schema() or any(map(writes, node.blocks())) for node in block.nodes()
-        )
 
-    return writes(script.inlined_graph)
+def _nodes(block: Any) -> Iterator[Any]:
+    for node in block.nodes():
+        yield node
+        for inner in node.blocks():
+            yield from _nodes(inner)
 
 
 def is_within_step(scaler: object) -> bool:
@@ -99,17 +100,24 @@ def module_members(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
         yield from state.get(group, {}).items()
 
 
+def native_namespaces(function: Any) -> set[str]:
+    """Return the namespaces of the foreign native code in an operator or a TorchScript graph."""
+    if isinstance(function, operator_classes()):
+        names = ["::".join(str(function).split(".")[:2])]
+    else:
+        names = [node.kind() for node in _nodes(function.inlined_graph)]
+    return {name.partition("::")[0] for name in names if _is_foreign(name)}
+
+
 @functools.cache
-def native_namespace(operator: Any) -> str | None:
-    """Return the namespace of an operator with native code that is not torch's own."""
-    name = str(operator).replace(".", "::", 1)
-    overloads = [name] if "." in name else [f"{name}.{each}" for each in operator.overloads()]
-    # The dispatcher tells in which file each kernel was registered.
-    told = "".join(C._dispatch_dump(each.removesuffix(".default")) for each in overloads)
-    files = re.findall(r"registered at (.+?):\d+", told)
-    is_foreign = any(not _OWN_OR_PYTHON.search(file.replace("\\", "/")) for file in files)
-    namespace = name.partition("::")[0]
-    return namespace if is_foreign and namespace != "aten" else None
+def _is_foreign(operator: str) -> bool:
+    """Whether a kernel was registered in a file that is neither torch's own nor Python."""
+    if operator.startswith(("aten::", "prim::")):
+        return operator == "aten::save"
+    overloads = (schema.overload_name for schema in C._jit_get_schemas_for_operator(operator))
+    told = "".join(C._dispatch_dump(f"{operator}.{each}".rstrip(".")) for each in overloads)
+    files = re.findall(r"registered at (.+?):\d+", told.replace("\\", "/"))
+    return not all(map(_OWN_OR_PYTHON.search, files))
 
 
 def call_without_reducer(wrapper: Any, args: Any, kwargs: Any) -> Any:

@@ -126,3 +126,17 @@ def test_interrupt_restores_everything(tmp_path):
     *_, check, summary = (cell.outputs for cell in client.execute().cells)
     assert text_of(check) == "1.0 False False\n"
     assert "interrupted" in json.loads(text_of(summary))["findings"][0]["unknown"]
+
+
+def test_a_backward_after_a_progress_bar(kernel):
+    """Colab's tqdm asks the terminal for its width."""
+    kernel.ok("from tqdm import tqdm\nmodel, data = nn.Linear(4, 1), torch.randn(4, 5, 4)")
+    kernel.run("""
+        outs = []
+        for x in tqdm(data):
+            h = model(x).sigmoid()
+            h += 1
+            outs.append(h)
+        torch.cat(outs).sum().backward()
+    """)
+    assert (kernel.written(), kernel.report()["fixes"][0]["verdict"]) == ("h += 1", "verified")

@@ -118,9 +118,13 @@ def test_an_operator_runs_unless_its_native_code_is_unknown(monkeypatch):
     assert notebook.rerun("", "torch.ops.aten.neg(torch.ones(())).item()") == -1
     told = "CPU: registered at /build/csrc/writer.cpp:7 :: (none)"
     monkeypatch.setattr(torch._C, "_dispatch_dump", lambda name: told)
-    call = "torch.ops.made_up.twice.default(torch.ones(())).item()"
-    with refused("native code of `made_up`"):
-        notebook.rerun(call)
+    torch.library.custom_op("made_up::native", twice._init_fn, mutates_args=())
+    notebook.run(
+        "f = torch.ops.made_up.native\ntraced = torch.jit.trace(lambda x: f(x), torch.ones(()))"
+    )
+    for call in ("f(torch.ones(())).item()", "traced(torch.ones(())).item()"):
+        with refused("native code of `made_up`"):
+            notebook.rerun(call)
     assert notebook.rerun("", call, allowed=["made_up"]) == 2
 
 

@@ -6,6 +6,7 @@ in a library. So it never sees a copy, and nothing that it assigns or sets is lo
 
 from __future__ import annotations
 
+import _imp
 import contextlib
 import ctypes
 import sys
@@ -58,11 +59,11 @@ class Gate:
             return False
         if module == _SHELL or not is_library(frame.f_code.co_filename):
             return True
-        if ident in self._kernels:  # they have to show the progress
-            return package_of(module) in self.swapped_packages
-        # An import holds locks, one of which cannot be given up waiting for.
+        # The kernel's threads show the progress, and an import has locks that the re-run may need.
         callers = (caller.f_code.co_filename for caller, _ in traceback.walk_stack(frame))
-        return "<frozen importlib._bootstrap>" not in callers
+        if ident in self._kernels or "<frozen importlib._bootstrap>" in callers:
+            return package_of(module) in self.swapped_packages and not _imp.lock_held()
+        return True
 
     def wait(self) -> None:
         with self._opened:
@@ -145,16 +146,14 @@ def _trace_all_threads() -> None:
     if sys.version_info >= (3, 12):
         threading.settrace_all_threads(_hold)
         return
-
-    def call(name: str, *args: Any) -> Any:
-        function = ctypes.pythonapi[name]  # a new object, whose types nobody else has set
-        function.restype = ctypes.c_void_p
-        return ctypes.c_void_p(function(*args))
-
-    # Python 3.11 has only the C function. No thread can end while this lock is held.
-    with threading._active_limbo_lock:  # type: ignore[attr-defined]
-        state = call("PyInterpreterState_ThreadHead", call("PyInterpreterState_Get"))
+    # Python 3.11 has only the C function. Indexing gives objects whose types nobody else has set.
+    names = "InterpreterState_Get InterpreterState_ThreadHead ThreadState_Next ThreadState_Get"
+    interpreter, first, following, own = found = [ctypes.pythonapi[f"Py{n}"] for n in names.split()]
+    for function in found:
+        function.restype = pointer = ctypes.c_void_p
+    with threading._active_limbo_lock:  # type: ignore[attr-defined]  # so that no thread ends
+        state = first(pointer(interpreter()))
         while state:
-            if state.value != call("PyThreadState_Get").value:
-                call("_PyEval_SetTrace", state, _first_event, None)
-            state = call("PyThreadState_Next", state)
+            if state != own():
+                ctypes.pythonapi._PyEval_SetTrace(pointer(state), _first_event, None)
+            state = following(pointer(state))

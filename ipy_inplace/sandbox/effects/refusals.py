@@ -124,10 +124,9 @@ def _refuse_native_writers(control: Control) -> None:
         original(writer, target, *args)
 
     def operate(original: Any, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
-        package = parts.native_namespace(operator)
-        is_unknown = package and control.packages.trust(package) is Trust.OTHER
-        if package and is_unknown and not is_vouched_for(control, package):
-            control.refuse(Reason(Refusal.NATIVE_CODE, package), package)
+        for name in parts.native_namespaces(operator):
+            if control.packages.trust(name) is Trust.OTHER and not is_vouched_for(control, name):
+                control.refuse(Reason(Refusal.NATIVE_CODE, name), name)
         return original(operator, *args, **kwargs)
 
     def map_file(original: Any, filename: Any, shared: Any = False, *args: Any, **kw: Any) -> Any:
@@ -135,7 +134,7 @@ def _refuse_native_writers(control: Control) -> None:
             control.refuse(_changing(filename))
         return original(filename, shared, *args, **kw)
 
-    for operator in parts.operator_classes():  # another package's may do anything
+    for operator in (*parts.operator_classes(), torch.ScriptFunction, torch.ScriptMethod):
         control.divert(operator, "__call__", operate)
     control.divert(torch.PyTorchFileWriter, "__init__", open_archive)
     control.divert(torch, "from_file", map_file)

@@ -48,9 +48,10 @@ _WORK = _any_of("""
     pathlib.* pickle.* pprint.* random.* re.* runpy.* shutil.* statistics.* subprocess.* time.*
     timeit.* traceback.* typing.* unittest.* asyncio.runners.* logging.[dilw]* logging.e[rx]*
     numpy.* IPython.* torch.autograd.* torch.distributed.* torch.*random.* torch.serialization.save
-    torch.cuda.synchronize torch.cuda.memory.empty_cache torch.manual_seed
+    *.synchronize *.empty_cache *.manual_seed *assert* torch.*check*
 """)
 _SWITCH = re.compile(r"(un)?register|set|enable|disable|install")
+# The switches that act on the copy, and are put back afterwards.
 _PUT_BACK = _any_of("""
     torch.set_* torch.use_* *_printoptions *.set*state *.seterr torch.cuda.set_device warnings.*
     torch.backends.* torch.nn.* logging.*Logger.* logging.basicConfig logging.disable
@@ -109,4 +110,4 @@ def _is_called_for_effect(frame: FrameType) -> bool:
     if not is_named or any(issubclass(kind, (torch.Tensor, torch.nn.Module)) for kind in given):
         return False
     later = (s.opname for s in dis.get_instructions(caller.f_code) if s.offset > caller.f_lasti)
-    return bool(_SWITCH.match(name)) or next(later, None) == "POP_TOP"
+    return name.startswith(("set", "custom_op")) or next(later, None) == "POP_TOP"
