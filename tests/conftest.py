@@ -1,6 +1,5 @@
 import os
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -22,14 +21,6 @@ def bare(tmp_path, monkeypatch, capsys):
     """A real IPython shell in an empty folder, without the extension."""
     from shells import Shell
 
-    from ipy_inplace.source import index, ownership
-
-    def users_file(module):
-        """Which of the suite's own modules are imported depends on the order of the tests."""
-        path = ownership.users_file(module)
-        return None if path and Path(path).is_relative_to(Path(__file__).parents[1]) else path
-
-    monkeypatch.setattr(index, "users_file", users_file)
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / ".ipython"))

@@ -66,6 +66,7 @@ def run(notebook):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_a_notebook_shows_its_fault_and_then_its_cure(name):
     notebook = stored(name)
     reported = run(notebook)

@@ -187,12 +187,16 @@ def judge_fixes(path: Path, case: Notebook, fixes: list[dict[str, Any]]) -> Verd
     return verdicts
 
 
-def with_imports(case: Notebook, job: Callable[[], Verdicts]) -> Verdicts:
-    """Import the case's libraries once, for all the runs that `job` forks."""
-    for line in "\n".join(case.cells).splitlines():
-        if (found := re.match(r"(?:from|import) (\w+)[^(]*$", line)) and is_installed(found[1]):
-            exec(line, {})
-    return job()
+def with_imports(cells: list[str], job: Callable[[], Verdicts]) -> Verdicts:
+    """Import the cells' libraries once, in a child, for all the runs that `job` forks there."""
+
+    def in_child() -> Verdicts:
+        for line in "\n".join(cells).splitlines():
+            if (found := re.match(r"(?:from|import) (\w+)[^(]*$", line)) and is_installed(found[1]):
+                exec(line, {})
+        return job()
+
+    return isolated(in_child, limit_s=math.inf)[0]  # each run within it has a limit of its own
 
 
 def is_installed(name: str) -> bool:
@@ -236,6 +240,12 @@ def runs_on_device(case: Notebook) -> bool:
 
 
 def judge(path: Path, watch: bool, late: bool) -> Verdicts:
+    case, job = Notebook.read(path), partial(judge_runs, path, watch, late)
+    # What a later cell imports may be a part of the case.
+    return with_imports(case.cells[:-1][:1], job) if case.header["needs"] else job()
+
+
+def judge_runs(path: Path, watch: bool, late: bool) -> Verdicts:
     case = shown = Notebook.read(path)
     family = case.header["family"]
     if Notebook.device and not runs_on_device(case):
@@ -259,8 +269,7 @@ def judge(path: Path, watch: bool, late: bool) -> Verdicts:
     verdicts |= judge_findings(shown, findings)
     if "write" in verdicts and "no-fix" not in case.header["tags"]:
         job = partial(judge_fixes, path, case, seen["report"].get("fixes", []))
-        # Each run within it has a limit of its own.
-        verdicts |= isolated(partial(with_imports, case, job), limit_s=math.inf)[0]
+        verdicts |= with_imports(case.cells, job)
     return verdicts
 
 

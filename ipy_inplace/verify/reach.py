@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ast
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
 from ipy_inplace.diagnosis.errors import is_in_place_message
 from ipy_inplace.observe.progress import Coverage, LineKey
@@ -72,7 +74,7 @@ def unrun_callers(edits: Edits, coverage: Coverage, sources: SourceIndex) -> lis
             # A model is called as an object, and its `forward` by no name.
             if (name := getattr(original.scope(statement), "name", "")) in names - {"forward"}:
                 bodies[name].add(Statement(original.key, number))
-    everything = [*versions.on_screen(sources.cells), *sources.users_files()] if bodies else []
+    everything = _sources_in_use(coverage, sources) if bodies else []
     return [
         UnrunCall(_label(source, source.statement(node)), bodies[name])
         for source in (edits.get(each.key, each) for each in everything)
@@ -81,6 +83,22 @@ def unrun_callers(edits: Edits, coverage: Coverage, sources: SourceIndex) -> lis
         if coverage.ran.isdisjoint(_lines(source, source.statement(node)))
         if not _is_library_call(sources.bound(source), node)
     ]
+
+
+def _sources_in_use(coverage: Coverage, sources: SourceIndex) -> list[Source]:
+    """Return the cells, the files that ran, and the files that any of those names.
+
+    The process may hold others, such as the modules that a library has generated.
+    """
+    ran, found = {key for key, _ in coverage.ran}, versions.on_screen(sources.cells)
+    unnamed: dict[str, list[Source]] = defaultdict(list)
+    for file in sources.users_files():
+        module = Path(file.key.removesuffix("__init__.py")).stem
+        (found if file.key in ran else unnamed[module]).append(file)
+    for source in found:
+        for name in sorted(unnamed.keys() & set(re.findall(r"\w+", source.text))):
+            found += unnamed.pop(name)
+    return found
 
 
 def _is_library_call(source: Source, call: ast.Call) -> bool:

@@ -63,6 +63,7 @@ SIDE_EFFECTS = [
 
 
 @pytest.mark.parametrize("name", SIDE_EFFECTS)
+@pytest.mark.slow
 def test_side_effects_are_not_repeated(tmp_path, name):
     case = casebook.Notebook.read(casebook.CASES / "core" / f"{name}.py")
     for file, code in case.files.items():

@@ -55,6 +55,16 @@ def test_a_switch_before_the_failure_is_not_thrown_again(shell):
     assert "Left out In[4]:1: it would call `calendar.setfirstweekday`." in shell.report.notes
 
 
+@pytest.mark.parametrize("name", ["inner", "wrapper", "decorate_context"])
+def test_a_variable_with_the_name_of_a_decorators_wrapper_switches_nothing(name):
+    notebook = Notebook(
+        f"w = torch.ones(1, requires_grad=True); {name} = torch.optim.SGD([w], lr=1)",
+        "@torch.no_grad()\ndef halve(): w.div_(2)",
+    )
+    cell = f"{name}.zero_grad(); w.sum().backward(); halve(); {name}.step()"
+    assert notebook.rerun(cell, "w.item()") == -0.5
+
+
 def test_the_locale_is_put_back():
     notebook = Notebook("import locale; before = locale.setlocale(locale.LC_ALL)")
     notebook.rerun("locale.setlocale(locale.LC_ALL, 'C')")

@@ -197,3 +197,18 @@ def test_rebinding_stands_in_for_a_copy_unless_that_shows(shell, keep, look, is_
     edit = "state.copy_(new.detach())", "state = new.detach()"
     fix = check_edit(shell, WEIGHT, CARRIED.format(keep=keep, look=look), *edit)
     assert (fix.verdict == "verified") == is_verified, fix.check
+
+
+@pytest.mark.parametrize(("imported", "verdict"), [(True, "runs"), (False, "verified")])
+def test_only_a_file_that_the_notebook_names_holds_another_caller(
+    shell, tmp_path, imported, verdict
+):
+    (tmp_path / "other_user.py").write_text(
+        "def evaluate(net, x):\n    net.shift(x)\n    return x\n"
+    )
+    __import__("other_user")
+    net = "class Net:\n    def shift(self, t):\n        t += 1\n        return t"
+    step = "Net().shift(torch.ones(2, requires_grad=True).exp()).sum().backward()"
+    shell.run("import other_user" if imported else "pass", net, step)
+    shell.run(net.replace("t += 1", "t = t + 1"), "%inplace check")
+    assert shell.report.fixes[0].verdict == verdict

@@ -105,8 +105,10 @@ def _is_called_for_effect(frame: FrameType) -> bool:
         return name == "__setattr__"
     if owner is not None and id(owner) not in map(id, frame.f_globals.values()):
         return False
-    # Any other is a callback, or the wrapper of one of the user's own functions.
+    # Any other is a callback, or a decorator's wrapper around something else.
     is_named = name in caller.f_code.co_names or (name[0].isalpha() and name in frame.f_globals)
+    if "<locals>" in frame.f_code.co_qualname:  # such as the kernel's own `faulthandler.enable`
+        is_named = is_named and bool(_SWITCH.match(name))
     if not is_named or any(issubclass(kind, (torch.Tensor, torch.nn.Module)) for kind in given):
         return False
     later = (s.opname for s in dis.get_instructions(caller.f_code) if s.offset > caller.f_lasti)
