@@ -15,6 +15,7 @@ from ipy_inplace.torch_api.state import C, flattened
 # By dotted name, as the rules for copying take them.
 OPERATORS = ("torch._ops", "torch._library")
 COMPILER = ("torch._dynamo", "torch._inductor", "torch._TorchCompileWrapper")
+TENSOR_METHODS = "torch._tensor."
 COMPILED_MODULE = "torch._dynamo.eval_frame.OptimizedModule"
 WORKER_ITERATOR = "torch.utils.data.dataloader._MultiProcessingDataLoaderIter"
 

@@ -240,7 +240,7 @@ def all_clear(saves: int, writes: int, backwards: int, functions: Sequence[str])
 def derivative_notes(surrogates: Sequence[str], unchecked: Sequence[str]) -> list[str]:
     reasons = (
         (surrogates, "the forward rounds or is the identity, so the backward is a surrogate"),
-        (unchecked, "it is too large, not repeatable, or could not be run on a copy"),
+        (unchecked, "its inputs were too large or not seen, or it could not be repeated on a copy"),
     )
     return [not_compared(names, why) for names, why in reasons if names]
 

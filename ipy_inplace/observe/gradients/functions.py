@@ -36,7 +36,7 @@ class FunctionCalls:
 
     def __init__(self, tracker: Tracker) -> None:
         self.calls: dict[Any, dict[tuple[Stack, bool], FunctionCall]] = {}
-        """A Function whose inputs were too large to copy has none."""
+        """A Function whose inputs were too large to copy, or out of sight, has none."""
         self._tracker = tracker
         self._counts: Counter[tuple[Any, Stack]] = Counter()
 
@@ -58,7 +58,9 @@ class FunctionCalls:
         module = sys.modules.get(function.__module__)
         if not (module is None or is_users_module(module)) or not torch.is_grad_enabled():
             return
-        arguments = gradients.applied_in(caller) or ()
+        if (arguments := gradients.applied_in(caller)) is None:
+            self.calls.setdefault(function, {})
+            return
         wanted = tuple(i for i, value in enumerate(arguments) if _requires_grad(value))
         if not wanted or gradients.is_transformed() or gradients.has_dispatch_mode():
             return

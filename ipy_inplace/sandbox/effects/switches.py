@@ -18,6 +18,7 @@ import torch
 from ipy_inplace.core.outcomes import Reason, Refusal
 from ipy_inplace.sandbox.control import Control
 from ipy_inplace.source.ownership import is_library
+from ipy_inplace.torch_api import parts
 
 
 def _any_of(patterns: str) -> re.Pattern[str]:
@@ -30,25 +31,26 @@ _HARMLESS_NATIVE = _any_of("""
     contextvars.* ctypes.* elementtree.* functools.* hashlib.* heapq.* hmac.* imp.* io.* json.*
     itertools.* lzma.* marshal.* md5.* opcode.* operator.* overlapped.* pickle.* pyexpat.* select.*
     sha*.* sre.* stat*.* str*.* suggestions.* symtable.* sysconfig.* typing.* unicodedata.* uuid.*
-    warnings.* weakref.* winapi.* zlib.* zstd.* codecs.*code codecs.lookup* codecs.charmap_*
-    *.get[!c]* *.getc[!o]* *.is* *.list* *.current_* *.str* gc.collect gc.*able gc.*freeze
-    time.[!ct]* time.time* time.thread_* time.ctime time.clock_get* thread.[!s]* thread.s[!t]*
-    thread.start_* os.*stat os.*statvfs os.access os.scandir os.readlink os.fspath os.path_*
-    os.uname os.times os.urandom os.*conf* os.cpu_count os.sched_get* os.device_encoding os.open
-    os.pipe os.read os.write os.lseek os.close os.dup os.mkdir os.chdir os.*env os.set_blocking
-    os.system os.exec* os.fork* os.*spawn* sys.exc* sys.exit sys.intern sys.audit sys.*displayhook*
-    sys.*unraisablehook* sys.*asyncgen* sys.settrace sys.setprofile sys.setrecursionlimit
-    signal.signal signal.alarm signal.set* signal.valid_signals socket.socketpair socket.inet_*
-    csv.reader csv.writer locale.*locale* locale.nl_langinfo sqlite3.connect fcntl.ioctl
+    warnings.* weakref.* winapi.* zlib.* zstd.* codecs.*code codecs.lookup* codecs.charmap_* *.get*
+    *.is* *.list* *.current_* *.str* gc.collect gc.*able gc.*freeze time.* thread.* os.*stat
+    os.*statvfs os.access os.scandir os.readlink os.fspath os.path_* os.uname os.times os.urandom
+    os.*conf* os.cpu_count os.sched_get* os.device_encoding os.open os.pipe os.read os.write
+    os.lseek os.close os.dup os.mkdir os.chdir os.*env os.set_blocking os.system os.exec* os.fork*
+    os.*spawn* sys.exc* sys.exit sys.intern sys.audit sys.*displayhook* sys.*unraisablehook*
+    sys.*asyncgen* sys.settrace sys.setprofile sys.setrecursionlimit signal.signal signal.alarm
+    signal.set* signal.valid_signals socket.socketpair socket.inet_* csv.reader csv.writer
+    locale.*locale* locale.nl_langinfo sqlite3.connect fcntl.ioctl
 """)
+_EXCEPT = _any_of("decimal.getcontext time.tzset time.clock_set* thread.stack_size")
 # The Python functions that the user's code may call for their effect.
 _WORK = _any_of("""
     abc.* bisect.* *collections* concurrent.* contextlib.* copy.* dataclasses.* datetime.*
     functools.* glob.* heapq.* importlib.* io.* itertools.* json.* math.* *path.* operator.* os.*
     pathlib.* pickle.* pprint.* random.* re.* runpy.* shutil.* statistics.* subprocess.* time.*
-    timeit.* traceback.* typing.* unittest.* asyncio.runners.* logging.[dilw]* logging.e[rx]*
-    numpy.* IPython.* torch.autograd.* torch.distributed.* torch.*random.* torch.serialization.save
-    *.synchronize *.empty_cache *.manual_seed *assert* torch.*check*
+    timeit.* traceback.* typing.* unittest.* asyncio.runners.* logging.debug logging.info
+    logging.warning logging.error logging.exception numpy.* IPython.* torch.autograd.*
+    torch.distributed.* torch.*random.* torch.serialization.save *.synchronize *.empty_cache
+    *.manual_seed *assert* torch.*check*
 """)
 _SWITCH = re.compile(r"(un)?register|set|enable|disable|install")
 # The switches that act on the copy, and are put back afterwards.
@@ -57,7 +59,7 @@ _PUT_BACK = _any_of("""
     torch.backends.* torch.nn.* logging.*Logger.* logging.basicConfig logging.disable
     locale.setlocale
 """)
-_BUSIEST = ("ipy_inplace", "torch.nn", f"{torch.Tensor.backward.__module__}.", "contextlib")
+_BUSIEST = ("ipy_inplace", "torch.nn", parts.TENSOR_METHODS, "contextlib")
 
 
 def is_work(function: str) -> bool:
@@ -79,7 +81,8 @@ def _native_switches(module: ModuleType) -> list[str]:
         home = value.__self__ if type(value) is BuiltinFunctionType else None
         if type(home) is ModuleType and home.__name__ in sys.stdlib_module_names:
             owner = "os" if home.__name__ in ("posix", "nt") else home.__name__.lstrip("_")
-            if not _HARMLESS_NATIVE.match(f"{owner}.{value.__name__.lstrip('_')}"):
+            dotted = f"{owner}.{value.__name__.lstrip('_')}"
+            if _EXCEPT.match(dotted) or not _HARMLESS_NATIVE.match(dotted):
                 found.append(name)
     return found
 
