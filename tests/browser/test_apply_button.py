@@ -154,3 +154,15 @@ def test_after_a_restart_it_says_so_and_changes_nothing(page):
     page.notebook.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
     page.click("Apply", "Nothing was changed")
     assert page.texts()[1] == SCALE
+
+
+def test_copy_asks_the_kernel_for_a_cell_that_the_report_does_not_hold(page_in, expect):
+    page, far = page_in("lab"), "KEY = 'made-up-key'\n" + "pass\n" * 9
+    page.run(0)
+    page.run(1, far + SCALE)
+    page.run(TRAIN, "scale(model(torch.ones(2))).sum().backward()")
+    expect(page.cell.locator(".ipi-trace")).to_be_visible()
+    assert "made-up-key" not in page.cell.inner_html()
+    page.cell.get_by_role("button", name="Copy fix").first.click()
+    expect(page.cell.get_by_role("button", name="Copied")).to_be_visible()
+    assert page.notebook.page.evaluate("navigator.clipboard.readText()") == far + FIXED_SCALE
