@@ -41,10 +41,12 @@ class Page:
         self.notebook.command("notebook:run-cell")
         return self.notebook.cell(index).locator(".jp-Cell-outputArea")
 
-    def fail(self, forward, before=""):
+    def fail(self, forward, before="", scale=SCALE):
+        """Run every cell from the top: the tests share a kernel, which one of them restarts."""
         self.run(0)
-        self.run(1, SCALE)
+        self.run(1, scale)
         self.run(2, SHIFT)
+        self.run(3)
         self.run(TRAIN, f"{before}{forward}(model(torch.ones(2))).sum().backward()\nprint('done')")
         self._expect(self.cell.locator(".ipi-trace")).to_be_visible()
 
@@ -158,10 +160,7 @@ def test_after_a_restart_it_says_so_and_changes_nothing(page):
 
 def test_copy_asks_the_kernel_for_a_cell_that_the_report_does_not_hold(page_in, expect):
     page, far = page_in("lab"), "KEY = 'made-up-key'\n" + "pass\n" * 9
-    page.run(0)
-    page.run(1, far + SCALE)
-    page.run(TRAIN, "scale(model(torch.ones(2))).sum().backward()")
-    expect(page.cell.locator(".ipi-trace")).to_be_visible()
+    page.fail("scale", scale=far + SCALE)
     assert "made-up-key" not in page.cell.inner_html()
     page.cell.get_by_role("button", name="Copy fix").first.click()
     expect(page.cell.get_by_role("button", name="Copied")).to_be_visible()
