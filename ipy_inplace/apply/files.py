@@ -9,9 +9,9 @@ import linecache
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
+from ipy_inplace.core.outcomes import HalfWritten
 from ipy_inplace.core.records import Edit
 
 
@@ -24,49 +24,60 @@ def holds(edit: Edit, text: str) -> bool:
 
 
 def write(edit: Edit, text: str) -> None:
-    """Replace a file's text. After an `OSError` or `UnicodeError`, the file is as it was."""
+    """Replace a file's text. After any error but `HalfWritten`, the file is as it was."""
     content = text.encode(edit.encoding)
     path = Path(edit.file or "").resolve()  # a link stays a link
     if not os.access(path, os.W_OK):  # renaming would get around that
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), edit.file)
-    status = path.stat()
     # A new file would lose the other links, and outside Linux the extended attributes.
-    if status.st_nlink > 1 or not hasattr(os, "listxattr"):
+    if path.stat().st_nlink > 1 or not hasattr(os, "listxattr"):
         _overwrite(path, content)
     else:
-        with _draft(path, content) as draft:
-            with contextlib.suppress(OSError):
-                os.chown(draft, status.st_uid, status.st_gid)
-            shutil.copystat(path, draft)
-            os.utime(draft)
-            os.replace(draft, path)
+        _replace(path, content)
     linecache.cache.pop(edit.file or "", None)
     # Python tells by the size and the second, both of which moving a line can leave as they were.
     with contextlib.suppress(OSError):
         os.remove(importlib.util.cache_from_source(edit.file or ""))
 
 
-@contextlib.contextmanager
-def _draft(path: Path, content: bytes) -> Iterator[Path]:
-    """Have the content safe on the disk, in a hidden file beside `path`."""
+def _draft(path: Path, content: bytes) -> Path:
+    """Put the content safely on the disk, in a hidden file beside `path`."""
     handle, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     os.close(handle)
     try:
         _fill(Path(name), content)
-        yield Path(name)
+    except BaseException:
+        os.remove(name)
+        raise
+    return Path(name)
+
+
+def _replace(path: Path, content: bytes) -> None:
+    draft, status = _draft(path, content), path.stat()
+    try:
+        with contextlib.suppress(OSError):
+            os.chown(draft, status.st_uid, status.st_gid)
+        shutil.copystat(path, draft)
+        os.utime(draft)
+        os.replace(draft, path)
     finally:
-        Path(name).unlink(missing_ok=True)
+        draft.unlink(missing_ok=True)
 
 
 def _overwrite(path: Path, content: bytes) -> None:
-    """Write in place. If the process dies meanwhile, the old text is left beside the file."""
+    """Write in place. Until the file is whole again, the old text stays beside it."""
     before = path.read_bytes()
-    with _draft(path, before):
+    backup = _draft(path, before)
+    try:
+        _fill(path, content)
+    except BaseException:
         try:
-            _fill(path, content)
-        except BaseException:
             _fill(path, before)  # into the room that it had
-            raise
+        except OSError as error:
+            raise HalfWritten(error.errno, error.strerror, str(backup)) from error
+        backup.unlink()
+        raise
+    backup.unlink()
 
 
 def _fill(path: Path, content: bytes) -> None:

@@ -15,7 +15,7 @@ class Refusal(Enum):
     NETWORK = auto()
     INPUT = auto()
     WRITE_FILE = auto()
-    OLD_DESCRIPTOR = auto()
+    DESCRIPTOR = auto()
     DATABASE = auto()
     OTHER_CALL = auto()
     IMPORT = auto()
@@ -151,3 +151,7 @@ class NextRun:
     """It was seen to make the weights that it trains, as inside a function."""
     reload: bool = False
     """An edit of a file takes effect only when that is imported again."""
+
+
+class HalfWritten(OSError):
+    """A file could be neither written nor put back. `filename` is a backup of its old text."""

@@ -271,6 +271,19 @@ def test_a_linked_file_is_whole_after_a_write_that_failed(shell, module, tmp_pat
     assert (path.read_text(), [*path.parent.glob(".tör*")]) == (GATE, [])
 
 
+def test_a_linked_file_that_cannot_be_put_back_keeps_its_backup(shell, module, monkeypatch):
+    def disk_fails(handle):
+        if os.path.samestat(os.fstat(handle), path.stat()):
+            raise OSError(5, "Input/output error")
+
+    path = module(GATE.encode())
+    os.link(path, path.with_name("other.py"))
+    monkeypatch.setattr(os, "fsync", disk_fails)
+    said = refusal(shell, "%inplace apply")
+    (backup,) = path.parent.glob(".tör*")
+    assert (backup.read_text(), backup.name in said) == (GATE, True)
+
+
 def test_wrapping_a_model_is_not_said_to_build_it(shell):
     step = "y = trainer.model(torch.ones(2)).exp()\ny += 1\ny.sum().backward()"
     wrap = "trainer, thread = types.SimpleNamespace(model=model), threading.Thread()"

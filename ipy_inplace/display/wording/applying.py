@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ipy_inplace.core.outcomes import NextRun
+from ipy_inplace.core.outcomes import HalfWritten, NextRun
 from ipy_inplace.core.places import source_label
 from ipy_inplace.core.records import Edit, Fix, ReportData
 from ipy_inplace.display.wording.prose import counted, listing, quoted
@@ -88,7 +88,10 @@ def has_changed(edit: Edit) -> str:
 
 def cannot_write(edit: Edit, error: OSError | UnicodeError) -> str:
     reason = getattr(error, "strerror", None) or error
-    return f"{_name(edit)} cannot be written ({reason}). Nothing was changed."
+    outcome = "Nothing was changed."
+    if isinstance(error, HalfWritten):
+        outcome = f"It may be half written. Its old text is in {quoted(error.filename)}."
+    return f"{_name(edit)} cannot be written ({reason}). {outcome}"
 
 
 def failed(error: Exception) -> str:
