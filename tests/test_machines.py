@@ -14,7 +14,8 @@ from needs import require
 
 from ipy_inplace.core.records import Edit, Fix
 from ipy_inplace.display import diff
-from ipy_inplace.sandbox import OUT_OF_MEMORY, RefusedError, Sandbox
+from ipy_inplace.sandbox.outcomes import OUT_OF_MEMORY, RefusedError
+from ipy_inplace.sandbox.run import Sandbox
 
 FAULT = "h = torch.sigmoid(w)\nh += 1\nh.sum().backward()"
 WEIGHT = "w = torch.randn(4, requires_grad=True)"
@@ -138,7 +139,7 @@ def test_lightning_moves_the_model_to_the_cpu_when_it_fails(kernel):
 DDP = """
 import torch, torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from ipy_inplace.sandbox import Sandbox
+from ipy_inplace.sandbox.run import Sandbox
 
 dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
 ddp, x = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1)), torch.randn(5, 4)

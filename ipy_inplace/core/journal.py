@@ -19,6 +19,11 @@ class Journal:
     def on_undo(self, step: Callable[..., object], *args: object) -> None:
         self._steps.append((step, args))
 
+    def enter(self, block: contextlib.AbstractContextManager[Any]) -> None:
+        """Enter a `with` block, which ends when this is undone."""
+        block.__enter__()
+        self.on_undo(block.__exit__, None, None, None)
+
     def keep(self, target: object, attribute: str) -> None:
         """Have `attribute` bound as it is now; an inherited one stays inherited."""
         self.on_undo(rebind, target, attribute, _own_value(target, attribute))
@@ -34,6 +39,12 @@ class Journal:
     def keep_contents(self, container: Any) -> None:
         """Have a list or a dict hold what it holds now."""
         self.on_undo(refill, container, container.copy())
+
+    def keep_setting(self, read: Callable[[], Any], write: Callable[[Any], object]) -> None:
+        """Have a setting as it is now. It is written only if it has changed."""
+        # A deleted folder, or torch's old and new flags mixed, cannot be read.
+        with contextlib.suppress(RuntimeError, OSError):
+            self.on_undo(_reset, read, write, read())
 
     def undo(self) -> list[BaseException]:
         """Run every step, latest first, whatever the others raise. Returns what they raised."""
@@ -91,3 +102,11 @@ def _own_value(target: object, attribute: str) -> object:
     if is_descriptor or not hasattr(target, "__dict__"):
         return getattr(target, attribute, ABSENT)
     return vars(target).get(attribute, ABSENT)
+
+
+def _reset(read: Callable[[], Any], write: Callable[[Any], object], value: object) -> None:
+    with contextlib.suppress(RuntimeError, OSError, ValueError):
+        if read() == value:
+            return
+    with contextlib.suppress(AttributeError):  # it is read-only, and merely unequal to itself
+        write(value)

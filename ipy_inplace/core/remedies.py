@@ -72,6 +72,9 @@ class Alteration(Enum):
     GRAD_MODE_ON = auto()
 
 
+_AT_SAVE = (Remedy.COPY_FOR_VIEW, Remedy.SAVE_COPY, Remedy.COPY_RESULT, Remedy.KEEP_COPIES)
+
+
 @dataclass(frozen=True)
 class Action:
     """One thing that a fix does."""
@@ -83,6 +86,11 @@ class Action:
     @property
     def changes_training(self) -> bool:
         return isinstance(self.remedy, Alteration)
+
+    @property
+    def copies_at_save(self) -> bool:
+        """If so, it holds against any write, and not only against the one that was seen."""
+        return self.remedy in _AT_SAVE
 
 
 def action(remedy: Remedy | Alteration, *names: str) -> Action:

@@ -117,11 +117,11 @@ def candidates(context: FixContext) -> Iterator[tuple[Candidate, dict[str, Sourc
     rules = rules_for(context.fault)
     has_other_arm = rules is _OVERWRITE and _has_alternative_write(context)
     for rule in rules:
-        is_partial = has_other_arm and rule.__module__ != save.__name__
         with own_errors_as_one_line("try one of its fixes"), contextlib.suppress(CannotEdit):
             for candidate in itertools.chain(_at_every_site(rule, context), rule(context)):
                 edited = edited_sources(candidate.replacements)
                 if all(_is_acceptable(source) for source in edited.values()):
+                    is_partial = has_other_arm and not candidate.action.copies_at_save
                     yield replace(candidate, leaves_other_arm=is_partial), edited
 
 

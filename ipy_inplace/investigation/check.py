@@ -20,7 +20,7 @@ from ipy_inplace.run.cell_snapshot import CellRun
 from ipy_inplace.run.cells import Cells, related_runs
 from ipy_inplace.run.execution import Edits
 from ipy_inplace.run.runner import Runner
-from ipy_inplace.sandbox import release_memory
+from ipy_inplace.sandbox.copy.capacity import release_memory
 from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.source.text import Source
 from ipy_inplace.verify import compare

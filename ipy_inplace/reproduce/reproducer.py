@@ -31,7 +31,7 @@ from ipy_inplace.run.cells import Cells, related_runs
 from ipy_inplace.run.execution import Program
 from ipy_inplace.run.runner import Runner
 from ipy_inplace.run.steps import Resumed, Step, steps_of
-from ipy_inplace.sandbox import STUB_NODE
+from ipy_inplace.sandbox.copy.tensors import STUB_NODE
 from ipy_inplace.torch_api.nodes import sequence_number
 from ipy_inplace.torch_api.tensors import unobserved
 

@@ -30,8 +30,8 @@ from ipy_inplace.reproduce.evaluation import (
     TooMuchCode,
     live_functions,
 )
-from ipy_inplace.sandbox import own_frames
 from ipy_inplace.sandbox.packages import Packages, Trust
+from ipy_inplace.sandbox.unwinding import own_frames
 from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.source.ownership import is_users_module
 from ipy_inplace.source.syntax.branches import Condition, conditions_of, is_loop

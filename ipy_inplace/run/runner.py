@@ -29,7 +29,9 @@ from ipy_inplace.run.budget import Budget
 from ipy_inplace.run.cell_snapshot import CellRun
 from ipy_inplace.run.execution import NO_EDITS, Edits, Execution, Program
 from ipy_inplace.run.leaving_out import LeftOut
-from ipy_inplace.sandbox import ENTRY, OnCopy, OutOfTimeError, RefusedError, Sandbox
+from ipy_inplace.sandbox.outcomes import OutOfTimeError, RefusedError
+from ipy_inplace.sandbox.run import OnCopy, Sandbox
+from ipy_inplace.sandbox.unwinding import ENTRY
 from ipy_inplace.source.bytecode import instructions_of
 from ipy_inplace.source.index import SourceIndex
 
@@ -175,9 +177,10 @@ class Runner:
     ) -> Run:
         tracker = Tracker(ENTRY)
         tracker.stacks.callers = execution.callers
-        on_copy.ends_at_refusal(execution.program in self._cut_short)
+        control = on_copy.control
+        control.stops_at_refusal = execution.program in self._cut_short
         live = LiveRun(
-            self.namespace, self.sources, self.cell, tracker, on_copy.stop, on_copy.is_copy
+            self.namespace, self.sources, self.cell, tracker, control.stop, on_copy.memory.is_copy
         )
         values = any(observer.needs_values for observer in observers)
         gradients = any(observer.needs_gradients for observer in observers)
@@ -190,13 +193,12 @@ class Runner:
             raise tracker.own_error
         results = {observer: observer.result(live, error) for observer in observers}
         execution.returned = None
+        deviations = tuple(each for each in Deviation if each in control.deviations)
         if error is None:
-            return Run(
-                Finished(), results, tuple(on_copy.deviations), ended_early=on_copy.was_refused
-            )
+            return Run(Finished(), results, deviations, ended_early=control.was_refused)
         ending = Raised(type(error).__name__, str(error).partition("\n")[0])
         site = self.sources.site(instructions_of(error.__traceback__), self.cell)
-        return Run(ending, results, tuple(on_copy.deviations), site)
+        return Run(ending, results, deviations, site)
 
 
 def _uses_what_a_callee_lost(use: Declined, refusal: Declined) -> bool:

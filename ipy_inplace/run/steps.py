@@ -17,7 +17,7 @@ from types import CellType, FrameType, FunctionType
 from typing import Any
 
 from ipy_inplace.core.outcomes import Extent, Part
-from ipy_inplace.sandbox.packages import Packages, Trust
+from ipy_inplace.sandbox.packages import runs_as_it_is
 from ipy_inplace.source.bytecode import Instruction, is_top_level, line_of
 from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.source.ownership import is_library
@@ -186,7 +186,7 @@ def steps_of(
         frame, code = frames[depth], frames[depth].f_code
         is_own = not is_library(code.co_filename)
         within = block.node if block and block.frame is frame else None
-        if not is_own and Packages().trust(frame.f_globals.get("__name__")) is Trust.BASE:
+        if runs_as_it_is(frame):
             continue
         is_function = not is_top_level(code)
         if is_function and (code.co_name.startswith("<") or code.co_flags & _SUSPENDS):

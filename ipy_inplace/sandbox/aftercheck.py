@@ -25,12 +25,12 @@ class Aftercheck:
 
     def __init__(self, tensors: list[Any], optimizers: list[Any], modules: list[Any]) -> None:
         with unobserved():
-            trained = [t for t in tensors if isinstance(t, torch.nn.Parameter) or _is_trained(t)]
+            trained = [t for t in tensors if t.requires_grad and torch_state.is_leaf(t)]
         states = [[*vars(optimizer).get("state", {}).values()] for optimizer in optimizers]
         members = [value for module in modules for name, value in module_members(module)]
-        kept = (
-            v for v in (*members, *torch_state.flattened(states)) if isinstance(v, torch.Tensor)
-        )
+        trained += [t for t in tensors if isinstance(t, torch.nn.Parameter)]
+        members += torch_state.flattened(states)
+        kept = (value for value in members if isinstance(value, torch.Tensor))
         self._tensors = list({id(tensor): tensor for tensor in (*trained, *kept)}.values())
         self._summaries = [_summary(tensor) for tensor in self._tensors]
         self._folder = working_folder() or ""
@@ -49,10 +49,6 @@ class Aftercheck:
         grown = {p for p in changed if p in before and p in now and now[p][0] > before[p][0]}
         changed -= grown & _open_files() if grown else set()
         return sorted(os.path.relpath(path, self._folder) for path in changed)
-
-
-def _is_trained(tensor: torch.Tensor) -> bool:
-    return tensor.requires_grad and torch_state.is_leaf(tensor)
 
 
 def _summary(tensor: torch.Tensor) -> tuple[object, ...]:

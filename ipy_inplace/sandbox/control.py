@@ -9,7 +9,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from threading import get_ident
 from typing import Any, NoReturn
 
@@ -19,7 +19,7 @@ from ipy_inplace.observe import lines
 from ipy_inplace.sandbox import unwinding
 from ipy_inplace.sandbox.membership import current
 from ipy_inplace.sandbox.outcomes import OutOfTimeError, RefusedError
-from ipy_inplace.sandbox.packages import Packages, callers, package_of
+from ipy_inplace.sandbox.packages import Packages, Trust, callers, package_of
 from ipy_inplace.sandbox.unwinding import Abort
 from ipy_inplace.source.ownership import is_library, is_ours
 
@@ -46,17 +46,19 @@ class Control:
         self.started = started
         self.deadline = started + seconds
         self.journal = Journal()
-        self.deviations: list[Deviation] = []
+        self.deviations: set[Deviation] = set()
         self.ending: BaseException | None = None
         self.replacements: dict[int, Any] = {}
         """By the id of each diverted function, so that `from os import remove` is diverted too."""
+        self.swapped_packages: set[str] = set()
         self.on_audit_event: Callable[[str, tuple[Any, ...]], object] | None = None
         self.on_first_call: lines.CallListener | None = None
         self.interruptible = False
         """Outside an attempt an interrupt is only noted, unless this holds and it is repeated."""
-        self.is_over = self.stops_at_refusal = self.was_refused = False
+        self.stops_at_refusal = self.was_refused = False
+        """Whether a refusal acts as `stop` does, and whether one has."""
         self._thread = get_ident()
-        self._attempting = self._stopping = self._has_signal = False
+        self._attempting = self._stopping = self._has_signal = self._is_over = False
         self._lock = threading.Lock()
         self._alarm = threading.Lock()
 
@@ -101,10 +103,6 @@ class Control:
             name = f"{getattr(target, '__name__', '')}.{attribute}"
             self.divert(target, attribute, functools.partial(call, name))
 
-    def note(self, deviation: Deviation) -> None:
-        if deviation not in self.deviations:
-            self.deviations.append(deviation)
-
     def refuse(self, reason: Reason, package: str | None = None) -> None:
         """End the re-run, unless the user has allowed `package`, or one that is calling."""
         frames = unwinding.user_frames()
@@ -118,6 +116,12 @@ class Control:
             outermost = next((name for name in involved if name != "torch"), None)
             self.end(RefusedError(reason, stack, package or outermost))
 
+    def is_vouched_for(self, package: str) -> bool:
+        """Whether a listed package is using `package` to compute, as pandas uses Arrow."""
+        others = (name for name in callers(unwinding.user_frames()) if package_of(name) != package)
+        trusts = (trust for trust in map(self.packages.trust, others) if trust is not Trust.BASE)
+        return next(trusts, None) is Trust.LISTED
+
     def give_up(self, reason: Reason) -> NoReturn:
         """End the re-run for a reason that neither a line nor a package is to blame for."""
         self.end(RefusedError(reason))
@@ -128,6 +132,7 @@ class Control:
         self._abort()
 
     def stop(self) -> NoReturn:
+        """End the current `attempt`, from inside it. That then returns None."""
         self._stopping = True
         self._abort()
 
@@ -186,33 +191,23 @@ class Control:
         with contextlib.suppress(RuntimeError):
             self._alarm.release()
 
-    @contextlib.contextmanager
-    def watching(self, on_progress: Callable[[float], None] | None) -> Iterator[None]:
-        """Take over interrupts and keep the deadline."""
-        with contextlib.ExitStack() as stack:
-            if threading.current_thread() is threading.main_thread():
-                self._handle(stack, signal.SIGINT, self._on_interrupt)
-                self._has_signal = self._handle(stack, _WAKE_SIGNAL, self._on_wake)
-            # In the caller's context, which tells the kernel under which cell to show progress.
-            watchdog = threading.Thread(
-                target=contextvars.copy_context().run,
-                args=(self._watch, on_progress),
-                name=WATCHDOG,
-                daemon=True,
-            )
-            watchdog.start()
-            try:
-                yield
-            finally:
-                self.is_over = True
-                self._wake_watchdog()
-                watchdog.join()
+    def keep_watch(self, on_progress: Callable[[float], None] | None) -> None:
+        """Take over interrupts and keep the deadline, until the journal is undone."""
+        if threading.current_thread() is threading.main_thread():
+            self._handle(signal.SIGINT, self._on_interrupt)
+            self._has_signal = self._handle(_WAKE_SIGNAL, self._on_wake)
+        # In the caller's context, which tells the kernel under which cell to show progress.
+        watch = functools.partial(contextvars.copy_context().run, self._watch, on_progress)
+        watchdog = threading.Thread(target=watch, name=WATCHDOG, daemon=True)
+        watchdog.start()
+        self.journal.on_undo(watchdog.join)
+        self.journal.on_undo(self._wake_watchdog)
+        self.journal.on_undo(setattr, self, "_is_over", True)
 
-    @staticmethod
-    def _handle(stack: contextlib.ExitStack, number: int | None, handler: Any) -> bool:
+    def _handle(self, number: int | None, handler: Any) -> bool:
         if number is None or signal.getsignal(number) is None:  # set from C: cannot be put back
             return False
-        stack.callback(signal.signal, number, signal.signal(number, handler))
+        self.journal.on_undo(signal.signal, number, signal.signal(number, handler))
         return True
 
     def _on_interrupt(self, *details: object) -> None:
@@ -236,7 +231,7 @@ class Control:
     def _watch(self, on_progress: Callable[[float], None] | None) -> None:
         next_progress = max(self.started + 1, time.monotonic())
         next_abort = 0.0
-        while not self.is_over:
+        while not self._is_over:
             now = time.monotonic()
             with self._lock:
                 if self._attempting and now >= self.deadline and not self._stopping:

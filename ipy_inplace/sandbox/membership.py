@@ -41,11 +41,11 @@ def member_of(control: object) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def excused(is_excused: bool = True) -> Iterator[None]:
+def excused() -> Iterator[None]:
     """Let this thread past the guards, to do the sandbox's own work."""
     was_excused = get_ident() in _excused
     try:
-        excuse(is_excused)
+        excuse(True)
         yield
     finally:
         excuse(was_excused)

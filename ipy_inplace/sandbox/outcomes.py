@@ -2,36 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from types import CodeType
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from ipy_inplace.core.outcomes import Reason, Refusal
+from ipy_inplace.source.bytecode import Instruction
 
 OUT_OF_MEMORY = Reason(Refusal.OUT_OF_MEMORY)
-Instructions = tuple[tuple[CodeType, int], ...]
 
 
+@dataclass(eq=False)
 class RefusedError(Exception):
     """The re-run was stopped before something that can be neither copied nor undone."""
 
-    def __init__(
-        self, reason: Reason, stack: Instructions = (), package: str | None = None
-    ) -> None:
-        super().__init__(reason)
-        self.reason = reason
-        self.stack = stack
-        """`(f_code, f_lasti)`, outermost first; empty if no line is to blame."""
-        self.package = package
-        """Allowing this package would let the re-run go on."""
+    reason: Reason
+    stack: Sequence[Instruction] = ()
+    """Outermost first; empty if no line is to blame."""
+    package: str | None = None
+    """Allowing this package would let the re-run go on."""
 
 
 class OutOfTimeError(Exception):
     """The budget is spent."""
 
 
+@dataclass(eq=False)
 class Restart(Exception):
     """More has to be copied or imported. `widen` sees to it, once the state is restored."""
 
-    def __init__(self, widen: Callable[[], object]) -> None:
-        super().__init__()
-        self.widen = widen
+    widen: Callable[[], object]

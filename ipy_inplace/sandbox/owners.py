@@ -8,6 +8,7 @@ import sys
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from ipy_inplace.source.bytecode import nested_code
 from ipy_inplace.source.ownership import (
     is_users_function,
     is_users_globals,
@@ -48,18 +49,8 @@ def is_users(value: Any) -> bool:
     return is_users_class(value if issubclass(kind, type) else kind)
 
 
-def mentioned_globals(code: CodeType) -> frozenset[str]:
-    """The global names and the imports in `code`."""
-    return names_in(code, _GLOBAL_ACCESS)
-
-
-def names_in(code: CodeType, operations: frozenset[str]) -> frozenset[str]:
-    return frozenset(name for operation, name in _named_steps(code) if operation in operations)
-
-
-@functools.lru_cache(maxsize=2048)
-def _named_steps(code: CodeType) -> frozenset[tuple[str, str]]:
-    """Each instruction that takes a name, here and in nested code."""
-    steps = {(s.opname, s.argval) for s in dis.get_instructions(code) if s.opcode in dis.hasname}
-    nested = (_named_steps(const) for const in code.co_consts if isinstance(const, CodeType))
-    return frozenset(steps.union(*nested))
+@functools.lru_cache(maxsize=4096)
+def names_in(code: CodeType, operations: frozenset[str] = _GLOBAL_ACCESS) -> frozenset[str]:
+    """Return the names that these instructions take, by default the globals and the imports."""
+    steps = (step for part in nested_code(code) for step in dis.get_instructions(part))
+    return frozenset(step.argval for step in steps if step.opname in operations)

@@ -57,12 +57,14 @@ class Packages:
             return Trust.BASE
         return _listed_trust(module)
 
-    def vouches_for(self, package: str, frames: list[FrameType]) -> bool:
-        """Whether a listed package is using `package` to compute, as pandas uses Arrow."""
-        for module in callers(frames):
-            if package_of(module) != package and self.trust(module) is not Trust.BASE:
-                return self.trust(module) is Trust.LISTED
-        return False
+    def is_base(self, module: object) -> bool:
+        return self.trust(module) is Trust.BASE
+
+
+def runs_as_it_is(frame: FrameType) -> bool:
+    """Whether a frame runs code of torch, Jupyter or the standard library."""
+    is_base = Packages().is_base(frame.f_globals.get("__name__"))
+    return is_base and is_library(frame.f_code.co_filename)
 
 
 def callers(frames: list[FrameType]) -> list[str]:

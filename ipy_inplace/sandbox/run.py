@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from types import FunctionType, MappingProxyType
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -20,14 +20,14 @@ from ipy_inplace.sandbox.adapters import distributed, loaders
 from ipy_inplace.sandbox.aftercheck import Aftercheck
 from ipy_inplace.sandbox.control import Control
 from ipy_inplace.sandbox.copy import finalizers
-from ipy_inplace.sandbox.copy.memory import Lessons
+from ipy_inplace.sandbox.copy.memory import Lessons, Memory
 from ipy_inplace.sandbox.copy.parking import Parking
 from ipy_inplace.sandbox.copy.placeholders import Placeholder
 from ipy_inplace.sandbox.copy.read_only import ReadOnly
 from ipy_inplace.sandbox.copy.swap import Swap
 from ipy_inplace.sandbox.effects.imports import guard_imports
 from ipy_inplace.sandbox.effects.muting import mute_output
-from ipy_inplace.sandbox.effects.other_threads import Gate
+from ipy_inplace.sandbox.effects.other_threads import hold_other_threads
 from ipy_inplace.sandbox.effects.refusals import refuse_outside_effects
 from ipy_inplace.sandbox.effects.settings import keep_settings
 from ipy_inplace.sandbox.effects.switches import judge_first_call
@@ -47,45 +47,32 @@ _CLOSING_SECONDS = 1.0
 _NOTHING: Mapping[str, object] = MappingProxyType({})
 
 
+@dataclass
 class OnCopy:
     """What a job can do while the namespace holds copies."""
 
-    def __init__(self, control: Control, journal: Journal, swap: Swap, guard: ReadOnly) -> None:
-        self.deviations = control.deviations
-        self._control, self._journal, self._swap, self._guard = control, journal, swap, guard
+    control: Control
+    memory: Memory
+    _journal: Journal
+    _swap: Swap
+    _guard: ReadOnly
 
     def attempt(self, code: Callable[[], object]) -> BaseException | None:
         """Run user code under the guards and the deadline, and return what it raised.
 
         A refusal, the deadline and an interrupt are not returned: they end `Sandbox.run`.
         """
-        error = self._control.attempt(code)
+        error = self.control.attempt(code)
         self._guard.check_error(error)
         if error and is_out_of_memory(error):
             traceback.clear_frames(error.__traceback__)
-            self._control.give_up(OUT_OF_MEMORY)
+            self.control.give_up(OUT_OF_MEMORY)
         self._swap.show_copies()
         return error
-
-    def stop(self) -> NoReturn:
-        """End the current `attempt`, from inside it. That then returns None."""
-        self._control.stop()
-
-    def ends_at_refusal(self, ends: bool) -> None:
-        """Whether a refusal acts as `stop` does."""
-        self._control.stops_at_refusal = ends
-
-    @property
-    def was_refused(self) -> bool:
-        return self._control.was_refused
 
     def copy(self, value: T, name: str | None = None) -> T:
         """The re-run's own version of something that no global leads to."""
         return self._swap.take(value, name)
-
-    def is_copy(self, storage: torch.UntypedStorage) -> bool:
-        """Whether a storage stands for one of the user's, rather than being the re-run's own."""
-        return self._swap.memory.is_copy(storage)
 
     def set(self, target: object, attribute: str, value: object) -> None:
         """`setattr`, undone with everything else."""
@@ -93,13 +80,8 @@ class OnCopy:
 
     def unavailable(self, reason: Reason) -> Any:
         """A value that stops the re-run if it is used."""
-        control = self._control
-
-        def use() -> None:
-            if current() is control:
-                control.refuse(reason)
-
-        return Placeholder(use)
+        control = self.control
+        return Placeholder(lambda: control.refuse(reason) if current() is control else None)
 
 
 class Sandbox:
@@ -173,20 +155,25 @@ class _Pass(Generic[T]):
         control = self._control
         self._errors: list[BaseException] = []
         self._swaps, self._threads = Journal(), Threads(control)
-        self._gate, self._parking = Gate(), Parking()
-        with control.watching(on_progress), self._gate.closed():
-            try:
-                control.journal.on_undo(self._parking.bring_all_back)
-                self._parking.park(self._sandbox.to_park)
-                self._install_guards()
-                with member_of(control):  # until the last copy is gone, for its finalizers
-                    self._run_job()
-                    self._errors[:0] = filter(None, [control.ending])
-                    self._put_back()
-            finally:
-                self._errors += control.journal.undo()
-                control.replacements.clear()
-                control.on_audit_event = None
+        try:
+            control.keep_watch(on_progress)
+            hold_other_threads(control.journal, control.swapped_packages)
+            self._parking = Parking(self._sandbox.to_park, control.journal)
+            keep_settings(control)
+            mute_output(control)
+            refuse_outside_effects(control)
+            distributed.refuse_collectives(control)
+            loaders.load_in_this_process(control)
+            self._threads.install()
+            self._new_objects = finalizers.NewObjects(control.journal)
+            with member_of(control):  # until the last copy is gone, for its finalizers
+                self._run_job()
+                self._errors[:0] = filter(None, [control.ending])
+                self._put_back()
+        finally:
+            self._errors += control.journal.undo()
+            control.replacements.clear()
+            control.on_audit_event = None
         if isinstance(control.ending, KeyboardInterrupt):  # it may have come while restoring
             self._errors.insert(0, control.ending)
         control.ending = None
@@ -197,39 +184,24 @@ class _Pass(Generic[T]):
         finally:
             self._errors.clear()  # a traceback holds this frame
 
-    def _install_guards(self) -> None:
-        control = self._control
-        keep_settings(control)
-        mute_output(control)
-        refuse_outside_effects(control)
-        distributed.refuse_collectives(control)
-        loaders.load_in_this_process(control)
-        self._threads.install()
-        self._new_objects = finalizers.NewObjects(control.journal)
-
     def _run_job(self) -> None:
         control, sandbox, swaps = self._control, self._sandbox, self._swaps
         try:
-            packages = self._gate.swapped_packages
-            swap = Swap(control, swaps, sandbox.lessons, self._parking, loaders.RULES, packages)
-            swap.on_function, swap.real_functions = self._on_function, sandbox.real_functions
+            memory = Memory(sandbox.lessons, self._parking)
+            swap = Swap(control, swaps, memory, loaders.RULES, sandbox.real_functions)
+            swap.on_function = self._on_function
             control.on_first_call = lambda f: swap.on_first_call(f) and judge_first_call(control, f)
             guard_imports(control, swaps, swap.take, sandbox.broken_imports)
-            guard = ReadOnly(control, swap, sandbox.lessons, sandbox.real_tensors)
-            self._threads.guard = guard.mode
+            self._threads.guard = guard = ReadOnly(control, swap, sandbox.real_tensors)
             swap.begin(sandbox.namespace, self._bindings)
             swaps.on_undo(restore_modes, mode_stack())
-            with (
-                guard.installed(swaps),
-                guard.mode(),
-                without_compiling(),
-                # On this thread, backward's hooks stay under the guards on any device.
-                torch.autograd.set_multithreading_enabled(False),
-            ):
+            guard.install(swaps)
+            # On this thread, backward's hooks stay under the guards on any device.
+            with guard, without_compiling(), torch.autograd.set_multithreading_enabled(False):
                 try:
                     control.interruptible = True
                     if not control.ending:
-                        on_copy = OnCopy(control, swaps, swap, guard)
+                        on_copy = OnCopy(control, memory, swaps, swap, guard)
                         self._result: T = contextvars.copy_context().run(self._job, on_copy)
                 finally:
                     control.interruptible = False
@@ -243,7 +215,7 @@ class _Pass(Generic[T]):
         self._swaps.on_undo(self._finalize)
         self._swaps.on_undo(self._threads.end)
         self._errors += self._swaps.undo()
-        self._threads.guard = contextlib.nullcontext
+        self._threads.guard = contextlib.nullcontext()
         self._control.on_first_call = None
         gc.collect()
 

@@ -15,7 +15,7 @@ from types import FrameType
 
 from ipy_inplace.observe import lines
 from ipy_inplace.sandbox.membership import excuse
-from ipy_inplace.sandbox.packages import Packages, Trust
+from ipy_inplace.sandbox.packages import runs_as_it_is
 from ipy_inplace.source.ownership import is_library
 
 _ENTER_HANDLER = dis.opmap["PUSH_EXC_INFO"]
@@ -50,6 +50,11 @@ def user_frames(innermost: FrameType | None = None) -> list[FrameType]:
     return frames
 
 
+def own_frames(innermost: FrameType) -> list[FrameType]:
+    """Return those of them that run the user's own code."""
+    return [frame for frame in user_frames(innermost) if not is_library(frame.f_code.co_filename)]
+
+
 def abort_thread(ident: int) -> None:
     """Raise `Abort` in another thread, as soon as it runs Python code."""
     _raise_in(ident, Abort)
@@ -72,10 +77,7 @@ def _raise_in(ident: int, kind: type[BaseException]) -> None:
 
 def _trip(frame: FrameType, event: str, argument: object) -> None:
     may_clean_up = doomed.get(threading.get_ident())
-    if event != "line" or may_clean_up is None:
-        return
-    is_base = Packages().trust(frame.f_globals.get("__name__")) is Trust.BASE
-    if is_base and is_library(frame.f_code.co_filename):  # its locks have to be released
+    if event != "line" or may_clean_up is None or runs_as_it_is(frame):  # it must release its locks
         return
     if not (may_clean_up and _is_cleaning_up(frame)):
         raise Abort
@@ -84,8 +86,3 @@ def _trip(frame: FrameType, event: str, argument: object) -> None:
 def _is_cleaning_up(frame: FrameType) -> bool:
     is_entering = frame.f_code.co_code[frame.f_lasti] == _ENTER_HANDLER
     return is_entering or isinstance(sys.exception(), Abort)
-
-
-def own_frames(innermost: FrameType) -> list[FrameType]:
-    """Return those of them that run the user's own code."""
-    return [frame for frame in user_frames(innermost) if not is_library(frame.f_code.co_filename)]

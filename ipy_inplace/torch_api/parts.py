@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import re
 import sys
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,6 +30,7 @@ FILE_WRITERS = {
 _OWN_OR_PYTHON = re.compile(r"\.py$|^<|/dev/null|/aten/src/|/torch/csrc/|ipython-input")
 GROUP_HELPERS = ("_new_process_group_helper",)
 NATIVE_COLLECTIVES = ("_broadcast_coalesced", "_verify_params_across_processes")
+_operators: weakref.WeakKeyDictionary[Any, set[tuple[str, str]]] = weakref.WeakKeyDictionary()
 
 
 def operator_classes() -> tuple[type, ...]:
@@ -76,7 +78,13 @@ def script_tensors(script: Any) -> list[torch.Tensor]:
 
 def may_write(script: Any) -> bool:
     """Whether a TorchScript function or method has an in-place or `out=` operation."""
-    return any("!" in node.schema() for node in _nodes(script.inlined_graph))
+    return any("!" in schema for _, schema in _operators_in(script))
+
+
+def _operators_in(script: Any) -> set[tuple[str, str]]:
+    if script not in _operators:
+        _operators[script] = {(node.kind(), node.schema()) for node in _nodes(script.inlined_graph)}
+    return _operators[script]
 
 
 def _nodes(block: Any) -> Iterator[Any]:
@@ -106,7 +114,7 @@ def native_namespaces(function: Any) -> set[str]:
     if isinstance(function, operator_classes()):
         names = ["::".join(str(function).split(".")[:2])]
     else:
-        names = [node.kind() for node in _nodes(function.inlined_graph)]
+        names = [kind for kind, _ in _operators_in(function)]
     return {name.partition("::")[0] for name in names if _is_foreign(name)}
 
 

@@ -24,7 +24,7 @@ from ipy_inplace.observe.observer import LiveRun
 from ipy_inplace.observe.progress import Coverage, LineKey
 from ipy_inplace.observe.stacks import Stack
 from ipy_inplace.run.steps import RESUMED
-from ipy_inplace.sandbox import own_frames
+from ipy_inplace.sandbox.unwinding import own_frames
 from ipy_inplace.source.syntax.branches import may_leave
 from ipy_inplace.source.syntax.statements import head, head_lines
 from ipy_inplace.source.syntax.variables import outermost_variables

@@ -8,8 +8,8 @@ import pytest
 
 from ipy_inplace.display.wording.endings import because
 from ipy_inplace.display.wording.notes import deviation
-from ipy_inplace.sandbox import Sandbox
 from ipy_inplace.sandbox.outcomes import RefusedError
+from ipy_inplace.sandbox.run import Sandbox
 
 PRELUDE = "import os, sys, time, threading, numpy as np, torch; from torch import nn"
 
@@ -37,10 +37,10 @@ class Notebook:
 
         def job(stage):
             self.passes += 1
-            self.namespace["stop"] = stage.stop
+            self.namespace["stop"] = stage.control.stop
             if error := stage.attempt(lambda: exec(code, self.namespace)):
                 raise error
-            self.notes = [*map(deviation, stage.deviations)]
+            self.notes = [*map(deviation, stage.control.deviations)]
             return self.namespace.get("result", "stopped")
 
         if self._sandbox is None or allowed:

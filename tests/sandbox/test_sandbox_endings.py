@@ -14,7 +14,8 @@ import torch
 from sandbox_notebook import Notebook, refused
 
 from ipy_inplace.core import journal
-from ipy_inplace.sandbox import OutOfTimeError, Sandbox
+from ipy_inplace.sandbox.outcomes import OutOfTimeError
+from ipy_inplace.sandbox.run import Sandbox
 
 RETRY = "while True:\n try:\n  a.append(1); {}\n except:\n  continue"
 ENDLESS = {
@@ -82,7 +83,7 @@ def test_stop_ends_one_attempt_and_lets_it_clean_up():
     notebook = Notebook("a = []; w = torch.ones(1, requires_grad=True)")
 
     def job(stage):
-        notebook["w"].register_hook(lambda gradient: stage.stop())
+        notebook["w"].register_hook(lambda gradient: stage.control.stop())
         cell = "with torch.no_grad():\n while True:\n  try: loss.backward()\n  except: pass"
         notebook.run("loss = w.sum()")
         first = stage.attempt(lambda: exec(cell, notebook.namespace))

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from sandbox_notebook import Notebook
 
-from ipy_inplace.sandbox import RefusedError
+from ipy_inplace.sandbox.outcomes import RefusedError
 
 SETUP = """
 import csv, glob, gzip, io, shutil, sqlite3, tarfile, tempfile, zipfile

@@ -11,7 +11,8 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.capture import capture_output
 from sandbox_notebook import Notebook
 
-from ipy_inplace.sandbox import RefusedError, Sandbox
+from ipy_inplace.sandbox.outcomes import RefusedError
+from ipy_inplace.sandbox.run import Sandbox
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -190,7 +191,7 @@ RANK = """
 import sys, torch
 from sandbox_notebook import Notebook
 from ipy_inplace.display.wording.endings import because
-from ipy_inplace.sandbox import RefusedError
+from ipy_inplace.sandbox.outcomes import RefusedError
 store, rank, world = sys.argv[1:]
 notebook = Notebook(f'''
 import torch.distributed as dist, torch.distributed._functional_collectives as functional

@@ -7,7 +7,8 @@ from sandbox_notebook import Notebook
 
 from ipy_inplace.core.journal import ABSENT
 from ipy_inplace.display.wording.endings import because
-from ipy_inplace.sandbox import RefusedError, Sandbox
+from ipy_inplace.sandbox.outcomes import RefusedError
+from ipy_inplace.sandbox.run import Sandbox
 
 # A setup, a change, and an expression that shows the change.
 STATES = {
@@ -285,7 +286,7 @@ def test_neither_copies_nor_originals_are_held_afterwards(ending):
             raise error
 
     def job_with_stop(stage):
-        notebook.namespace["stop"] = stage.stop
+        notebook.namespace["stop"] = stage.control.stop
         job(stage)
 
     gc.disable()

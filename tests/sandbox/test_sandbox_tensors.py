@@ -2,8 +2,8 @@ import pytest
 import torch
 from sandbox_notebook import Notebook, refused
 
-from ipy_inplace.sandbox import STUB_NODE
 from ipy_inplace.sandbox.copy import capacity, memory
+from ipy_inplace.sandbox.copy.tensors import STUB_NODE
 
 DEVICES = [
     "cpu",

@@ -1,5 +1,6 @@
 """A re-run leaves the process as it is, whichever way the code takes to change it."""
 
+import mimetypes
 import mmap
 import os
 import sys
@@ -53,6 +54,34 @@ def test_a_switch_before_the_failure_is_not_thrown_again(shell):
     shell.run("%inplace replay")
     assert shell.variables["calendar"].firstweekday() == 0
     assert "Left out In[4]:1: it would call `calendar.setfirstweekday`." in shell.report.notes
+
+
+@pytest.mark.parametrize("context", ["decimal.DefaultContext", "context"])
+def test_an_assignment_to_an_object_of_the_standard_library_is_put_back(context):
+    notebook = Notebook("import decimal; context = decimal.DefaultContext; before = context.prec")
+    notebook.rerun(f"{context}.prec -= 1")
+    assert notebook["context.prec == before"]
+
+
+def test_a_library_throws_no_switch():
+    scope = {"__name__": "made_up", "mimetypes": mimetypes}
+    code = "def start(): mimetypes.add_type('a/b', '.zzr')"
+    exec(compile(code, f"{os.sep}site-packages{os.sep}made_up.py", "exec"), scope)
+    notebook = Notebook()
+    notebook.namespace["start"] = scope["start"]
+    with refused("mimetypes.add_type"):
+        notebook.rerun("start()")
+    assert mimetypes.guess_type("a.zzr") == (None, None)
+
+
+@pytest.mark.parametrize("modules", ["sys.modules", "modules", "__import__('sys').modules"])
+def test_a_module_from_the_table_of_modules_is_guarded(made_up_packages, modules, tmp_path):
+    notebook = Notebook("from sys import modules", f"path = {str(tmp_path / 'ink')!r}")
+    assert notebook.rerun("", f"('inkwell' in {modules}, {modules}['os'] is os)") == (True, True)
+    for module in ("['inkwell._native']", ".get('inkwell')._native"):
+        with refused("native code of `inkwell`"):
+            notebook.rerun(f"{modules}{module}.append(path)")
+    assert not (tmp_path / "ink").exists()
 
 
 @pytest.mark.parametrize("name", ["inner", "wrapper", "decorate_context"])
@@ -152,11 +181,12 @@ def test_a_setting_that_a_librarys_thread_changes_meanwhile_stays(monkeypatch):
     assert os.environ["SET_MEANWHILE"] == "1"
 
 
-def test_another_thread_keeps_its_debugger():
+@pytest.mark.parametrize("follows_frames", [True, False])
+def test_another_thread_keeps_its_debugger(follows_frames):
     is_waiting, go, found = threading.Event(), threading.Event(), []
 
     def debugger(frame, event, argument):
-        return debugger
+        return debugger if follows_frames else None
 
     def wait():
         is_waiting.set()
@@ -165,10 +195,11 @@ def test_another_thread_keeps_its_debugger():
 
     (thread := threading.Thread(target=lambda: (sys.settrace(debugger), wait()))).start()
     is_waiting.wait()
-    Notebook().rerun("")
+    for _ in range(2):
+        Notebook().rerun("")
     go.set()
     thread.join()
-    assert found == [debugger, debugger]
+    assert found == [debugger, debugger if follows_frames else None]
 
 
 def test_the_check_afterwards_covers_buffers():

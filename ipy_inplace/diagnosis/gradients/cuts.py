@@ -18,7 +18,7 @@ from ipy_inplace.diagnosis.gradients import grad_mode, numbers
 from ipy_inplace.observe.gradients.cuts import CutTracer, Reach
 from ipy_inplace.observe.log import origin_of
 from ipy_inplace.observe.stacks import Stack
-from ipy_inplace.sandbox import STUB_NODE
+from ipy_inplace.sandbox.copy.tensors import STUB_NODE
 from ipy_inplace.torch_api import graph
 from ipy_inplace.torch_api.operations import tensors_in
 from ipy_inplace.torch_api.tensors import grad_fn_of, shape_of

@@ -15,7 +15,8 @@ from ipy_inplace.core.records import Finding, TensorInfo
 from ipy_inplace.diagnosis.context import Fault
 from ipy_inplace.diagnosis.gradients.differences import DerivativeCheck, compare
 from ipy_inplace.observe.gradients.functions import FunctionCall, FunctionCalls
-from ipy_inplace.sandbox import OnCopy, OutOfTimeError, RefusedError, Sandbox
+from ipy_inplace.sandbox.outcomes import OutOfTimeError, RefusedError
+from ipy_inplace.sandbox.run import OnCopy, Sandbox
 from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.source.text import FUNCTIONS
 

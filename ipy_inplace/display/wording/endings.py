@@ -12,7 +12,7 @@ _REFUSALS = {
     Refusal.NETWORK: "it would use the network",
     Refusal.INPUT: "it would ask for input",
     Refusal.WRITE_FILE: "it would write to {name}",
-    Refusal.OLD_DESCRIPTOR: "it would use a file descriptor that was opened before",
+    Refusal.DESCRIPTOR: "it would use a file by its descriptor",
     Refusal.DATABASE: "it would open the database {name}",
     Refusal.OTHER_CALL: "it would call {name}",
     Refusal.IMPORT: "it would import {name}",

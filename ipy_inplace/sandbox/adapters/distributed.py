@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ipy_inplace.core.outcomes import Deviation, Reason, Refusal
+from ipy_inplace.core.outcomes import Deviation, Refusal
 from ipy_inplace.sandbox.control import Control
 from ipy_inplace.torch_api import parts
 
@@ -24,7 +24,7 @@ def refuse_collectives(control: Control) -> None:
     for module in (dist, dist.distributed_c10d):
         functions = [name for name in _FUNCTIONS if callable(getattr(module, name, None))]
         control.forbid(module, *functions, refusal=Refusal.PROCESS_GROUP)
-    if not dist.is_initialized() or dist.get_world_size() == 1:
+    if not _has_other_ranks():
         return
     methods = [name for name in vars(dist.ProcessGroup) if any(w in name for w in _METHOD_WORDS)]
     control.forbid(dist.ProcessGroup, *methods, refusal=Refusal.COLLECTIVE)
@@ -33,15 +33,16 @@ def refuse_collectives(control: Control) -> None:
     control.forbid(wrapper, "__init__", "__setstate__", refusal=Refusal.COLLECTIVE)
 
     def forward_alone(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        control.note(Deviation.ONE_RANK)
+        control.deviations.add(Deviation.ONE_RANK)
         return parts.call_without_reducer(model, args, kwargs)
-
-    def operate(original: Any, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if "c10d" in str(operator).partition(".")[0]:
-            control.refuse(Reason(Refusal.COLLECTIVE))
-        return original(operator, *args, **kwargs)
 
     control.divert(wrapper, "forward", forward_alone)
     control.forbid(dist, *parts.NATIVE_COLLECTIVES, refusal=Refusal.COLLECTIVE)
-    for operator in parts.operator_classes():
-        control.divert(operator, "__call__", operate)
+
+
+def is_collective(operator: object) -> bool:
+    return "c10d" in str(operator).partition(".")[0] and _has_other_ranks()
+
+
+def _has_other_ranks() -> bool:
+    return torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import random
 from types import GeneratorType
 from typing import Any
@@ -26,7 +27,7 @@ def _copy_generator(copier: Copier, generator: Any) -> Any:
         return copier.placeholder(generator)
     sampler = frame.f_locals["self"]
     if not generator.gi_suspended:
-        return _start_later(copier.copy(sampler))
+        return itertools.chain(copier.copy(sampler))  # which starts it only when asked
     if isinstance(sampler, BatchSampler):
         indices = copier.copy(frame.f_locals["sampler_iter"])
         return iter(BatchSampler(indices, sampler.batch_size, sampler.drop_last))
@@ -36,10 +37,6 @@ def _copy_generator(copier: Copier, generator: Any) -> Any:
     if generator.gi_yieldfrom is None or draws_again:
         return copier.placeholder(generator)
     return copier.copy(generator.gi_yieldfrom)
-
-
-def _start_later(sampler: Any) -> Any:
-    yield from sampler
 
 
 RULES: dict[Any, CopyRule] = {
@@ -52,7 +49,7 @@ def load_in_this_process(control: Control) -> None:
     def iterate(original: Any, loader: Any) -> Any:
         if not loader.num_workers:
             return original(loader)
-        control.note(Deviation.NO_WORKERS)
+        control.deviations.add(Deviation.NO_WORKERS)
         single = copy.copy(loader)
         parts.without_workers(single)
         iterator = original(single)

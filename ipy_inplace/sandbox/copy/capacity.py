@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import sys
 from pathlib import Path
 
@@ -24,12 +25,12 @@ def release_memory() -> None:
         trim(0)
 
 
-def free_bytes(device: torch.device) -> int | None:
+def free_bytes(device: torch.device) -> float:
     if device.type in ("cpu", "mps"):
         return min([psutil.virtual_memory().available, *_free_in_container()])
     backend = getattr(torch, device.type, None)
     if backend is None or not hasattr(backend, "mem_get_info"):
-        return None
+        return math.inf
     cached = backend.memory_reserved(device) - backend.memory_allocated(device)
     return backend.mem_get_info(device)[0] + cached
 

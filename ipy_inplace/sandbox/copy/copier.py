@@ -20,6 +20,7 @@ import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from copy import _reconstruct  # type: ignore[attr-defined]
 from types import ModuleType, NoneType
 from typing import Any
 
@@ -32,6 +33,7 @@ from ipy_inplace.sandbox.copy import native
 from ipy_inplace.sandbox.copy.finalizers import disarm, finalizer_of
 from ipy_inplace.sandbox.copy.layouts import native_base, slots_of
 from ipy_inplace.sandbox.copy.memory import Memory
+from ipy_inplace.sandbox.copy.monkeypatches import Monkeypatches
 from ipy_inplace.sandbox.copy.placeholders import Placeholder
 from ipy_inplace.sandbox.membership import current
 from ipy_inplace.sandbox.outcomes import OUT_OF_MEMORY
@@ -68,6 +70,7 @@ class Copier:
         self.control = control
         self.memory = memory
         self.journal = journal
+        self.monkeypatches = Monkeypatches(journal)
         self.memo: dict[int, Any] = dict(control.replacements)
         self.counters: dict[object, torch.Tensor] = {}
         self.is_training = False
@@ -151,7 +154,7 @@ class Copier:
             if current() is control:
                 if getattr(copier(), "is_busy", False):  # nor can what is rebuilt around it
                     raise TypeError(f"{name} cannot be copied")
-                if not (owner and native.is_vouched_for(control, owner)):
+                if not (owner and control.is_vouched_for(owner)):
                     control.refuse(reason, owner)
             return original
 
@@ -181,8 +184,7 @@ class Copier:
         if (base := native_base(cls)) is not object:
             parts = _parts(base, owner)
             self.journal.on_undo(_set_parts, base, owner, parts)
-            if not self.are_atoms(parts):
-                _set_parts(base, owner, [self.copy(part) for part in parts])
+            _set_parts(base, owner, self._copies(parts))
 
     def copy_attributes(self, original: object, copy: object) -> None:
         for slot in slots_of(type(original)):
@@ -237,35 +239,30 @@ class Copier:
         state, items, pairs = self.copy([state, list(items or ()), list(pairs or ())])
         if copy is original:
             return original
-        if state is not None:
-            (set_state or getattr(type(copy), "__setstate__", _set_fields))(copy, state)
-        for item in items:
-            copy.append(item)
-        for key, value in pairs:
-            copy[key] = value
-        return copy
+        if set_state and state is not None:
+            set_state(copy, state)
+        return _reconstruct(
+            original, None, lambda: copy, (), None if set_state else state, items, pairs
+        )
 
     def _fill(self, base: Any, original: Any, copy: Any) -> None:
         if base is not type(original) or base is OrderedDict:
             self.copy_attributes(original, copy)
-        if base is object:
-            return
-        if issubclass(base, dict):
-            if base is defaultdict:
-                copy.default_factory = self.copy(original.default_factory)
-            for key, value in list(base.items(original)):
-                base.__setitem__(copy, self.copy(key), self.copy(value))
-            return
-        items = list(base.__iter__(original))
-        if not self.are_atoms(items):
-            items = [self.copy(item) for item in items]
-        base.__init__(copy, items, *([original.maxlen] if base is deque else []))
+        if base is defaultdict:
+            copy.default_factory = self.copy(original.default_factory)
+        elif base is deque:
+            deque.__init__(copy, (), original.maxlen)
+        if base is not object:
+            _set_parts(base, copy, self._copies(_parts(base, original)))
+
+    def _copies(self, items: list[Any]) -> list[Any]:
+        return items if self.are_atoms(items) else [self.copy(item) for item in items]
 
     def _copy_frozen(self, original: Any) -> Any:
         cls = type(original)
         base = tuple if issubclass(cls, tuple) else frozenset
         items = list(base.__iter__(original))
-        copies = items if self.are_atoms(items) else [self.copy(item) for item in items]
+        copies = self._copies(items)
         if id(original) in self.memo:  # it contains itself
             return self.memo[id(original)]
         if not cls.__dictoffset__ and list(map(id, copies)) == list(map(id, items)):
@@ -320,6 +317,7 @@ class Copier:
         if id(original) not in self._library_globals[name]:
             return rule(self, original)
         if self.control.packages.trust(name) is Trust.BASE:
+            self.monkeypatches.named.append(original)
             return original
         with self.keeping():
             return self._keep(original) if can_stay else rule(self, original)
@@ -347,11 +345,3 @@ def _set_parts(base: Any, container: Any, parts: list[Any]) -> None:
 def _as_training_state(rule: CopyRule, copier: Copier, original: object) -> Any:
     with copier.training():
         return rule(copier, original)
-
-
-def _set_fields(instance: object, state: Any) -> None:
-    attributes, slots = state if isinstance(state, tuple) else (state, None)
-    if attributes:
-        vars(instance).update(attributes)
-    for name, value in (slots or {}).items():
-        setattr(instance, name, value)

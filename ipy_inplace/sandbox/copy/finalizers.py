@@ -9,7 +9,7 @@ import weakref
 from types import FunctionType, GeneratorType
 from typing import Any
 
-from ipy_inplace.core.journal import Journal
+from ipy_inplace.core.journal import Journal, replaced
 from ipy_inplace.sandbox.owners import is_users
 from ipy_inplace.source.ownership import is_library, is_users_function
 
@@ -25,14 +25,9 @@ def disarm(instance: object) -> None:
     Python finalizes an object only once, so this finalizes it now with a method that skips it.
     """
     finalizer, skipped = finalizer_of(type(instance)), id(instance)
-    if finalizer is None:
-        return
-    journal = Journal()
-    try:
-        journal.set(type(instance), "__del__", lambda self: id(self) == skipped or finalizer(self))
-        ctypes.pythonapi.PyObject_CallFinalizer(ctypes.py_object(instance))
-    finally:
-        journal.undo()
+    if finalizer:
+        with replaced(type(instance), "__del__", lambda it: id(it) == skipped or finalizer(it)):
+            ctypes.pythonapi.PyObject_CallFinalizer(ctypes.py_object(instance))
 
 
 class NewObjects:

@@ -12,7 +12,6 @@ import queue
 import threading
 import types
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -100,19 +99,6 @@ def _thread_local(copier: Copier, original: Any) -> Any:
 
 def _simple_queue(copier: Copier, original: Any) -> Any:
     return queue.SimpleQueue() if original.empty() else copier.placeholder(original)
-
-
-def executor_arguments(executor: ThreadPoolExecutor) -> tuple[Any, ...]:
-    fields = vars(executor)
-    return fields["_max_workers"], "", fields.get("_initializer"), fields.get("_initargs", ())
-
-
-def _executor(copier: Copier, original: Any) -> Any:
-    copy = object.__new__(type(original))
-    ThreadPoolExecutor.__init__(copy, *copier.copy(executor_arguments(original)))
-    for name in vars(original).keys() - vars(copy).keys():
-        setattr(copy, name, copier.copy(getattr(original, name)))
-    return copy
 
 
 def _open_file(copier: Copier, file: Any) -> Any:
@@ -229,7 +215,6 @@ RULES: dict[Any, CopyRule] = {
     threading.Thread: Copier.by_fields,  # the copy is a thread that has ended
     threading.local: _thread_local,
     queue.SimpleQueue: _simple_queue,
-    ThreadPoolExecutor: _executor,
     torch.Tensor: tensors.copy_tensor,
     np.ndarray: tensors.copy_array,
     logging.Handler: lambda copier, it: copier.by_fields(it) if is_users(it) else it,

@@ -9,8 +9,11 @@ from __future__ import annotations
 
 import bisect
 import ctypes
+import functools
+import operator
 from collections import Counter
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -27,6 +30,7 @@ SMALL = 64 * 2**10
 """Blocks up to this size, such as counters and statistics, have an allowance of their own."""
 
 _CPU = torch.device("cpu")
+_START = operator.attrgetter("start")
 _EXACT_RESTARTS = 3
 _USABLE_SHARE = 0.8  # the re-run needs room for its activations too
 
@@ -92,11 +96,11 @@ class Memory:
         self.shared: list[Block] = []
         self.overlaps: list[BlockKey] = []
         """Blocks that turned out to be one. The pass has to start again."""
-        self._lessons, self._parking = lessons, parking
+        self.lessons, self._parking = lessons, parking
         self._blocks: dict[torch.device, list[Block]] = {}
         self._storages: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
         self._copied: Counter[torch.device] = Counter()
-        self._free: dict[torch.device, float] = {}
+        self._free_at_start = functools.cache(capacity.free_bytes)
 
     def storage(
         self, original: torch.UntypedStorage, is_trained: bool, is_written: bool = False
@@ -108,6 +112,7 @@ class Memory:
         return self._storages[identity][1]
 
     def is_copy(self, storage: torch.UntypedStorage) -> bool:
+        """Whether a storage stands for one of the user's, rather than being the re-run's own."""
         return any(copy is storage for _, copy in self._storages.values())
 
     def _storage(self, original: Any, is_trained: bool, is_written: bool) -> torch.UntypedStorage:
@@ -131,7 +136,9 @@ class Memory:
         size = sum(map(abs, reaches)) + original.itemsize
         block = self._block((_CPU, start, size), original, is_trained, False)
         if block.copy is None:
-            raw = np.asarray(_ReadOnly(block))
+            # Unlike a view of the original, this cannot be made writable.
+            layout = {"data": (block.start, True), "shape": (block.size,), "typestr": "|u1"}
+            raw = np.asarray(SimpleNamespace(__array_interface__=layout, owners=block.owners))
         else:
             raw = torch_state.bytes_of(block.copy).numpy()
         copy = np.ndarray(
@@ -144,19 +151,19 @@ class Memory:
     def shared_block(self, device: torch.device, address: int) -> Block | None:
         """The shared block that an address lies in, however the re-run came by it."""
         blocks = self._blocks.get(device, [])
-        after = bisect.bisect_right(blocks, address, key=_start)
+        after = bisect.bisect_right(blocks, address, key=_START)
         block = blocks[after - 1] if after else None
         is_inside = block and block.copy is None and address < _end(block.key)
         return block if is_inside else None
 
     def _block(self, key: BlockKey, owner: object, is_trained: bool, is_written: bool) -> Block:
         device, start, size = key
-        spans = self._lessons.spans.get(device, [])
+        spans = self.lessons.spans.get(device, [])
         after = bisect.bisect_right(spans, start, key=lambda span: span[0])
         if after and start + size <= spans[after - 1][1]:
             start, size = spans[after - 1][0], spans[after - 1][1] - spans[after - 1][0]
         blocks = self._blocks.setdefault(device, [])
-        place, end = bisect.bisect_right(blocks, start, key=_start), _end((device, start, size))
+        place, end = bisect.bisect_right(blocks, start, key=_START), _end((device, start, size))
         for near in blocks[max(place - 1, 0) : place + 1]:
             if near.start <= start and end <= _end(near.key):
                 near.owners.append(owner)
@@ -164,18 +171,12 @@ class Memory:
             if near.start < end and start < _end(near.key):
                 self.overlaps += [near.key, key]
         block = Block(device, start, size, is_trained, [owner])
-        if is_written or self._lessons.is_written(block) or self._is_within_allowance(block):
+        if is_written or self.lessons.is_written(block) or self._is_within_allowance(block):
             block.copy = self._copy(block)
         else:
             self.shared.append(block)
         blocks.insert(place, block)
         return block
-
-    def _free_at_start(self, device: torch.device) -> float:
-        if device not in self._free:
-            free = capacity.free_bytes(device)
-            self._free[device] = float("inf") if free is None else free
-        return self._free[device]
 
     def _is_within_allowance(self, block: Block) -> bool:
         allowance = min(ALLOWANCE, self._free_at_start(block.device) / 8)
@@ -203,20 +204,3 @@ def _end(key: BlockKey) -> int:
     """Elsewhere, as on MPS, a storage's pointer may be a handle, which stands for all of it."""
     device, start, size = key
     return start + (size if device.type in ("cpu", "cuda") else 1)
-
-
-def _start(block: Block) -> int:
-    return block.start
-
-
-class _ReadOnly:
-    """A block's bytes for NumPy. Unlike a view of the original, this cannot be made writable."""
-
-    def __init__(self, block: Block) -> None:
-        self._owners = block.owners
-        self.__array_interface__ = {
-            "data": (block.start, True),
-            "shape": (block.size,),
-            "typestr": "|u1",
-            "version": 3,
-        }

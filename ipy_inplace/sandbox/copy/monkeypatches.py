@@ -1,14 +1,17 @@
-"""Undo what the user's code assigns to the modules and classes of libraries."""
+"""Undo what the user's code assigns to the modules, classes and objects of libraries."""
 
 from __future__ import annotations
 
+import inspect
 import sys
+from functools import partial
 from types import CodeType, ModuleType
 from typing import Any
 
 from ipy_inplace.core.journal import ABSENT, Journal, rebind
+from ipy_inplace.sandbox.copy.placeholders import Placeholder
 from ipy_inplace.sandbox.owners import HEAP_TYPE, is_users, names_in
-from ipy_inplace.source.ownership import is_library, module_globals
+from ipy_inplace.source.ownership import module_globals
 
 _ASSIGNMENTS = frozenset({"STORE_ATTR", "DELETE_ATTR"})
 _STEPS = frozenset(
@@ -21,16 +24,14 @@ class Monkeypatches:
 
     def __init__(self, journal: Journal) -> None:
         self.named: list[Any] = []
-        """The modules and classes that the user's variables are bound to."""
+        """What the user's variables are bound to of theirs."""
         self._journal = journal
         self._kept: dict[int, dict[str, Any]] = {}
         self._assigned: set[str] = set()
 
-    def expect(self, *codes: CodeType) -> None:
-        """Note the state of every module and class that the names in `codes` lead to."""
-        own = [code for code in codes if not is_library(code.co_filename)]
-        words = {word for code in own for word in names_in(code, _STEPS)}
-        assigned = {word for code in own for word in names_in(code, _ASSIGNMENTS)}
+    def expect(self, code: CodeType) -> None:
+        """Note the state of everything that the names in the user's code lead to."""
+        words, assigned = names_in(code, _STEPS), names_in(code, _ASSIGNMENTS)
         if not assigned and "setattr" not in words:
             return
         self._assigned |= assigned
@@ -41,16 +42,21 @@ class Monkeypatches:
                 seen.add(id(owner))
                 attributes = self._keep(owner)
                 pending += [attributes[word] for word in words & attributes.keys()]
+            elif not issubclass(type(owner), (type, ModuleType, Placeholder)):
+                for name in assigned:  # as in `decimal.DefaultContext.prec = 5`
+                    if inspect.getattr_static(owner, name, ABSENT) is not ABSENT:
+                        read = partial(getattr, owner, name, None)
+                        self._journal.keep_setting(read, partial(setattr, owner, name))
 
     def _keep(self, owner: Any) -> dict[str, Any]:
         if id(owner) not in self._kept:
-            before = self._kept[id(owner)] = dict(_attributes(owner))
+            before = self._kept[id(owner)] = dict(module_globals(owner))
             self._journal.on_undo(self._restore, owner, before)
         return self._kept[id(owner)]
 
     def _restore(self, owner: Any, before: dict[str, Any]) -> None:
         # Any other change is the library's own, such as a lazy import, and has to stay.
-        now = dict(_attributes(owner))
+        now = dict(module_globals(owner))
         changed = {name for name, value in now.items() if value is not before.get(name, ABSENT)}
         for name in changed | (before.keys() - now.keys()):
             if name in self._assigned or is_users(now.get(name)):
@@ -61,7 +67,3 @@ def _is_patchable(owner: Any) -> bool:
     if issubclass(type(owner), type):
         return bool(owner.__flags__ & HEAP_TYPE) and not is_users(owner)
     return issubclass(type(owner), ModuleType) and not is_users(owner)
-
-
-def _attributes(owner: Any) -> Any:
-    return vars(owner) if isinstance(owner, type) else module_globals(owner)

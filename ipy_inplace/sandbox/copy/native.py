@@ -13,7 +13,6 @@ from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
 from ipy_inplace.core.outcomes import Reason, Refusal
-from ipy_inplace.sandbox import unwinding
 from ipy_inplace.sandbox.control import Control
 from ipy_inplace.sandbox.copy.layouts import native_base
 from ipy_inplace.sandbox.copy.placeholders import Placeholder
@@ -106,7 +105,7 @@ class _Closed(Placeholder):
                 name = (
                     package_of(_holder_of(target) or package) if package == _NAMELESS else package
                 )
-                if not is_vouched_for(control, name):
+                if not control.is_vouched_for(name):
                     control.refuse(Reason(Refusal.NATIVE_CODE, name), name)
             return target
 
@@ -119,7 +118,7 @@ class _Closed(Placeholder):
         is_error = isinstance(value, type) and issubclass(value, BaseException)
         if is_error or isinstance(value, _CONSTANTS) or current() is not self._control:
             return value
-        if is_vouched_for(self._control, self._package):
+        if self._control.is_vouched_for(self._package):
             return value
         return _Closed(self._control, value, self._package)
 
@@ -128,7 +127,3 @@ class _Closed(Placeholder):
 
     def __subclasscheck__(self, cls: type) -> bool:
         return issubclass(cls, self._target)
-
-
-def is_vouched_for(control: Control, package: str) -> bool:
-    return control.packages.vouches_for(package, unwinding.user_frames())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import sys
+from collections import UserDict
 from collections.abc import Callable
 from typing import Any
 
@@ -49,7 +50,7 @@ def _used(value: Any) -> Any:
 def _forwarder(name: str) -> Callable[..., Any]:
     def forward(self: Placeholder, *args: Any, **kwargs: Any) -> Any:
         used, args = self._use(), _used(args)
-        if hasattr(operator, name):
+        if name in vars(operator):
             return getattr(operator, name)(used, *args, **kwargs)
         return getattr(type(used), name)(used, *args, **kwargs)
 
@@ -58,3 +59,17 @@ def _forwarder(name: str) -> Callable[..., Any]:
 
 for _name in [*_OTHERS, *(prefix + name for name in _BINARY for prefix in ("", "r", "i"))]:
     setattr(Placeholder, f"__{_name}__", _forwarder(f"__{_name}__"))
+
+
+def views_of_sys(take: Callable[[Any], Any]) -> dict[int, Any]:
+    """Return stand-ins for `sys` and `sys.modules`, by id, that hand out modules as imports do."""
+
+    class Modules(UserDict[str, Any]):
+        def __getitem__(self, name: str) -> Any:
+            return take(self.data[name])
+
+    class Sys(Placeholder):
+        modules = Modules()
+
+    Sys.modules.data = sys.modules
+    return {id(sys): Sys(lambda: sys), id(sys.modules): Sys.modules}

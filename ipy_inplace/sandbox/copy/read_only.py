@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Container, Iterator
-from typing import Any, NoReturn
+import re
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from ipy_inplace.core.journal import Journal
 from ipy_inplace.core.outcomes import Reason, Refusal
 from ipy_inplace.sandbox.control import Control
-from ipy_inplace.sandbox.copy.memory import Block, Lessons
+from ipy_inplace.sandbox.copy.memory import Block
 from ipy_inplace.sandbox.copy.swap import Swap
 from ipy_inplace.sandbox.membership import current
 from ipy_inplace.sandbox.outcomes import Restart
@@ -28,22 +29,21 @@ _AS_ARRAY = ("numpy", "__array__")
 # After these, memory can be written where no torch function sees it.
 _ESCAPES = ("__dlpack__", "__cuda_array_interface__", "share_memory_", "data_ptr")
 _STORAGE_WRITES = ("__setitem__", "copy_", "fill_", "resize_", "byteswap", "share_memory_")
+_REFUSAL = re.compile("read-?only|write?able", re.IGNORECASE)
 _CPU = torch.device("cpu")
 
 
-class ReadOnly:
+class ReadOnly(TorchFunctionMode):
     """A real tensor is exchanged for its copy; a write to shared data starts the re-run again."""
 
-    def __init__(
-        self, control: Control, swap: Swap, lessons: Lessons, real: dict[int, torch.Tensor]
-    ) -> None:
-        self._control, self._swap, self._lessons, self._real = control, swap, lessons, real
-        self._memory = swap.memory
+    def __init__(self, control: Control, swap: Swap, real: dict[int, torch.Tensor]) -> None:
+        super().__init__()
+        self._control, self._swap, self._memory, self._real = control, swap, swap.memory, real
         self._rules: dict[Any, tuple[str, Targets | None]] = {}
         self._exported: set[Block] = set()
 
-    @contextlib.contextmanager
-    def installed(self, journal: Journal) -> Iterator[None]:
+    def install(self, journal: Journal) -> None:
+        """Guard the ways to memory that no torch function sees."""
         for script in (torch.ScriptFunction, torch.ScriptMethod):
             self._control.divert(script, "__call__", self._call_script, journal)
         for method in _STORAGE_WRITES:
@@ -51,22 +51,27 @@ class ReadOnly:
         for function in {value for value in vars(np).values() if isinstance(value, np.ufunc)}:
             if hasattr(function, "__dict__"):  # from NumPy 2.2 on
                 self._control.divert(function, "at", self._write_at, journal)
-        with around_backward(self._backward):
-            yield
+        journal.enter(around_backward(self._backward))
 
-    def mode(self) -> TorchFunctionMode:
-        """For each thread of the re-run."""
-        return _Mode(self._call, self._real, self._memory.shared)
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if kwargs or self._memory.shared:
+            return self._call(func, args, kwargs or {})
+        for argument in args:  # most calls need nothing, and there may be millions
+            kind = type(argument)
+            if kind is list or kind is tuple or (kind is not float and id(argument) in self._real):
+                return self._call(func, args, {})
+        return func(*args)
 
     def check_error(self, error: BaseException | None) -> None:
         """NumPy refuses a write by raising, without saying to which array. Try the smallest."""
         seen = set()
         while error is not None and id(error) not in seen:
             seen.add(id(error))
-            if isinstance(error, (ValueError, TypeError, BufferError)) and _is_refusal(error):
-                arrays = [block for block in self._memory.shared if self._is_array(block)]
-                if arrays:
-                    self._copy_too(min(arrays, key=lambda block: block.size))
+            if isinstance(error, (ValueError, TypeError, BufferError)) and _REFUSAL.search(
+                str(error)
+            ):
+                arrays = filter(self._is_array, self._memory.shared)
+                self._copy_too(min(arrays, key=lambda block: block.size, default=None))
             error = error.__cause__ or error.__context__
 
     def _is_array(self, block: Block) -> bool:
@@ -107,7 +112,7 @@ class ReadOnly:
             leaves = graph.leaves(graph.walk(graph.root_nodes(call.roots)))
         if any(id(leaf) in self._real for leaf in leaves):
             self._control.give_up(Reason(Refusal.UNCOPIED_LEAF))
-        with self.mode():  # a mode is off while it handles a call, and backward runs user code
+        with self:  # a mode is off while it handles a call, and backward runs user code
             yield
 
     def _call_script(self, original: Any, script: Any, *args: Any, **kwargs: Any) -> Any:
@@ -121,21 +126,18 @@ class ReadOnly:
         return original(script, *args, **kwargs)
 
     def _write_storage(self, original: Any, storage: Any, *args: Any, **kwargs: Any) -> Any:
-        if block := self._memory.shared_block(storage.device, storage.data_ptr()):
-            self._copy_too(block)
+        self._copy_too(self._memory.shared_block(storage.device, storage.data_ptr()))
         return original(storage, *args, **kwargs)
 
     def _write_at(self, original: Any, array: Any, *args: Any) -> Any:
         """`np.add.at` and its like write to a read-only array all the same."""
         address = array.ctypes.data if isinstance(array, np.ndarray) else 0
-        if block := self._memory.shared_block(_CPU, address):
-            self._copy_too(block)
+        self._copy_too(self._memory.shared_block(_CPU, address))
         return original(array, *args)
 
     def _protect(self, values: Any) -> None:
         for value in values:
-            if block := self._block_of(value):
-                self._copy_too(block)
+            self._copy_too(self._block_of(value))
 
     def _block_of(self, value: object) -> Block | None:
         if not isinstance(value, torch.Tensor):
@@ -146,26 +148,6 @@ class ReadOnly:
             return None
         return self._memory.shared_block(storage.device, storage.data_ptr())
 
-    def _copy_too(self, block: Block) -> NoReturn:
-        self._control.end(Restart(functools.partial(self._lessons.note_write, block)))
-
-
-class _Mode(TorchFunctionMode):
-    def __init__(self, call: Callable[..., Any], real: Container[int], shared: list[Block]) -> None:
-        super().__init__()
-        self._call, self._real, self._shared = call, real, shared
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if kwargs or self._shared:
-            return self._call(func, args, kwargs or {})
-        for argument in args:  # most calls need nothing, and there may be millions
-            kind = type(argument)
-            if kind is list or kind is tuple or (kind is not float and id(argument) in self._real):
-                return self._call(func, args, {})
-        return func(*args)
-
-
-def _is_refusal(error: BaseException) -> bool:
-    return any(
-        words in str(error).lower() for words in ("read-only", "readonly", "writeable", "writable")
-    )
+    def _copy_too(self, block: Block | None) -> None:
+        if block:
+            self._control.end(Restart(functools.partial(self._memory.lessons.note_write, block)))

@@ -59,14 +59,9 @@ def _bare_copy(copier: Copier, original: torch.Tensor) -> torch.Tensor:
     copy = torch_state.with_class_of(original, _on_shared_counter(copier, original, values))
     if not original.requires_grad:
         return copy
-    if torch_state.is_leaf(original) and not _has_base_with_graph(original):
+    if torch_state.is_leaf(original) and torch_state.is_leaf(base_of(original)):
         return copy.requires_grad_()
     return EarlierGraph.apply(torch.empty(0, device="cpu", requires_grad=True), [copy])
-
-
-def _has_base_with_graph(tensor: torch.Tensor) -> bool:
-    base = base_of(tensor)
-    return base is not tensor and not base.is_leaf
 
 
 def _is_plain_view(tensor: torch.Tensor) -> bool:

@@ -14,7 +14,9 @@ import functools
 import getpass
 import mmap
 import multiprocessing.process
+import operator
 import os
+import pkgutil
 import signal
 import socket
 import sys
@@ -23,8 +25,8 @@ from typing import Any
 import torch
 
 from ipy_inplace.core.outcomes import Reason, Refusal
+from ipy_inplace.sandbox.adapters import distributed
 from ipy_inplace.sandbox.control import Control
-from ipy_inplace.sandbox.copy.native import is_vouched_for
 from ipy_inplace.sandbox.effects.switches import refuse_native_switches
 from ipy_inplace.sandbox.membership import excused, install_audit_hook
 from ipy_inplace.sandbox.packages import Trust
@@ -56,8 +58,7 @@ _NATIVE_WRITERS = {
 
 def refuse_outside_effects(control: Control) -> None:
     install_audit_hook()
-    descriptors: set[int] = set()  # those that the re-run has opened
-    control.on_audit_event = functools.partial(_judge, control, descriptors)
+    control.on_audit_event = functools.partial(_judge, control)
     control.journal.set(sys, "dont_write_bytecode", True)
     # These raise no audit event.
     control.forbid(builtins, "input", refusal=Refusal.INPUT)
@@ -72,25 +73,26 @@ def refuse_outside_effects(control: Control) -> None:
     control.divert(atexit, "register", lambda original, function, *args, **kwargs: function)
     control.mute(atexit, "unregister")
     control.mute(signal, "set_wakeup_fd")
+    # asyncio needs a pair, and on Windows that goes through the loopback interface.
+    control.divert(socket, "socketpair", excused()(operator.call))
     refuse_native_switches(control, *sys.modules)
     _refuse_native_writers(control)
-    _refuse_old_descriptors(control, descriptors)
+    _refuse_old_descriptors(control)
     _refuse_running_loops(control)
 
 
-def _judge(control: Control, descriptors: set[int], event: str, details: tuple[Any, ...]) -> None:
+def _judge(control: Control, event: str, details: tuple[Any, ...]) -> None:
     if event.startswith(_HARMLESS):
         return
     if event == "open":
         path, _, flags = details
         if isinstance(path, int):  # even to read would move it on, and close it in the end
-            if path not in descriptors:
-                control.refuse(Reason(Refusal.OLD_DESCRIPTOR))
+            control.refuse(Reason(Refusal.DESCRIPTOR))
         elif flags & _WRITE_FLAGS and path != os.devnull:
             control.refuse(_changing(path))
     elif event == "mmap.__new__":
         if details[0] != -1 and details[2] not in (mmap.ACCESS_READ, mmap.ACCESS_COPY):
-            control.refuse(Reason(Refusal.OLD_DESCRIPTOR))
+            control.refuse(Reason(Refusal.DESCRIPTOR))
     elif event == "fcntl.ioctl" and details[1] == sys.modules["termios"].TIOCGWINSZ:
         return  # the width of the screen
     elif event == "os.mkdir":
@@ -112,59 +114,54 @@ def _changing(path: Any) -> Reason:
 def _refuse_native_writers(control: Control) -> None:
     for module, paths in _NATIVE_WRITERS.items():
         for path in paths if module in sys.modules else ():
-            *owners, name = path.split(".")
-            owner: Any = sys.modules[module]
-            for part in owners:
-                owner = getattr(owner, part, None)
-            control.forbid(owner, name, refusal=Refusal.WRITE_FILE)
+            owner, _, name = path.rpartition(".")
+            with contextlib.suppress(AttributeError):  # another release
+                owner = pkgutil.resolve_name(f"{module}:{owner}")
+                control.forbid(owner, name, refusal=Refusal.WRITE_FILE)
 
     def open_archive(original: Any, writer: Any, target: Any, *args: Any) -> None:
         if isinstance(target, str):  # `torch.save` may also write to a buffer
             control.refuse(_changing(target))
         original(writer, target, *args)
 
-    def operate(original: Any, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
-        for name in parts.native_namespaces(operator):
-            if control.packages.trust(name) is Trust.OTHER and not is_vouched_for(control, name):
+    def operate(original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if distributed.is_collective(function):
+            control.refuse(Reason(Refusal.COLLECTIVE))
+        for name in parts.native_namespaces(function):
+            if control.packages.trust(name) is Trust.OTHER and not control.is_vouched_for(name):
                 control.refuse(Reason(Refusal.NATIVE_CODE, name), name)
-        return original(operator, *args, **kwargs)
+        return original(function, *args, **kwargs)
 
     def map_file(original: Any, filename: Any, shared: Any = False, *args: Any, **kw: Any) -> Any:
         if shared:
             control.refuse(_changing(filename))
         return original(filename, shared, *args, **kw)
 
-    for operator in (*parts.operator_classes(), torch.ScriptFunction, torch.ScriptMethod):
-        control.divert(operator, "__call__", operate)
+    for kind in (*parts.operator_classes(), torch.ScriptFunction, torch.ScriptMethod):
+        control.divert(kind, "__call__", operate)
     control.divert(torch.PyTorchFileWriter, "__init__", open_archive)
     control.divert(torch, "from_file", map_file)
     control.divert(torch.UntypedStorage, "from_file", map_file)
 
 
-def _refuse_old_descriptors(control: Control, own: set[int]) -> None:
+def _refuse_old_descriptors(control: Control) -> None:
     """A descriptor is a plain number, so no copy can keep it from the re-run."""
-
-    def opened(original: Any, *args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        own.update(result if isinstance(result, tuple) else [result])
-        return result
+    own: set[int] = set()
 
     def use(original: Any, descriptor: int, *args: Any) -> Any:
         if descriptor in (1, 2) and original.__name__ == "write":
             return len(args[0])
         if descriptor not in own:
-            control.refuse(Reason(Refusal.OLD_DESCRIPTOR))
+            control.refuse(Reason(Refusal.DESCRIPTOR))
         return original(descriptor, *args)
 
-    def make_pair(original: Any, *args: Any, **kwargs: Any) -> Any:
-        with excused():  # asyncio needs one, and on Windows it goes through the loopback interface
-            return original(*args, **kwargs)
+    def make_pipe(original: Any) -> Any:
+        own.update(ends := original())
+        return ends
 
-    for name in ("open", "pipe"):
-        control.divert(os, name, opened)
-    for name in ("write", "read", "lseek", "close"):
+    control.divert(os, "pipe", make_pipe)
+    for name in ("write", "read", "close"):
         control.divert(os, name, use)
-    control.divert(socket, "socketpair", make_pair)
 
 
 def _refuse_running_loops(control: Control) -> None:

@@ -7,6 +7,7 @@ import locale
 import logging
 import os
 import random
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -16,7 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ipy_inplace.core.journal import Journal
+from ipy_inplace.core.journal import Journal, refill
 from ipy_inplace.core.outcomes import Refusal
 from ipy_inplace.sandbox.control import Control
 from ipy_inplace.source.ownership import is_users_module
@@ -24,25 +25,21 @@ from ipy_inplace.torch_api import state as torch_state
 
 _Setting = tuple[Callable[[], Any], Callable[[Any], object]]
 
-_KEPT_ELSEWHERE = ("set_anomaly", "set_autocast", "set_default", "set_printoptions", "set_rng")
+_NOT_KEPT = re.compile(
+    "set_(?!anomaly|autocast|default|determ|float32|grad|num_threads|printoptions|rng)"
+)
 
 
 def keep_settings(control: Control) -> None:
     journal = control.journal
     for read, write in _settings():
-        try:
-            journal.on_undo(_reset, read, write, read())
-        except (RuntimeError, OSError):  # a deleted folder, or torch's old and new flags mixed
-            continue
+        journal.keep_setting(read, write)
     for name in ("path", "argv", "meta_path", "path_hooks"):
         journal.keep_contents(getattr(sys, name))
     for name in ("path", "argv", "stdin", "stdout", "stderr", "excepthook", "displayhook"):
         journal.keep(sys, name)
-    journal.on_undo(_reset_environment, dict(os.environ))
     journal.on_undo(_forget_users_imports, set(sys.modules))
-    filters = warnings.catch_warnings()
-    filters.__enter__()
-    journal.on_undo(filters.__exit__, None, None, None)
+    journal.enter(warnings.catch_warnings())
     torch_state.keep_thread_state(journal)
     _keep_random_streams(journal)
     _keep_logging(journal)
@@ -52,23 +49,20 @@ def keep_settings(control: Control) -> None:
 def _guard_other_switches(control: Control) -> None:
     """Of torch's other switches, put back those that can be read, and refuse the rest."""
 
-    def switch(
-        read: Callable[..., Any], write: Callable[..., Any], *args: Any, **kwargs: Any
-    ) -> Any:
+    def switch(read: Any, write: Any, *args: Any, **kwargs: Any) -> Any:
         with contextlib.suppress(TypeError, RuntimeError):
             control.journal.on_undo(write, *args[:-1], read(*args[:-1]))
         return write(*args, **kwargs)
 
     for owner, name, read in torch_state.readable_switches():
         control.divert(owner, name, partial(switch, read))
-    known = {getattr(getattr(write, "func", write), "__name__", "") for _, write in _settings()}
-    unknown = {name for name in vars(torch) if name.startswith("set_")} - known
-    unknown = {name for name in unknown if not name.startswith(_KEPT_ELSEWHERE)}
+    unknown = [name for name in vars(torch) if _NOT_KEPT.match(name)]
     control.forbid(torch, *unknown, refusal=Refusal.TORCH_SETTING)
 
 
 def _settings() -> Iterator[_Setting]:
     yield os.getcwd, os.chdir
+    yield os.environ.copy, partial(refill, os.environ)
     yield partial(locale.setlocale, locale.LC_ALL), partial(locale.setlocale, locale.LC_ALL)
     yield sys.getprofile, sys.setprofile
     yield sys.getrecursionlimit, sys.setrecursionlimit
@@ -90,22 +84,6 @@ def _settings() -> Iterator[_Setting]:
     if torch.cuda.is_initialized():
         yield torch.cuda.current_device, torch.cuda.set_device
         yield torch.cuda.current_stream, torch.cuda.set_stream
-
-
-def _reset(read: Callable[[], Any], write: Callable[[Any], object], value: object) -> None:
-    try:
-        is_changed = read() != value
-    except (RuntimeError, OSError):
-        is_changed = True
-    if is_changed:
-        write(value)
-
-
-def _reset_environment(before: dict[str, str]) -> None:
-    now = dict(os.environ)
-    for name in now.keys() - before.keys():
-        del os.environ[name]
-    os.environ.update(before.items() - now.items())
 
 
 def _forget_users_imports(before: set[str]) -> None:
@@ -130,14 +108,13 @@ def _keep_random_streams(journal: Journal) -> None:
 
 
 def _keep_logging(journal: Journal) -> None:
-    internals: Any = logging
     before = {logger: _configuration(logger) for logger in _loggers()}
     handlers = {handler for logger in before for handler in logger.handlers}
     for handler in handlers:
         for attribute in ("level", "formatter"):
             journal.keep(handler, attribute)
         journal.keep_contents(handler.filters)
-    journal.keep_contents(internals._handlerList)
+    journal.keep_contents(vars(logging)["_handlerList"])
     journal.on_undo(_reset_loggers, before, logging.root.manager.disable, set(sys.modules))
 
 

@@ -17,6 +17,8 @@ import torch
 
 from ipy_inplace.core.outcomes import Reason, Refusal
 from ipy_inplace.sandbox.control import Control
+from ipy_inplace.sandbox.membership import current
+from ipy_inplace.sandbox.packages import runs_as_it_is
 from ipy_inplace.source.ownership import is_library
 from ipy_inplace.torch_api import parts
 
@@ -35,7 +37,7 @@ _HARMLESS_NATIVE = _any_of("""
     *.is* *.list* *.current_* *.str* gc.collect gc.*able gc.*freeze time.* thread.* os.*stat
     os.*statvfs os.access os.scandir os.readlink os.fspath os.path_* os.uname os.times os.urandom
     os.*conf* os.cpu_count os.sched_get* os.device_encoding os.open os.pipe os.read os.write
-    os.lseek os.close os.dup os.mkdir os.chdir os.*env os.set_blocking os.system os.exec* os.fork*
+    os.close os.dup os.mkdir os.chdir os.*env os.set_blocking os.system os.exec* os.fork*
     os.*spawn* sys.exc* sys.exit sys.intern sys.audit sys.*displayhook* sys.*unraisablehook*
     sys.*asyncgen* sys.settrace sys.setprofile sys.setrecursionlimit signal.signal signal.alarm
     signal.set* signal.valid_signals socket.socketpair socket.inet_* csv.reader csv.writer
@@ -52,12 +54,12 @@ _WORK = _any_of("""
     torch.distributed.* torch.*random.* torch.serialization.save *.synchronize *.empty_cache
     *.manual_seed *assert* torch.*check*
 """)
-_SWITCH = re.compile(r"(un)?register|set|enable|disable|install")
+_SWITCH = re.compile(r"(un)?register|set|enable|disable|install|add_")
 # The switches that act on the copy, and are put back afterwards.
 _PUT_BACK = _any_of("""
-    torch.set_* torch.use_* *_printoptions *.set*state *.seterr torch.cuda.set_device warnings.*
+    torch.set_* torch.use_* *_printoptions *.set*state* *.seterr torch.cuda.set_device warnings.*
     torch.backends.* torch.nn.* logging.*Logger.* logging.basicConfig logging.disable
-    locale.setlocale
+    locale.setlocale torch.cuda.set_stream
 """)
 _BUSIEST = ("ipy_inplace", "torch.nn", parts.TENSOR_METHODS, "contextlib")
 
@@ -99,9 +101,11 @@ def judge_first_call(control: Control, frame: FrameType) -> bool:
 
 
 def _is_called_for_effect(frame: FrameType) -> bool:
-    """Whether the user's code calls a setter or drops the result, and hands over no tensor."""
+    """Whether a setter is called, or the user's code drops the result, and it gets no tensor."""
     caller, name = frame.f_back, frame.f_code.co_name
-    if caller is None or is_library(caller.f_code.co_filename):
+    if caller is None or runs_as_it_is(caller) or not current():  # the last, while torch imports
+        return False
+    if is_library(caller.f_code.co_filename) and not _SWITCH.match(name):
         return False
     owner, given = frame.f_locals.get("self"), map(type, frame.f_locals.values())
     if issubclass(type(owner), ModuleType):  # as for the compiler's `config`

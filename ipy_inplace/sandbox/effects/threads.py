@@ -5,16 +5,13 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
 from ipy_inplace.core.outcomes import Reason, Refusal
 from ipy_inplace.sandbox import unwinding
 from ipy_inplace.sandbox.control import Control
-from ipy_inplace.sandbox.copy.kinds import executor_arguments
 from ipy_inplace.sandbox.membership import member_of
 
 _JOIN_SECONDS = 2.0
@@ -25,7 +22,7 @@ class Threads:
     """Makes each new thread a member of the re-run, and keeps it from waiting for older ones."""
 
     def __init__(self, control: Control) -> None:
-        self.guard: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
+        self.guard: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         """Entered on each new thread, since torch's modes belong to one thread."""
         self._control = control
         self._threads: list[threading.Thread] = []
@@ -87,7 +84,7 @@ class Threads:
                         if self._has_ended:
                             return
                         self._running.add(threading.get_ident())
-                    with self.guard():
+                    with self.guard:
                         unwinding.enter(run, self._control.on_first_call)
                 finally:
                     self._leave()
@@ -139,6 +136,8 @@ class Threads:
     def _on_stand_in(self, original: Any, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
         """A library may keep its pool beyond the re-run, so another one does the work."""
         if executor not in self._executors:
-            stand_in = ThreadPoolExecutor(*executor_arguments(executor))
+            fields = vars(executor)
+            start = fields.get("_initializer"), fields.get("_initargs", ())
+            stand_in = ThreadPoolExecutor(fields["_max_workers"], "", *start)
             self._executors |= {executor: stand_in, stand_in: stand_in}
         return original(self._executors[executor], *args, **kwargs)
