@@ -26,6 +26,7 @@ SWITCHES = [
     ("socket.setdefaulttimeout(3)", "socket.getdefaulttimeout()"),
     ("print(csv.field_size_limit(10))", "csv.field_size_limit()"),
     ("tracemalloc.start()", "tracemalloc.is_tracing()"),
+    ("sys.modules['made_up_name'] = sys", "'made_up_name' in sys.modules"),
     ("later()", "sys.get_int_max_str_digits()"),
     ("announce('a/b', '.zzq')", "guess_type('a.zzq')"),
     ("calendar.setfirstweekday(3)", "calendar.firstweekday()"),
@@ -222,3 +223,9 @@ def test_without_replay_no_code_of_the_users_runs_again(shell):
     )
     assert not shell.report.findings
     assert "`Twice`, since nothing was re-run." in shell.report.notes[0]
+
+
+def test_the_table_of_modules_keeps_its_entries():
+    cell = "sys.modules['made_up_name'] = os"
+    assert Notebook().rerun(cell, "sys.modules['made_up_name'].sep") == os.sep
+    assert "made_up_name" not in sys.modules

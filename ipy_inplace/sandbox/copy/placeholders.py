@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections import UserDict
+from collections import ChainMap, UserDict
 from collections.abc import Callable
 from typing import Any
 
@@ -71,5 +71,5 @@ def views_of_sys(take: Callable[[Any], Any]) -> dict[int, Any]:
     class Sys(Placeholder):
         modules = Modules()
 
-    Sys.modules.data = sys.modules
+    Sys.modules.data = ChainMap({}, sys.modules)  # type: ignore[assignment]  # so no entry lands
     return {id(sys): Sys(lambda: sys), id(sys.modules): Sys.modules}
