@@ -27,6 +27,8 @@ class Cause:
     """Nothing was written. There is one line to blame, the culprit."""
     runs_without_grad: ClassVar[bool] = False
     """Torch refuses the write only while it records a graph."""
+    is_about_order: ClassVar[bool] = False
+    """It lies in the order of forward passes, backward calls and optimizer steps."""
     needs_gradient_checks: ClassVar[bool] = False
     can_be_rerun: ClassVar[bool] = True
 
@@ -77,13 +79,14 @@ class Refill(Overwrite):
 
 @dataclass(frozen=True)
 class OptimizerStep(Overwrite):
-    pass
+    is_about_order = True
 
 
 @dataclass(frozen=True)
 class OldGraph(Overwrite):
     """The failing backward call has been through this graph before, and its weights have moved."""
 
+    is_about_order = True
     was_built_again: bool = False
     """The saving line has run again since the write, so a later step has a graph of its own."""
 
@@ -196,8 +199,7 @@ class UnsupportedWrite(Cause):
 @dataclass(frozen=True)
 class SecondBackward(Cause):
     kind = "twice"
-    has_save = True
-
+    has_save = is_about_order = True
     in_every_step: bool = False
     """One backward call meets its own earlier pass, rather than another call."""
     was_built_again: bool = False

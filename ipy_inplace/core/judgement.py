@@ -89,6 +89,12 @@ class Judgement:
     """False if the forward pass was seen to differ from that of the code as written."""
     takes_foreign_loss: bool = False
     """One of several optimizers now steps on the gradients of a further loss."""
+    starves: bool = False
+    """A parameter that an optimizer steps has lost its gradient."""
+    starves_later: bool = False
+    """One has it only in the first steps."""
+    changes_first_step: bool = False
+    """The gradients differ even where there is no earlier step yet."""
     comparison: Comparison | None = None
     """What was found equal, if it is verified."""
     differences: Differences = Differences()

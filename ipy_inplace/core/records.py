@@ -86,6 +86,10 @@ class Finding:
     """Where `written` is unknown, the lines that could have made the write."""
     held_by: str | None = None
     """For a hazard, the variable whose backward would fail."""
+    reset: Site | None = None
+    """A line such as `state.zero_()`, which gives new values and keeps the old graph."""
+    in_eval_mode: str | None = None
+    """A module that is being trained in eval mode, for which alone the write is meant."""
     latent: bool = False
     """Seen only in a re-run that took another path, or once an earlier finding was mended."""
 

@@ -26,7 +26,8 @@ class Remedy(Enum):
     OWN_PARAMETERS_ONLY = auto()
     DETACH_CONSTANT = auto()
     WRITE_AFTER_BACKWARD = auto()
-    UPDATE_BEFORE_STEPS = auto()
+    SWAP_UPDATES = auto()
+    REVERSE_LOOP = auto()
     STEPS_AFTER_LOOP = auto()
     KEEP_GRAPH = auto()
     DROP_RETAIN_GRAPH = auto()
@@ -48,7 +49,15 @@ class Alteration(Enum):
     NO_BROADCAST = auto()
     HOOK_ON_OUTPUT = auto()
     ONE_STEP = auto()
+    DROP_EARLY_STEP = auto()
+    DROP_IDLE_STEP = auto()
+    END_LEAK = auto()
     ONE_BACKWARD = auto()
+    DROP_BACKWARD = auto()
+    DETACH_FINISHED = auto()
+    DETACH_AT_RESET = auto()
+    MAKE_CONSTANT = auto()
+    TRAIN_MODE = auto()
     FORWARD_AGAIN = auto()
     DETACH_IN_FIRST_LOSS = auto()
     DETACH_STATE = auto()
@@ -72,6 +81,16 @@ class Alteration(Enum):
     GRAD_MODE_ON = auto()
 
 
+_REARRANGING = (
+    *(Remedy.OWN_PARAMETERS_ONLY, Remedy.DETACH_CONSTANT, Remedy.WRITE_AFTER_BACKWARD),
+    *(Remedy.SWAP_UPDATES, Remedy.REVERSE_LOOP, Remedy.STEPS_AFTER_LOOP, Remedy.KEEP_GRAPH),
+)
+_ON_THE_SPOT = (
+    *(Alteration.END_ALIAS, Alteration.NO_BROADCAST, Alteration.INITIALISE_WITHOUT_GRAD),
+    *(Alteration.UNEVEN_VIEWS, Alteration.DROP_CUT, Alteration.USE_TENSOR, Alteration.PASS_KEYWORD),
+    *(Alteration.STACK_TENSORS, Alteration.LEAVE_NO_GRAD, Alteration.DROP_NO_GRAD_DECORATOR),
+    Alteration.GRAD_MODE_ON,
+)
 _AT_SAVE = (Remedy.COPY_FOR_VIEW, Remedy.SAVE_COPY, Remedy.COPY_RESULT, Remedy.KEEP_COPIES)
 
 
@@ -86,6 +105,13 @@ class Action:
     @property
     def changes_training(self) -> bool:
         return isinstance(self.remedy, Alteration)
+
+    @property
+    def rearranges(self) -> bool:
+        """Whether it moves code, detaches or reroutes, rather than edit the blamed expression."""
+        if isinstance(self.remedy, Alteration):
+            return self.remedy not in _ON_THE_SPOT
+        return self.remedy in _REARRANGING
 
     @property
     def copies_at_save(self) -> bool:

@@ -53,6 +53,12 @@ class Fault:
     """From the log, since a traceback that was caught and raised again has other frames."""
     serves_only_stepped: bool = False
     """Every leaf that needs the stale saves has been stepped since: their gradients are foreign."""
+    needless_uses: list[Site] = field(default_factory=list)
+    """The operations past which backward reaches only weights that have had their step."""
+    carried_uses: list[Site] = field(default_factory=list)
+    """The operations of this step that take in a result of an earlier one."""
+    constants: list[Frame] = field(default_factory=list)
+    """The expressions whose results, from an earlier step, are only compared with."""
     write_steps: set[int] = field(default_factory=set)
     saves: set[tuple[int | None, int | None, Stack | None]] = field(default_factory=set)
     """The storage, version and place of each spoiled save."""

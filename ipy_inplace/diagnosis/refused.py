@@ -19,6 +19,7 @@ from ipy_inplace.core.causes import (
 )
 from ipy_inplace.diagnosis.context import DiagnosisContext, Fault
 from ipy_inplace.diagnosis.failure import Failure
+from ipy_inplace.diagnosis.seams import note_seams
 from ipy_inplace.observe.log import LogEntry, NodeOrigin, StorageHistory, origin_of
 from ipy_inplace.source.syntax.writes import BROADCASTS
 from ipy_inplace.torch_api import graph
@@ -140,6 +141,7 @@ def fault_of_second_backward(context: DiagnosisContext, failure: Failure) -> Fau
         )
         fault.write_steps.update([earlier.step] if earlier else [])
         context.note_old_graph(fault, failure, node)
+        note_seams(context, fault, failure.nodes, node)
     saved = context.site(made)
     # The innermost line may only return it; some caller gives the result its name.
     given = [context.assigned_name(frame) for frame in (saved.own_frames[::-1] if saved else ())]

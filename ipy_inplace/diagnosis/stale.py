@@ -11,7 +11,9 @@ from ipy_inplace.core.causes import UnknownWrite
 from ipy_inplace.core.places import Site
 from ipy_inplace.core.records import Finding, TensorInfo
 from ipy_inplace.diagnosis.context import DiagnosisContext, Fault
+from ipy_inplace.diagnosis.eval_mode import module_left_in_eval
 from ipy_inplace.diagnosis.failure import Failure
+from ipy_inplace.diagnosis.seams import note_seams
 from ipy_inplace.observe.log import LogEntry, StorageHistory, origin_of
 from ipy_inplace.observe.saves import saves_of
 from ipy_inplace.torch_api import graph
@@ -42,6 +44,10 @@ def faults_of_failure(context: DiagnosisContext, failure: Failure) -> list[Fault
         histories = (context.log.known(leaf) for leaf in behind)
         is_stepped = (bool(h and h.writes and h.writes[-1].step > made.step) for h in histories)
         faults[0].serves_only_stepped = all(is_stepped)
+    if first.node and (faults[0].outlived_backward or faults[0].is_optimizer_step):
+        note_seams(context, faults[0], failure.nodes, first.node)
+    if module := module_left_in_eval(context, faults[0], failure):
+        faults[0].finding = replace(faults[0].finding, in_eval_mode=module)
     return faults
 
 

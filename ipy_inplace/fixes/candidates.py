@@ -12,7 +12,20 @@ from ipy_inplace.core.causes import CutBy, ViewOrigin
 from ipy_inplace.core.own_errors import own_errors_as_one_line
 from ipy_inplace.diagnosis.context import Fault
 from ipy_inplace.fixes.context import Candidate, FixContext
-from ipy_inplace.fixes.rules import gradients, hooks, old_graph, order, origin, save, views, write
+from ipy_inplace.fixes.rules import (
+    carried,
+    eval_mode,
+    gradients,
+    hooks,
+    old_graph,
+    order,
+    origin,
+    routes,
+    save,
+    steps,
+    views,
+    write,
+)
 from ipy_inplace.source.syntax.branches import conditions_of
 from ipy_inplace.source.syntax.editing import CannotEdit, edited_sources
 from ipy_inplace.source.syntax.variables import own_nodes
@@ -21,26 +34,35 @@ from ipy_inplace.source.text import Source
 
 Rule = Callable[[FixContext], Iterator[Candidate]]
 
+_CONSTANT: list[Rule] = [carried.make_constant]
 _OLD_GRAPH: list[Rule] = [
-    order.steps_after_loop,
+    carried.detach_at_reset,
     old_graph.stop_caching,
     old_graph.recompute_stored_loss,
     old_graph.compute_in_loop,
     old_graph.compute_where_used,
-    old_graph.cut_carried_state,
+    carried.detach_where_read,
+    carried.cut_carried_state,
     old_graph.recompute_after_step,
-    old_graph.detach_where_read,
 ]
 _STEP: list[Rule] = [
-    order.only_own_parameters,
+    routes.only_own_parameters,
+    routes.detach_finished_part,
+    steps.steps_after_backward,
+    steps.swap_updates,
+    steps.steps_after_loop,
+    steps.reverse_turns,
+    steps.one_step,
     order.write_after_backward,
-    order.update_before_steps,
     order.one_backward,
     order.forward_again,
+    save.keep_old_weights,
 ]
 _AVOID_WRITE: list[Rule] = [write.out_of_place, write.switch_off_inplace]
 _COPY_TARGET: list[Rule] = [write.clone_before_write, write.clone_argument_of_write]
 _OVERWRITE: list[Rule] = [
+    eval_mode.back_to_training,
+    carried.detach_at_reset,
     write.switch_off_broadcast,
     hooks.return_from_hook,
     *_AVOID_WRITE,
@@ -57,6 +79,8 @@ _OVERWRITE: list[Rule] = [
 ]
 _WITHOUT_WRITE: list[Rule] = [hooks.return_from_hook, *_AVOID_WRITE]
 _TWICE: list[Rule] = [
+    order.drop_second_backward,
+    routes.detach_finished_part,
     order.one_backward,
     order.detach_for_first_loss,
     order.keep_graph,
@@ -84,7 +108,7 @@ def rules_for(fault: Fault) -> list[Rule]:
         case _ if fault.cause.has_one_line:
             return []
         case causes.OldGraph() | causes.SecondBackward(in_every_step=True):
-            return _OLD_GRAPH
+            return _CONSTANT if fault.constants else _OLD_GRAPH
         case causes.SecondBackward():
             return _TWICE
         case causes.LeafWrite():
@@ -115,6 +139,8 @@ def rules_for(fault: Fault) -> list[Rule]:
 def candidates(context: FixContext) -> Iterator[tuple[Candidate, dict[str, Source]]]:
     """Yield each candidate with the new versions of the cells and files that it edits."""
     rules = rules_for(context.fault)
+    if rules in (_OLD_GRAPH, _CONSTANT) and context.plan and context.plan.takes_turns:
+        rules = _STEP if context.fault.cause.spoils_save else [steps.steps_after_loop, *_TWICE]
     has_other_arm = rules is _OVERWRITE and _has_alternative_write(context)
     for rule in rules:
         with own_errors_as_one_line("try one of its fixes"), contextlib.suppress(CannotEdit):

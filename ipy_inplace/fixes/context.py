@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from ipy_inplace.core.places import Frame, Site
 from ipy_inplace.core.remedies import Action
 from ipy_inplace.diagnosis.context import Fault
+from ipy_inplace.fixes.plan import Plan
 from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.source.syntax.editing import Replacement, SourceNode
 from ipy_inplace.source.text import Source
@@ -33,12 +35,22 @@ class Candidate:
     """It may lose the write or a gradient, so it is offered only once it has been compared."""
     is_search: bool = False
     """It edits code that is not known to have touched the tensor, so it is never a guess."""
+    is_floor: bool = False
+    """It keeps copies to equal the reference, and ranks below any plain edit that was checked."""
+    in_helper: bool = False
+    """It reroutes gradients in a function that does only a part of the step, whoever calls it."""
+    keeps_first_step: bool = False
+    """It should cut only between steps. If it changes the first, a better place may exist."""
     leaves_other_arm: bool = False
     """Another arm of an `if` writes to the same variable, which only a copy at the save mends."""
 
     @property
     def actions(self) -> tuple[Action, ...]:
         return self.action, *self.also
+
+    @property
+    def may_go_unchecked(self) -> bool:
+        return not self.is_search and not any(each.rearranges for each in self.actions)
 
     @property
     def changes_training(self) -> bool:
@@ -56,6 +68,13 @@ class FixContext:
     sources: SourceIndex
     editable: Sequence[Source]
     """The cells and files to search, in their edited versions, newest first."""
+    can_verify: bool = False
+    make_plan: Callable[[], Plan | None] = lambda: None
+    """It may take a run."""
+
+    @cached_property
+    def plan(self) -> Plan | None:
+        return self.make_plan()
 
     def node_at(self, frame: Frame | None) -> SourceNode | None:
         node = frame and self.sources.node(frame)
@@ -68,7 +87,7 @@ class FixContext:
         )
         return None if is_outdated else SourceNode(source, node)
 
-    def _nodes_on(self, site: Site | None) -> list[SourceNode]:
+    def nodes_on(self, site: Site | None) -> list[SourceNode]:
         return [
             located
             for frame in (site.own_frames if site else ())
@@ -85,7 +104,7 @@ class FixContext:
 
     @property
     def writes(self) -> list[SourceNode]:
-        return self._nodes_on(self.fault.finding.written)
+        return self.nodes_on(self.fault.finding.written)
 
     @property
     def saves(self) -> list[SourceNode]:
@@ -103,12 +122,12 @@ class FixContext:
         return written is not None and call in written.stack
 
     def about(self, fault: Fault) -> FixContext:
-        return replace(self, fault=fault, others=())
+        return replace(self, fault=fault, others=(), make_plan=lambda: None)
 
     @property
     def backwards(self) -> list[SourceNode]:
         finding = self.fault.finding
-        return self._nodes_on(self.fault.backward_call or finding.backward or finding.needed)
+        return self.nodes_on(self.fault.backward_call or finding.backward or finding.needed)
 
     def everywhere(self, kind: Any) -> Iterator[SourceNode]:
         return (

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
-from ipy_inplace.core.judgement import Judgement, Outcome, Sight
+from ipy_inplace.core.judgement import Outcome
 from ipy_inplace.core.outcomes import Declined, OutOfTime
 from ipy_inplace.core.places import Site
 from ipy_inplace.core.records import Finding
+from ipy_inplace.core.remedies import Action
 from ipy_inplace.diagnosis.context import Fault
 from ipy_inplace.diagnosis.diagnose import folded
 from ipy_inplace.fixes.candidates import candidates
-from ipy_inplace.fixes.context import Candidate, FixContext
+from ipy_inplace.fixes.context import FixContext
+from ipy_inplace.fixes.plan import Plan
+from ipy_inplace.fixes.proposal import UNEQUAL, Proposal, may_be_offered
 from ipy_inplace.reproduce.reproducer import Reproducer
 from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.source.syntax.calls import called_name
@@ -21,65 +24,27 @@ from ipy_inplace.verify.alignment import Alignment
 from ipy_inplace.verify.bench import Bench
 from ipy_inplace.verify.judge import has_same_losses
 from ipy_inplace.verify.reach import unreached_edits
-from ipy_inplace.verify.runs import Reference, Trial
+from ipy_inplace.verify.runs import Trial
+from ipy_inplace.verify.stopping import WIDE
 
 _MOST_FIXES = 3
 _MOST_EDITS = 40
 _MOST_TRIALS = 80
 _TRIALS_FOR_OTHERS = 3
 """How many more to make, on a small model, once no other fix could be better."""
+_SLOW_SECONDS = 2.0
+"""A run that takes longer than this is not repeated for the sake of more steps or more fixes."""
+_WIDENING_SECONDS = 4.0
 _BROKEN = (Outcome.EDIT_FAILS, Outcome.RAISES, Outcome.STILL_CUT)
-_UNEQUAL = (Outcome.DIFFERS, Outcome.FURTHER, Outcome.TOO_NOISY)
-
-
-@dataclass(frozen=True)
-class Proposal:
-    """Candidates applied one after another, each for a fault that the ones before it left."""
-
-    steps: tuple[Candidate, ...] = ()
-    edited: dict[str, Source] = field(default_factory=dict)
-    judgement: Judgement | None = None
-    """None if it was not run."""
-    uncovered: tuple[Fault, ...] = ()
-    """The faults that showed on the way, and that owe nothing to its edits."""
-    drifts: bool = False
-    """The forward pass is not that of the code as written, although no edit meant to change it."""
-    needed_setup: bool = False
-    """It was tried on a program that also builds the model, since only that reached the edits."""
-
-    @property
-    def changes_training(self) -> bool:
-        return any(step.changes_training for step in self.steps)
-
-    @property
-    def is_verified(self) -> bool:
-        return self.judgement is not None and self.judgement.outcome is Outcome.VERIFIED
-
-    @property
-    def loses_write(self) -> bool:
-        return self.judgement is not None and self.judgement.lost_write is not None
-
-    @property
-    def leads(self) -> bool:
-        """Whether it mends a cause that a verified fix would only hide."""
-        is_other = not (self.is_verified or self.loses_write)
-        return is_other and any(step.is_root_cause for step in self.steps)
-
-    @property
-    def can_be_bettered(self) -> bool:
-        return self.drifts or self.steps[-1].leaves_other_arm
-
-    @property
-    def rank(self) -> tuple[object, ...]:
-        """The rules come cheapest first, so only a much longer fix loses its place."""
-        return not self.leads, not self.is_verified, self.can_be_bettered, len(self.steps) // 3
 
 
 class Search:
     """Tries the rules' candidates in their order. It counts trials, so its result is repeatable."""
 
     def __init__(self, bench: Bench, reproducer: Reproducer) -> None:
-        self.trials = 0
+        self.tried: list[Action] = []
+        """What the first edit of each trial did."""
+        self._trials = 0
         self.stopped_by: Declined | OutOfTime | None = None
         """What kept it from checking any fix."""
         self._bench, self._reproducer = bench, reproducer
@@ -98,7 +63,11 @@ class Search:
         ranked = sorted(self._found, key=lambda proposal: proposal.rank)
         if any(proposal.is_verified for proposal in ranked):
             ranked = [proposal for proposal in ranked if not proposal.loses_write]
-        return ranked[:_MOST_FIXES] or self._beyond_reach[:1]
+        # The last place goes to a verified fix, if none is among the others.
+        first, rest = ranked[: _MOST_FIXES - 1], ranked[_MOST_FIXES - 1 :]
+        if not any(proposal.is_verified for proposal in first):
+            rest.sort(key=lambda proposal: not proposal.is_verified)
+        return [*first, *rest[:1]] or self._beyond_reach[:1]
 
     @property
     def further_findings(self) -> list[Finding]:
@@ -106,21 +75,58 @@ class Search:
         uncovered = self._found[0].uncovered if self._found else ()
         return [moved for each in folded(uncovered) if (moved := self._as_written(each))]
 
-    def run(self) -> None:
+    def run(self) -> Iterator[None]:
+        """Search on the failing step, and then on more steps. Pauses at the first good fix."""
+        yield from self._search()
+        narrow = self._bench
+        if narrow.has_stopped_a_run and narrow.seconds <= _SLOW_SECONDS and not self.stopped_by:
+            wide = Bench(narrow.runner, narrow.reproduction, WIDE)
+            if not wide.stopped_by and bool(wide.reference.run) == bool(narrow.reference.run):
+                yield from self._widen(wide)
+
+    def _search(self) -> Iterator[None]:
         faults = self._bench.reproduction.diagnosis.faults
-        for start, bench in self._extensions(Proposal(), faults, self._bench):
+        failing_call = self._bench.reproduction.backward_calls
+        for start, bench in self._extensions(Proposal(), faults, self._bench, failing_call):
             if start.steps[0].is_last_resort and self._has_good_fix(bench):
                 continue
+            self.tried.append(start.steps[0].action)
             if done := next(self._completions(start, bench, faults, None), None):
                 self._found.append(done)
-                if self._has_good_fix(bench) and not done.can_be_bettered:
-                    further = 0 if self._reproducer.is_large else _TRIALS_FOR_OTHERS
-                    self._most_trials = min(self._most_trials, self.trials + further)
+                is_first = self._most_trials == _MOST_TRIALS
+                if self._has_good_fix(bench) and not done.can_be_bettered and is_first:
+                    is_slow = self._reproducer.is_large or bench.seconds > _SLOW_SECONDS
+                    self._most_trials = self._trials + (0 if is_slow else _TRIALS_FOR_OTHERS)
+                    yield
             if len(self._found) >= _MOST_FIXES and self._most_trials < _MOST_TRIALS:
                 break
         stop = self._bench.stopped_by
         if not self._found and (isinstance(stop, OutOfTime) or not self._has_run_one):
             self.stopped_by = stop
+
+    def _widen(self, wide: Bench) -> Iterator[None]:
+        """Check the fixes on more steps, for a few seconds. If they fail there, search anew."""
+        budget, faults = wide.runner.budget, wide.reproduction.diagnosis.faults
+        deadline, earlier = (
+            budget.elapsed + _WIDENING_SECONDS,
+            [p for p in self.best if p.judgement],
+        )
+        self._bench, self._found = wide, earlier[:]
+        self._has_gone_wider, self._wider, self._tried = False, None, set()
+        self._trials, self._most_trials = 0, _MOST_TRIALS
+        has_held = False
+        for proposal in earlier:
+            if has_held and budget.elapsed > deadline:
+                return
+            bench = self._bench_from_the_start() if proposal.needed_setup else wide
+            again = bench and next(self._completions(proposal, bench, faults, None), None)
+            if again or (bench and not bench.stopped_by):
+                at = self._found.index(proposal)
+                self._found[at : at + 1] = [again] if again else []
+            has_held |= bool(again)
+        if not self._has_good_fix(wide) and len(self._found) < max(len(earlier), 1):
+            self._tried = {_texts(proposal) for proposal in earlier}
+            yield from self._search()
 
     def _has_good_fix(self, bench: Bench) -> bool:
         """Whether a fix has been found that is as well proven as any could be."""
@@ -134,21 +140,30 @@ class Search:
             if found is self._bench.reproduction:
                 self._wider = self._bench
             elif found:
-                self._wider = Bench(self._bench.runner, found, self._reproducer.is_large)
+                self._wider = Bench(self._bench.runner, found, self._bench.window)
         return self._wider
 
     def _extensions(
-        self, proposal: Proposal, faults: Sequence[Fault], bench: Bench
+        self, proposal: Proposal, faults: Sequence[Fault], bench: Bench, failing_call: int
     ) -> Iterator[tuple[Proposal, Bench]]:
         """Yield the proposal with one more edit, and a bench that reaches that edit."""
-        for candidate, edited in candidates(context_of(faults, self._sources, proposal.edited)):
+
+        def make_plan() -> Plan | None:
+            routing = bench.routing(proposal.edited)
+            return Plan.of(routing, failing_call, faults) if routing else None
+
+        context = context_of(faults, self._sources, proposal.edited)
+        context = replace(context, can_verify=bench.reference.can_verify, make_plan=make_plan)
+        for candidate, edited in candidates(context):
+            if candidate.is_floor and proposal.steps and not proposal.is_floor:
+                continue  # it needs no edit before it
             steps = *proposal.steps, candidate
             longer = replace(proposal, steps=steps, edited=proposal.edited | edited)
-            texts = frozenset(source.text for source in longer.edited.values())
-            if self.trials >= self._most_trials or isinstance(bench.stopped_by, OutOfTime):
+            texts = _texts(longer)
+            if self._trials >= self._most_trials or isinstance(bench.stopped_by, OutOfTime):
                 return
             able = self._bench_from_the_start() if candidate.rebuilds else bench
-            if not (able or proposal.steps or candidate.is_search):
+            if not (able or proposal.steps) and candidate.may_go_unchecked:
                 self._beyond_reach.append(longer)
             if texts not in self._tried and able:
                 self._tried.add(texts)
@@ -161,12 +176,12 @@ class Search:
 
         `previous` is the trial without the last edit, if an earlier edit changed the training.
         """
-        self.trials += 1
+        self._trials += 1
         if (trial := bench.try_edits(proposal.edited)) is None:
             return
         self._has_run_one = True
         judgement = bench.judge(trial)
-        if judgement.outcome in _BROKEN or (judgement.error and judgement.outcome in _UNEQUAL):
+        if judgement.outcome in _BROKEN or (judgement.error and judgement.outcome in UNEQUAL):
             return
         is_mended = self._count(before[0], trial.faults) < self._count(before[0], before)
         if unreached_edits(trial) and not (is_mended and trial.faults):
@@ -179,18 +194,20 @@ class Search:
         keeps_forward = judgement.keeps_forward
         if previous:
             keeps_forward = has_same_losses(previous.run, trial.run, bench.measure_noise())
-        if not (keeps_forward or proposal.steps[-1].changes_training):
+        newest = proposal.steps[-1] if previous else proposal
+        if not (keeps_forward or newest.changes_training):
             if previous or bench.reference.run:
                 return
             proposal = replace(proposal, drifts=True)
         if not trial.faults:
-            if _may_be_offered(proposal, judgement, bench.reference):
+            if may_be_offered(proposal, trial, judgement, bench.reference):
                 yield replace(proposal, judgement=judgement, needed_setup=bench is not self._bench)
         elif is_mended and len(proposal.steps) < _MOST_EDITS:
             proposal = replace(
                 proposal, uncovered=(*proposal.uncovered, *self._own(proposal, trial))
             )
-            for longer, able in self._extensions(proposal, trial.faults, bench):
+            calls = trial.run.recording.backward_calls
+            for longer, able in self._extensions(proposal, trial.faults, bench, calls):
                 so_far = trial if proposal.changes_training and able is bench else None
                 yield from self._completions(longer, able, trial.faults, so_far)
 
@@ -241,6 +258,10 @@ class Search:
         )
 
 
+def _texts(proposal: Proposal) -> frozenset[str]:
+    return frozenset(source.text for source in proposal.edited.values())
+
+
 def context_of(
     faults: Sequence[Fault], sources: SourceIndex, edited: dict[str, Source]
 ) -> FixContext:
@@ -248,23 +269,9 @@ def context_of(
     return FixContext(faults[0], faults[1:], sources, list((newest | edited).values())[::-1])
 
 
-def _may_be_offered(proposal: Proposal, judgement: Judgement, reference: Reference) -> bool:
-    """Whether a proposal that runs without a fault is fit to be shown as a fix."""
-    if judgement.takes_foreign_loss:
-        return False
-    needs_reference = any(step.needs_reference for step in proposal.steps)
-    if not reference.can_verify:
-        return not needs_reference
-    if lost := judgement.lost_write:  # only a read that did not happen leaves it in doubt
-        return lost.sight in (Sight.LEFT_OUT, Sight.BRANCH)
-    if judgement.outcome not in _UNEQUAL or proposal.changes_training:
-        return True
-    return judgement.outcome is not Outcome.DIFFERS and not needs_reference
-
-
 def first_guess(fault: Fault, sources: SourceIndex) -> Proposal | None:
     """Return the likeliest edit, for when nothing can be re-run."""
     for candidate, edited in candidates(context_of([fault], sources, {})):
-        if not candidate.needs_reference and not candidate.is_search:
+        if candidate.may_go_unchecked and not candidate.needs_reference:
             return Proposal((candidate,), edited)
     return None

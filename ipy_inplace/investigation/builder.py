@@ -9,13 +9,14 @@ from dataclasses import replace
 from ipy_inplace.apply.handover import planned_fix
 from ipy_inplace.core.outcomes import Declined, Ending, Obstacle, OutOfTime
 from ipy_inplace.core.records import Finding, Fix, GradientError
+from ipy_inplace.core.remedies import Action
 from ipy_inplace.diagnosis.context import Fault
 from ipy_inplace.diagnosis.diagnose import Diagnosis, folded
 from ipy_inplace.diagnosis.gradients.derivatives import Derivatives
 from ipy_inplace.diagnosis.gradients.faults import checks_of
 from ipy_inplace.display.wording import gradients, notes, remedies, verdicts
 from ipy_inplace.display.wording.causes import explained, wording
-from ipy_inplace.fixes.search import Proposal
+from ipy_inplace.fixes.proposal import Proposal
 from ipy_inplace.investigation.session import Session
 from ipy_inplace.observe.tracker import Tracker
 from ipy_inplace.report import Report
@@ -106,15 +107,18 @@ class ReportBuilder:
         self.obstacle = Obstacle.INTERRUPTED
         self._notes.append(notes.INTERRUPTED)
 
-    def note_no_fix(self, trials: int, stopped_by: Declined | OutOfTime | None) -> None:
-        session = self._session
-        self._no_fix = [verdicts.no_fix(trials, stopped_by, session.budget, session.has_magics)]
+    def note_no_fix(self, tried: Sequence[Action], stopped_by: Declined | OutOfTime | None) -> None:
+        session, titles = (
+            self._session,
+            list(dict.fromkeys(remedies.title([each]) for each in tried)),
+        )
+        self._no_fix = [verdicts.no_fix(titles, stopped_by, session.budget, session.has_magics)]
 
     def add_left_out(self, statements: Iterable[Declined]) -> None:
         self._notes += notes.left_out(statements)
 
-    def add_fixes(self, proposals: Iterable[Proposal], graph_cells: Sequence[int | None]) -> None:
-        self.fixes += (_fix(proposal, self._sources, graph_cells) for proposal in proposals)
+    def set_fixes(self, proposals: Iterable[Proposal], graph_cells: Sequence[int | None]) -> None:
+        self.fixes = [_fix(proposal, self._sources, graph_cells) for proposal in proposals]
 
     def add_further(self, findings: Iterable[Finding]) -> None:
         self._further += findings
@@ -137,6 +141,7 @@ class ReportBuilder:
         hazards = folded(diagnosis.hazards)
         sites = {id(event.site): event.site for event in diagnosis.events if event.site}
         is_clear = self._ended_well and not findings and not hazards
+        pending = notes.CHECKING_MORE_STEPS if self.fixes else notes.LOOKING_FOR_A_FIX
         changed = map(notes.changed_file, sorted(sources.changed_files))
         return Report(
             findings=tuple(map(explained, findings)),
@@ -151,7 +156,7 @@ class ReportBuilder:
                 *changed,
                 *(self._no_fix if self.fixes else ()),
             ),
-            pending=notes.LOOKING_FOR_A_FIX if is_searching else None,
+            pending=pending if is_searching else None,
             stopped=self.obstacle is Obstacle.INTERRUPTED,
             events=tuple(diagnosis.events),
             changed_files=tuple(sorted(sources.changed_files)),
@@ -194,12 +199,12 @@ def _fix(proposal: Proposal, sources: SourceIndex, graph_cells: Sequence[int | N
     edits_setup = proposal.needed_setup or any(step.rebuilds for step in steps)
     fix = replace(
         planned_fix(proposal.edited, sources, graph_cells, edits_setup),
-        title=remedies.title(step.actions for step in steps),
+        title=remedies.title(proposal.actions),
         check=verdicts.check(judgement),
     )
     if judgement and proposal.is_verified:
         return replace(fix, verdict="verified", comparison=judgement.comparison)
-    changes = remedies.changes(action for step in steps for action in step.actions)
+    changes = remedies.changes(proposal.actions)
     if proposal.drifts:
         changes.append(verdicts.OTHER_FORWARD)
     if judgement:

@@ -26,6 +26,7 @@ from ipy_inplace.source.text import Source
 from ipy_inplace.verify import compare
 from ipy_inplace.verify.bench import Bench
 from ipy_inplace.verify.runs import Trial
+from ipy_inplace.verify.stopping import WIDE
 
 _VERDICTS: dict[Outcome, Verdict] = {
     Outcome.VERIFIED: "verified",
@@ -117,7 +118,7 @@ def _judged(fix: Fix, runner: Runner, baseline: Baseline, edits: Edits) -> Fix:
         same = Reproduction(
             program, seen.diagnosis, MatchLevel.ALIKE, calls, run.deviations, Certainty(True)
         )
-        bench = Bench(runner, same, is_large=False, planned=edits)
+        bench = Bench(runner, same, WIDE, planned=edits)
         if (trial := bench.try_edits(edits)) and (bench.reference.run or not bench.stopped_by):
             return _with_verdict(fix, bench, trial, baseline)
         ending = bench.stopped_by

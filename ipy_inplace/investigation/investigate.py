@@ -62,7 +62,7 @@ def investigate(
             may_guess &= not rerun.has_tried_fixes
         fault = builder.first_fault
         if may_guess and fault and not builder.fixes and (guess := first_guess(fault, sources)):
-            builder.add_fixes([guess], [session.cell])
+            builder.set_fixes([guess], [session.cell])
         yield Stage(builder.report(), is_final=True)
     finally:
         sources.close()
@@ -109,7 +109,7 @@ class _Rerun:
             if reproducer.best and session.fixes and rules_for(builder.diagnosis.faults[0]):
                 if session.can_revise:
                     yield Stage(builder.report(is_searching=True), is_final=False)
-                self._find_fixes(reproducer)
+                yield from self._find_fixes(reproducer)
         except KeyboardInterrupt:
             builder.note_interrupt()
         finally:
@@ -130,17 +130,21 @@ class _Rerun:
             session.track_next(reproducer.cells_of_graph)
             builder.tracked_next = [run.source.cell for run in reproducer.cells_of_graph]
 
-    def _find_fixes(self, reproducer: Reproducer) -> None:
+    def _find_fixes(self, reproducer: Reproducer) -> Iterator[Stage]:
         builder, bench = self._builder, widest_bench(reproducer)
         if reproducer.best and bench.reproduction.rank >= reproducer.best.rank:
             builder.use(bench.reproduction)
         if self._failure is None:
             builder.add_gradient_errors(bench.gradient_errors())
         search = Search(bench, reproducer)
+        graph_cells = [run.source.cell for run in reproducer.cells_of_graph]
         try:
-            search.run()
+            for _ in search.run():
+                if self._session.can_revise:
+                    builder.set_fixes(search.best, graph_cells)
+                    yield Stage(builder.report(is_searching=True), is_final=False)
         finally:
-            builder.add_fixes(search.best, [run.source.cell for run in reproducer.cells_of_graph])
+            builder.set_fixes(search.best, graph_cells)
             builder.add_further(search.further_findings)
         self.has_tried_fixes = search.stopped_by is None
         if search.best and self._session.has_magics:  # only Apply speaks of the weights
@@ -149,4 +153,4 @@ class _Rerun:
             sources = weight_sources(self._runner, cells, search.best[0].edited, first.needed)
             builder.fixes = [replace(fix, weight_sources=sources) for fix in builder.fixes]
         if not search.best:
-            builder.note_no_fix(search.trials, search.stopped_by)
+            builder.note_no_fix(search.tried, search.stopped_by)

@@ -139,6 +139,7 @@ class LeftOut:
         once: Any = ast.parse("for _ in (0, 1): pass\nif False: pass").body
         for part in (inner for outer in (*result, *once) for inner in ast.walk(outer)):
             ast.copy_location(part, node)
+        result += self._bindings_in(source, node)
         loop, dead = once
         # As dead code, it still makes the function's closure and locals what they were.
         dead.body = [node]
@@ -153,10 +154,35 @@ class LeftOut:
         )
         return [dead, *result, *next(needed, [])]
 
+    def _bindings_in(self, source: Source, node: ast.stmt) -> list[ast.stmt]:
+        """Return each `:=` of a call as a statement, unless that is the part that was refused."""
+        if not isinstance(node, ast.Expr) or not isinstance(call := node.value, ast.Call):
+            return []
+        reason = self.reasons.get(_key(source, node))
+        refused = (
+            [frame.split()[1] for frame in reason.site.own_frames] if reason and reason.site else []
+        )
+        return [
+            ast.copy_location(ast.Expr(part), part)
+            for argument in (*call.args, *(keyword.value for keyword in call.keywords))
+            for part in _outermost_bindings(argument)
+            if not any(text in source.text_of(part) for text in refused)
+        ]
+
     def _holds_failure(self, source: Source, block: list[ast.stmt]) -> bool:
         lines = (getattr(part, "lineno", 0) for node in block for part in ast.walk(node))
         moved = source.original_lines if source.original else {}
         return any((source.key, moved.get(line, line)) in self._failing for line in lines)
+
+
+def _outermost_bindings(node: ast.AST) -> Iterator[ast.NamedExpr]:
+    if isinstance(node, ast.NamedExpr):
+        yield node
+    elif not isinstance(node, (ast.Lambda, ast.IfExp, ast.BoolOp)) and not hasattr(
+        node, "generators"
+    ):
+        for child in ast.iter_child_nodes(node):
+            yield from _outermost_bindings(child)
 
 
 def _key(source: Source, statement: ast.stmt) -> StatementKey:

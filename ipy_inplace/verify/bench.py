@@ -24,8 +24,9 @@ from ipy_inplace.verify.following import FollowMemory
 from ipy_inplace.verify.judge import judge
 from ipy_inplace.verify.own_gradients import OwnGradients
 from ipy_inplace.verify.recording import Gradients, Recording
+from ipy_inplace.verify.routing import Routing
 from ipy_inplace.verify.runs import Forward, Observed, Reference, Trial
-from ipy_inplace.verify.stopping import End
+from ipy_inplace.verify.stopping import End, Window
 
 # Saved-tensor hooks do not reach what these keep.
 _BEYOND_HOOKS = [SilentWrite(r) for r in (Unnoticed.HOOKS, Unnoticed.CTX, Unnoticed.CHECKPOINT)]
@@ -35,7 +36,7 @@ class Bench:
     """A program with its reference. Making a bench runs the program, to get that reference."""
 
     def __init__(
-        self, runner: Runner, reproduction: Reproduction, is_large: bool, planned: Edits = NO_EDITS
+        self, runner: Runner, reproduction: Reproduction, window: Window, planned: Edits = NO_EDITS
     ) -> None:
         """The reference notes the values that the statements under `planned` edits compute.
 
@@ -44,21 +45,34 @@ class Bench:
         self.runner, self.reproduction = runner, reproduction
         self.stopped_by: Declined | OutOfTime | None = None
         """How the latest run that gave nothing ended."""
-        self._is_large, self._planned = is_large, planned
+        self.has_stopped_a_run = False
+        """Whether a wider window would show more."""
         self._faults = reproduction.diagnosis.faults
         self._cause = self._faults[0].cause
+        self.window = window._replace(by_turn=self._cause.is_about_order)
+        self._planned = planned
+        self._end: End | None = None
         self._until_step = False
         """Stop before the optimizer's step, which would need copies of weights and state."""
         self._through_numpy = [f for f in self._faults if f.cause == SilentWrite(Unnoticed.NUMPY)]
         self._copies_early = bool(self._through_numpy)
         self._noise: Noise | None = None
+        started = runner.budget.elapsed
         self.reference: Final = self._make_reference()
+        self.seconds = runner.budget.elapsed - started
+        """How long the reference took, or else the latest trial."""
+        if run := self.reference.run:
+            # If the reference came to its own end, one more call shows that a trial goes further.
+            self._end = run.recording.end or End(run.recording.backward_calls + 1, False)
 
     def try_edits(self, edits: Edits) -> Trial | None:
         """Run the program with the edits. Return None if that was declined or out of time."""
         faults, left_out = Faults(self._faults, thorough=False), self.runner.left_out
         before = dict(left_out.reasons)
+        started = self.runner.budget.elapsed
         run, observed = self._observe(edits, [faults])
+        if self.reference.run is None:
+            self.seconds = self.runner.budget.elapsed - started
         seen = run[faults]
         if observed is None or seen is None:
             may_retry = self.reference.run is None and self._saves_memory()
@@ -90,6 +104,13 @@ class Bench:
                 judgement = judge(self.reference, replace(trial, run=run), noise)
         return judgement
 
+    def routing(self, edits: Edits) -> Routing | None:
+        """Return the routing table of the edited code, made to get past its faults."""
+        run = self.reference.run
+        if edits:
+            _, run = self._observe(edits, [SavesAsTheyWere(keeps_graphs=True)])
+        return run.recording.routing if run else None
+
     def measure_noise(self) -> Noise:
         """Return how far two runs of the reference are apart. The first call takes a run."""
         if self._noise is None:
@@ -119,7 +140,7 @@ class Bench:
         if cause.runs_without_grad:
             return replace(reference, forward=self._forward_without_grad())
         if isinstance(cause, MissingPath):
-            gradients = Gradients(reference.failing_call, None, self._is_large)
+            gradients = Gradients(reference.failing_call, None, self.window)
             as_it_is = self.runner.run(program, observers=[gradients], may_end_early=True)
             return replace(reference, cut_run=as_it_is[gradients] or Recording())
         return reference
@@ -167,8 +188,7 @@ class Bench:
     ) -> tuple[Run, Observed | None]:
         """Make a trial with `edits`, or with None a run for the reference."""
         program, calls = self.reproduction.program, self.reproduction.backward_calls
-        end = None if edits is None else self._end_of_trials()
-        gradients, lines = Gradients(calls, end, self._is_large, self._until_step), Lines()
+        gradients, lines = Gradients(calls, self._end, self.window, self._until_step), Lines()
         memory = FollowMemory(
             Alignment(self._planned if edits is None else edits),
             exports_write=bool(self._through_numpy),
@@ -184,21 +204,15 @@ class Bench:
             return run, None
         if run.ended_early and recording.backward_calls < max(calls, 1):
             return run, None
+        self.has_stopped_a_run |= recording.end is not None
         error = run.ending if isinstance(run.ending, Raised) else None
         return run, Observed(recording, coverage, operations, error)
-
-    def _end_of_trials(self) -> End | None:
-        if self.reference.run is None:
-            return None
-        recording = self.reference.run.recording
-        # If the reference came to its own end, one more call shows that a trial goes further.
-        return recording.end or End(recording.backward_calls + 1, is_before_forward=False)
 
 
 def widest_bench(reproducer: Reproducer) -> Bench:
     """Return a bench for the widest program that has room for a reference and is repeatable."""
     for found in reproducer.widest_first():
-        bench = Bench(reproducer.runner, found, reproducer.is_large)
+        bench = Bench(reproducer.runner, found, Window())
         is_usable = bench.reference.run or bench.stopped_by is None
         is_repeatable = found is reproducer.best or found.match is MatchLevel.SAME_VALUES
         if is_usable and (is_repeatable or not bench.measure_noise().is_too_large):

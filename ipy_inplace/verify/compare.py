@@ -115,7 +115,7 @@ def other_effects(reference: Recording, run: Recording, noise: Noise = QUIET) ->
 
 def takes_foreign_loss(reference: Recording, run: Recording) -> bool:
     """Whether, among several optimizers, one now steps on the gradients of more backward calls."""
-    ours, theirs = reference.losses_per_step, run.losses_per_step
+    ours, theirs = ([each.most_feeders for each in r.optimizers] for r in (reference, run))
     pairs = zip(ours, theirs, strict=False)
     return len(ours) == len(theirs) > 1 and any(after > before > 0 for before, after in pairs)
 
@@ -175,3 +175,14 @@ def gradient_errors(reference: Recording, run: Recording) -> list[GradientError]
         if errors:
             return sorted(errors, key=lambda error: -(error.relative_error or 0))
     return []
+
+
+def changes_first_step(reference: Recording, run: Recording, noise: Noise) -> bool:
+    """Whether the very first backward, which no earlier graph can reach, gives other gradients."""
+    if any(each.backward_calls > len(each.after_backward) for each in (reference, run)):
+        return False  # it was not recorded
+    firsts = zip(reference.after_backward[:1], run.after_backward[:1], strict=False)
+    return not all(
+        all_close([g.values for g in ours], [g.values for g in theirs], noise.gradients)
+        for ours, theirs in firsts
+    )

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Container
+from dataclasses import replace
 from functools import partial
 
 from ipy_inplace.core.judgement import Differences, Judgement, Outcome
@@ -11,7 +14,9 @@ from ipy_inplace.verify.compare import QUIET, Noise
 from ipy_inplace.verify.joined import first_differences, gains_gradients
 from ipy_inplace.verify.lost_writes import WriteFollower
 from ipy_inplace.verify.pairing import Pairing
+from ipy_inplace.verify.recording import Recording
 from ipy_inplace.verify.runs import Observed, Reference, Trial
+from ipy_inplace.verify.starving import starves
 from ipy_inplace.verify.tolerance import all_close
 from ipy_inplace.verify.values import check_reads, other_final_values
 
@@ -37,14 +42,23 @@ def judge(reference: Reference, trial: Trial, noise: Noise = QUIET) -> Judgement
         if not gains_gradients(reference.cut_run, found):
             return judgement(Outcome.STILL_CUT)
         differences = first_differences(reference.cut_run, found)
-        return judgement(Outcome.NO_REFERENCE, differences=differences)
+        is_harmful = starves(reference.cut_run, found)
+        return judgement(Outcome.NO_REFERENCE, differences=differences, starves=is_harmful)
     if reference.run is None:
         return judgement(Outcome.SAME_LOSS if is_same else Outcome.NO_REFERENCE)
 
     expected = reference.run.recording
     judgement = partial(judgement, takes_foreign_loss=compare.takes_foreign_loss(expected, found))
     ends_alike = trial.run.error == reference.run.error
+    found = _without_state(found, reach.loop_variables(trial))
     comparison = compare.compare(expected, found, noise) if ends_alike else None
+    if comparison is None:
+        judgement = partial(
+            judgement,
+            starves=starves(expected, found),
+            starves_later=starves(expected, found, only_late=True),
+            changes_first_step=compare.changes_first_step(expected, found, noise),
+        )
     if comparison is None and noise.is_too_large:
         return judgement(Outcome.TOO_NOISY)
     if comparison is None:
@@ -60,12 +74,22 @@ def judge(reference: Reference, trial: Trial, noise: Noise = QUIET) -> Judgement
     return judgement(Outcome.VERIFIED, comparison=comparison)
 
 
+def _without_state(recording: Recording, names: Container[str]) -> Recording:
+    def root(path: str) -> str:
+        return re.split(r"[.\[]", path)[0].rpartition(":")[2]
+
+    state = {path: values for path, values in recording.state.items() if root(path) not in names}
+    return replace(recording, state=state)
+
+
 def _doubt(
     reference: Observed, unseen_write: Statement | None, trial: Trial, noise: Noise
 ) -> Judgement | None:
     """Return what speaks against a trial whose losses and gradients equal the reference's."""
     ours, theirs, alignment = reference.operations, trial.run.operations, Alignment(trial.edits)
     pairing = Pairing(ours, theirs, alignment)
+    if reference.recording.turns != trial.run.recording.turns:
+        pairing.follow_turns(ours, theirs)
     writes = WriteFollower(ours, theirs, pairing)
     values = check_reads(ours, theirs, pairing, noise)
     if values.other_reads:
@@ -86,6 +110,8 @@ def _doubt(
     is_unseen = unseen_write and (
         alignment.is_edited(unseen_write) or alignment.is_moved(unseen_write)
     )
+    if any(reach.loop_variables(trial).values()):
+        return Judgement(Outcome.NOT_FOLLOWED)
     if is_unseen or values.unknown_reads or not (ours.is_whole and theirs.is_whole):
         return Judgement(Outcome.NOT_FOLLOWED)
     return None

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 
 from ipy_inplace.verify.alignment import Alignment, Identity
-from ipy_inplace.verify.operations import Operation, Operations, Place
+from ipy_inplace.verify.operations import Operation, Operations, Place, Use
 from ipy_inplace.verify.tolerance import is_close
+
+_MOST_PARTNERS = 64
 
 _Group = tuple[tuple[Identity, ...], str]
 
@@ -31,6 +33,26 @@ class Pairing:
                     self.original[new] = old
         self.paired = set(self.original)
         """The positions of the reference's operations that have a partner."""
+
+    def follow_turns(self, reference: Operations, trial: Operations) -> None:
+        """Pair them by what they read, since the passes of a loop may come in another order."""
+        same: dict[int, int] = {}
+
+        def agreement(old: int) -> int:
+            pairs = zip(reference.log[old].reads, operation.reads, strict=False)
+            return sum(same.get(theirs.storage) == ours.storage for ours, theirs in pairs)
+
+        waiting = {
+            group: [old for old in positions if old in self.paired]
+            for group, positions in self._groups(reference).items()
+        }
+        for new, operation in enumerate(trial.log):
+            if self.original[new] is not None:
+                partners = waiting[self._identity(operation.place), operation.name]
+                self.original[new] = old = max(partners[:_MOST_PARTNERS], key=agreement)
+                partners.remove(old)
+                for ours, theirs in zip(_uses(reference.log[old]), _uses(operation), strict=False):
+                    same.setdefault(theirs.storage, ours.storage)
 
     def edited_stretch(self, operation: Operation) -> Identity | None:
         """Return the edited statements that an operation stands in, if it does."""
@@ -63,3 +85,7 @@ def _gives_the_same(old: Operation, new: Operation) -> bool:
         ours.values is None or theirs.values is None or is_close(ours.values, theirs.values)
         for ours, theirs in pairs
     )
+
+
+def _uses(operation: Operation) -> list[Use]:
+    return [*operation.reads, *operation.writes, *operation.made]

@@ -16,13 +16,14 @@ from ipy_inplace.source import versions
 from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.source.ownership import is_users_module
 from ipy_inplace.source.syntax.calls import called_name, is_module_function
+from ipy_inplace.source.syntax.editing import SourceNode, is_read_later
 from ipy_inplace.source.syntax.statements import (
     changed_statements,
     head,
     head_lines,
     qualified_name,
 )
-from ipy_inplace.source.syntax.variables import binds, reads
+from ipy_inplace.source.syntax.variables import binds, bound_names, reads
 from ipy_inplace.source.text import Source
 from ipy_inplace.verify.alignment import Statement
 from ipy_inplace.verify.operations import Operation, Operations
@@ -58,6 +59,21 @@ def unrun_readers(trial: Trial) -> list[str]:
         if not _has_run(source, statement, trial)
         if reads(head(statement)) & affected[_scope(source, statement)]
     ]
+
+
+def loop_variables(trial: Trial) -> dict[str, bool]:
+    """Return what the loops bind whose order an edit changes, and whether later code reads it.
+
+    They are left with the values of another pass.
+    """
+    return {
+        name: is_read_later(SourceNode(edited, new), name)
+        for edited in trial.edits.values()
+        for old, new in changed_statements(edited.original or edited, edited)
+        if isinstance(old, ast.For) and isinstance(new, ast.For)
+        if any(called_name(node) == "reversed" for node in (old.iter, new.iter))
+        for name in bound_names(new)
+    }
 
 
 def unrun_callers(edits: Edits, coverage: Coverage, sources: SourceIndex) -> list[UnrunCall]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import FrameType
@@ -16,6 +16,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
+from ipy_inplace.core.places import Site
 from ipy_inplace.diagnosis.names import LiveNames, reachable
 from ipy_inplace.observe import lines
 from ipy_inplace.observe.observer import LiveRun, Observer
@@ -28,13 +29,29 @@ from ipy_inplace.torch_api import state as torch_state
 from ipy_inplace.torch_api.backward import BackwardCall, around_backward
 from ipy_inplace.torch_api.operations import tensors_in
 from ipy_inplace.torch_api.tensors import base_of, unobserved
+from ipy_inplace.verify.routing import Routing, RoutingRecorder
 from ipy_inplace.verify.sketch import MOST_ELEMENTS, sketch
-from ipy_inplace.verify.stopping import ITERATIONS, End, StopRule
+from ipy_inplace.verify.stopping import End, StopRule, Window
+
+_CALLS_BEFORE = 2
 
 
 class Gradient(NamedTuple):
     leaf: int
     values: torch.Tensor
+
+
+@dataclass(eq=False)
+class Optimizer:
+    """What one optimizer's steps read."""
+
+    leaves: list[int]
+    shapes: tuple[tuple[int, ...], ...]
+    first_values: float
+    """Of its first parameter before its first step. This and the shapes identify it."""
+    steps: list[list[Gradient]] = field(default_factory=list)
+    most_feeders: int = 0
+    """The most backward calls that went into one of its steps."""
 
 
 @dataclass
@@ -47,10 +64,11 @@ class Recording:
     labels: list[str] = field(default_factory=list)
     """Where each backward was called."""
     after_backward: list[list[Gradient]] = field(default_factory=list)
-    at_steps: list[list[list[Gradient]]] = field(default_factory=list)
-    """For each optimizer, in the order of their parameters' shapes, what each step read."""
-    losses_per_step: list[int] = field(default_factory=list)
-    """For each optimizer, the most backward calls that went into one of its steps."""
+    optimizers: list[Optimizer] = field(default_factory=list)
+    """In an order that does not depend on which steps first."""
+    turns: list[int] = field(default_factory=list)
+    """Which of them took each step."""
+    routing: Routing = field(default_factory=Routing)
     at_end: list[Gradient] = field(default_factory=list)
     stepped: set[int] = field(default_factory=set)
     state: dict[str, torch.Tensor] = field(default_factory=dict)
@@ -58,6 +76,10 @@ class Recording:
     names: dict[int, str] = field(default_factory=dict)
     end: End | None = None
     """None if the run came to its own end."""
+
+    @property
+    def at_steps(self) -> list[list[list[Gradient]]]:
+        return [optimizer.steps for optimizer in self.optimizers]
 
     def loss_after(self, calls: int) -> list[torch.Tensor] | None:
         """Return what backward started from, once it had been called this often."""
@@ -72,22 +94,23 @@ class Gradients(Observer[Recording]):
     """
 
     def __init__(
-        self, failing_call: int, end: End | None, is_large: bool, until_step: bool = False
+        self, failing_call: int, end: End | None, window: Window, until_step: bool = False
     ) -> None:
-        self._failing_call, self._end, self._is_large = failing_call, end, is_large
+        self._failing_call, self._end, self._window = failing_call, end, window
         self._until_step = until_step
 
     @contextlib.contextmanager
     def watch(self, live: LiveRun) -> Iterator[None]:
         self._live, self._recording = live, Recording()
         self._leaves: dict[int, torch.Tensor] = {}
-        self._steps: dict[torch.optim.Optimizer, list[list[Gradient]]] = {}
-        self._summed: Counter[int] = Counter()
-        self._most_summed: Counter[torch.optim.Optimizer] = Counter()
-        self._rule = StopRule(self._failing_call, self._is_large, self._end)
+        self._optimizers: dict[torch.optim.Optimizer, Optimizer] = {}
+        self._turns: list[Optimizer] = []
+        self._routes = RoutingRecorder()
+        self._rule = StopRule(self._failing_call, self._window, self._end)
         self._depth = 0
-        self._places: list[Stack] = []
         self._frames: dict[str, FrameType] = {}
+        self._served: dict[str, set[frozenset[int]]] = defaultdict(set)
+        """For each function, the parameters that its calls' first backward reached."""
         try:
             with (
                 around_backward(self._backward),
@@ -103,33 +126,52 @@ class Gradients(Observer[Recording]):
     def _forget(self) -> None:
         """Let go of the copies."""
         del self._live
-        for held in (self._leaves, self._steps, self._most_summed, self._frames):
+        for held in (self._leaves, self._optimizers, self._frames):
             held.clear()
 
     @property
     def _is_recording(self) -> bool:
-        return self._recording.backward_calls >= self._failing_call - ITERATIONS
+        return self._recording.backward_calls >= self._failing_call - _CALLS_BEFORE
+
+    @property
+    def _is_near(self) -> bool:
+        """The routing table starts earlier, so that it has all that fed the first steps."""
+        return self._recording.backward_calls >= self._failing_call - 4 * _CALLS_BEFORE
+
+    def _site(self, stack: Stack) -> Site | None:
+        with lines.unheard():
+            return self._live.sources.site(stack.instructions, self._live.cell)
+
+    def _hold_frames(self, turn: frozenset[int]) -> None:
+        """A frame that is held keeps its locals after it has returned."""
+        for frame in own_frames(sys._getframe()):
+            if self._frames.get(name := frame.f_code.co_qualname) is not frame:
+                self._frames[name] = frame
+                self._served[name].update([turn] if turn and self._window.by_turn else [])
 
     @contextlib.contextmanager
     def _backward(self, call: BackwardCall) -> Iterator[None]:
         recording, stack = self._recording, self._live.tracker.stacks.take(sys._getframe(2))
-        # A frame that is held keeps its locals after it has returned.
-        self._frames.update((f.f_code.co_qualname, f) for f in own_frames(sys._getframe()))
-        if recording.end or not self._rule.allows_backward(stack):
+        with unobserved():
+            is_needed = self._is_near or self._window.by_turn
+            nodes = graph.nodes_run_by(call) if is_needed else []
+            leaves = graph.leaves(nodes)
+        turn = frozenset(id(leaf) for leaf in leaves if isinstance(leaf, torch.nn.Parameter))
+        self._hold_frames(turn)
+        if recording.end or not self._rule.allows_backward(stack, turn):
+            del nodes
             self._stop()
         recording.backward_calls += 1
-        with unobserved():
-            is_near = recording.backward_calls >= self._failing_call - 2 * ITERATIONS
-            nodes = graph.nodes_run_by(call) if is_near else []
-            self._rule.note_graph(nodes)
-            leaves = graph.leaves(nodes)
-            del nodes
-            for leaf in leaves:
-                is_fresh = leaf.grad is None or not sketch(leaf.grad).any()
-                self._summed[id(leaf)] = 1 if is_fresh else self._summed[id(leaf)] + 1
+        if self._is_near:
+            site = self._site(stack)
+            with unobserved():
+                self._rule.note_graph(nodes)
+                self._routes.note_backward(recording.backward_calls, site, nodes)
+        del nodes
         if self._is_recording:
             self._leaves.update((id(leaf), leaf) for leaf in leaves)
-            self._places.append(stack)
+            shown = self._live.sources.as_written(site) or site
+            recording.labels.append(shown.label if shown else "backward")
             recording.losses.append([sketch(root) for root in tensors_in(call.roots)])
         self._depth += 1  # a reentrant checkpoint calls backward within backward
         try:
@@ -156,10 +198,18 @@ class Gradients(Observer[Recording]):
             return  # it reads gradients after each call of its closure, as if it had no step
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         self._recording.stepped.update(map(id, parameters))
+        with unobserved():
+            if optimizer not in self._optimizers:
+                shapes = tuple(tuple(torch.Tensor.size(p)) for p in parameters)
+                first = _identity(parameters[0])[1] if parameters else 0
+                self._optimizers[optimizer] = Optimizer([*map(id, parameters)], shapes, first)
+            if self._is_near:
+                stack = self._live.tracker.stacks.take(sys._getframe())
+                self._routes.note_step(self._site(stack), parameters)
         if self._is_recording:
-            self._steps.setdefault(optimizer, []).append(_gradients(parameters, in_order=True))
-            summed = (self._summed[id(p)] for p in parameters)
-            self._most_summed[optimizer] = max([self._most_summed[optimizer], *summed])
+            self._turns.append(own := self._optimizers[optimizer])
+            own.steps.append(_gradients(parameters, in_order=True))
+            own.most_feeders = max(own.most_feeders, self._routes.routing.steps[-1].most_feeders)
         if self._until_step and self._recording.backward_calls >= self._failing_call:
             self._stop()
 
@@ -171,15 +221,13 @@ class Gradients(Observer[Recording]):
             recording.names = {
                 key: name for key, leaf in self._leaves.items() if (name := live_names.name(leaf))
             }
-            recording.state = dict(_state(scopes))
-            # A fix may change which optimizer steps first.
-            firsts = {o: o.param_groups[0]["params"][:1] for o in self._steps}
-            order = sorted(self._steps, key=lambda o: [*map(_identity, firsts[o])])
-        sites = (live.sources.site(stack.instructions, live.cell) for stack in self._places)
-        moved = (live.sources.as_written(site) or site for site in sites)
-        recording.labels = [site.label if site else "backward" for site in moved]
-        recording.at_steps = [self._steps[optimizer] for optimizer in order]
-        recording.losses_per_step = [self._most_summed[optimizer] for optimizer in order]
+            # What a helper was last called with depends on whose turn came last.
+            own = (item for item in self._frames.items() if len(self._served[item[0]]) < 2)
+            recording.state = dict(_state([live.namespace, *map(_variables, own)]))
+        stepping = dict.fromkeys(self._turns)
+        recording.optimizers = sorted(stepping, key=lambda each: (each.shapes, each.first_values))
+        recording.turns = [*map(recording.optimizers.index, self._turns)]
+        recording.routing = self._routes.routing
         recording.at_end = [] if recording.end else _gradients(self._leaves.values())
         self._forget()
         return recording

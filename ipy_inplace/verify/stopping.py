@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections import Counter
 from collections.abc import Iterable
 from types import FrameType
@@ -13,9 +15,25 @@ from ipy_inplace.source.bytecode import line_of
 from ipy_inplace.source.ownership import is_library
 from ipy_inplace.torch_api.nodes import Node
 
-ITERATIONS = 2
-_FURTHER_CALLS = 30
-"""A small model is followed this far past the failure, since more faults may lie ahead."""
+_MOST_TURNS = 16
+"""An iteration is not waited for beyond this many backward calls."""
+
+_Call = tuple[Stack, frozenset[int]]
+
+
+class Window(NamedTuple):
+    """How far a run is followed past its failure. By default, to the end of that iteration."""
+
+    iterations: int = 1
+    further_calls: int = 0
+    seconds: float = 0
+    """No more than this is spent on the further calls."""
+    by_turn: bool = False
+    """One backward line may serve several optimizers in turn, within one iteration."""
+
+
+WIDE = Window(iterations=2, further_calls=30, seconds=2.0)
+"""More faults may lie ahead."""
 
 
 class End(NamedTuple):
@@ -34,27 +52,30 @@ class StopRule:
     Where no such line is the user's, the next iteration's first backward call has to do.
     """
 
-    def __init__(self, failing_call: int, is_large: bool, end: End | None) -> None:
+    def __init__(self, failing_call: int, window: Window, end: End | None) -> None:
         """With an `end`, it stops just there. Otherwise it stops soon after the failing call."""
-        self._failing_call, self._end = failing_call, end
-        self._further = 0 if is_large else _FURTHER_CALLS
+        self._failing_call, self._window, self._end = failing_call, window, end
+        self._deadline = math.inf
         self._calls = 0
-        self._first_seen: dict[Stack, int] = {}
-        self._repeats: Counter[Stack] = Counter()
-        self._next: dict[Stack | None, Stack] = {}
-        self._latest: Stack | None = None
+        self._first_seen: dict[_Call, int] = {}
+        self._repeats: Counter[_Call] = Counter()
+        self._next: dict[_Call | None, _Call] = {}
+        self._latest: _Call | None = None
         self._forward: set[Stack] = set()
         self._forward_lines: set[tuple[int, int]] = set()
         """Empty until the last iteration's backward calls are done."""
 
-    def allows_backward(self, stack: Stack) -> bool:
+    def allows_backward(self, stack: Stack, parameters: frozenset[int]) -> bool:
         """Count a backward call, or return False if the run has to stop before it."""
-        if self._has_enough(stack):
+        call = stack, parameters if self._window.by_turn else frozenset()
+        if self._has_enough(call):
             return False
-        self._first_seen.setdefault(stack, self._calls)
+        self._first_seen.setdefault(call, self._calls)
         self._calls += 1
-        self._repeats[stack] += self._calls >= self._failing_call
-        self._next[self._latest], self._latest = stack, stack
+        if self._calls >= self._failing_call:
+            self._repeats[call] += 1
+            self._deadline = min(self._deadline, time.monotonic() + self._window.seconds)
+        self._next[self._latest], self._latest = call, call
         self._forward_lines = set()
         return True
 
@@ -74,16 +95,19 @@ class StopRule:
         lines = self._forward_lines
         return not lines or (id(frame.f_code), frame.f_lineno) not in lines
 
-    def _has_enough(self, next_call: Stack) -> bool:
+    def _has_enough(self, next_call: _Call) -> bool:
         if self._end:
             return self._calls == self._end.calls
-        repeats = self._repeats[next_call]
-        if repeats < ITERATIONS or self._calls < self._failing_call + self._further:
+        iterations, further_calls = self._window[:2]
+        past = self._calls - self._failing_call
+        if past < 0 or (past < further_calls and time.monotonic() < self._deadline):
             return False
-        repeated = (stack for stack, count in self._repeats.items() if count > 1)
-        # The first call may belong to a loop that is over.
-        is_overdue = repeats >= 2 * (ITERATIONS + self._further)
-        return is_overdue or next_call is min(repeated, key=self._first_seen.__getitem__)
+        # The first call may belong to a loop that is over, or no two calls may be alike.
+        if past >= further_calls + iterations * _MOST_TURNS:
+            return True
+        repeated = (call for call, count in self._repeats.items() if count >= iterations)
+        first = min(repeated, key=self._first_seen.__getitem__, default=None)
+        return next_call == first or self._repeats[next_call] >= 2 * (iterations + further_calls)
 
 
 def _own_line(stack: Stack) -> tuple[int, int] | None:

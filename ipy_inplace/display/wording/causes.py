@@ -28,7 +28,10 @@ class Wording(NamedTuple):
 def explained(finding: Finding) -> Finding:
     """Return the finding with its sentences."""
     words = wording(finding.cause, finding)
-    sentences: list[str | None] = [words.why]
+    sentences: list[str | None] = [words.why, _reset(finding)]
+    if module := finding.in_eval_mode and quoted(finding.in_eval_mode):
+        words = words._replace(headline=f"{module} is trained in eval mode, so {words.headline}")
+        sentences.insert(0, "This write runs only in eval mode, which `train()` ends.")
     if finding.cause.spoils_save:
         sentences += [_sharing(finding), _extent(finding)]
     if finding.held_by:
@@ -101,18 +104,20 @@ def _step(cause: causes.OptimizerStep, finding: Finding) -> Wording:
         "optimizer-steps",
         _overwrites(finding),
         "An optimizer step updates the weights in place, and this graph was built on the old ones.",
-        "Step only after the last backward through this graph, or run the forward pass again.",
+        f"Let {_at(finding.needed, 'backward')} come before {_at(finding.written)}, or compute "
+        f"{_at(finding.saved, 'the forward pass')} again after that step.",
     )
 
 
 @wording.register
 def _old_graph(cause: causes.OldGraph, finding: Finding) -> Wording:
+    saved = _at(finding.saved, "the old result")
     if cause.was_built_again:
         age = "This part of the graph is left over from an earlier step"
-        advice = "Detach carried state, and clear lists of old losses."
+        advice = f"Detach or clear whatever carries {saved} into the next step."
     else:
         age = "This part of the graph was built before an earlier pass of the same backward line"
-        advice = "Compute it again after each update, or update only after the last backward."
+        advice = f"Compute {saved} again after each update, or detach it if it is a constant."
     why = f"{age}, and {subject(finding)} has been updated in place since."
     return Wording("stale-graphs", _overwrites(finding), why, advice)
 
@@ -290,7 +295,8 @@ def _twice(cause: causes.SecondBackward, finding: Finding) -> Wording:
         "backward-twice",
         headline,
         f"Backward frees what the graph has saved, and {shared}",
-        "Sum the losses and call backward once, or rebuild that part before each backward.",
+        f"Sum the losses and call backward once, or compute {_at(finding.saved, 'that part')} "
+        "again before each backward.",
     )
 
 
@@ -324,6 +330,16 @@ def _sharing(finding: Finding) -> str | None:
             tie = "are views of" if ", " in link.name else f"is {tie}"
             return f"{quoted(link.name)} {tie} {quoted(link.base)}, not a copy."
     return None
+
+
+def _reset(finding: Finding) -> str | None:
+    if (reset := finding.reset) is None:
+        return None
+    return f"{_at(reset)} resets the values of that state, but keeps its graph."
+
+
+def _at(site: Frame | None, otherwise: str = "") -> str:
+    return f"{snippet(site)} at {site.label}" if site else otherwise
 
 
 def _extent(finding: Finding) -> str | None:

@@ -22,6 +22,7 @@ from ipy_inplace.display.wording.causes import snippet
 from ipy_inplace.display.wording.prose import counted, listing, quoted
 
 LOOKING_FOR_A_FIX = "Looking for a fix…"
+CHECKING_MORE_STEPS = "Checking it on more steps, and looking for others…"
 INTERRUPTED = "Interrupted. The re-run was on a copy, which has been dropped."
 
 _OBSTACLES = {

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from dataclasses import replace
 
 from ipy_inplace.core.remedies import Action, Alteration, Remedy
 from ipy_inplace.display.wording.prose import listing, quoted
@@ -33,12 +34,13 @@ _REMEDIES = {
     Remedy.COPY_FOR_VIEW: "Make {0} a copy instead of a view",
     Remedy.SAVE_COPY: "Save a copy of {0} for backward",
     Remedy.COPY_RESULT: "Go on with a copy of {0}",
-    Remedy.KEEP_COPIES: "Let {0} keep its own copy of all it saves (costs that memory)",
+    Remedy.KEEP_COPIES: "Let {all} keep a copy of all that is saved (costs that memory)",
     Remedy.OWN_PARAMETERS_ONLY: "Let this backward compute only the gradients that its own "
     "optimizer uses",
     Remedy.DETACH_CONSTANT: "Detach {0}, which this loss treats as a constant",
     Remedy.WRITE_AFTER_BACKWARD: _MOVE_AFTER,
-    Remedy.UPDATE_BEFORE_STEPS: "Move {0} before the steps that change the weights it goes through",
+    Remedy.SWAP_UPDATES: "Let {0} come before {1}, which changes the weights that it needs",
+    Remedy.REVERSE_LOOP: "Go through {all} in reverse, so that no step spoils a later loss",
     Remedy.STEPS_AFTER_LOOP: "Take the steps after the loop, when every backward has run",
     Remedy.KEEP_GRAPH: "Keep the graph for the second backward, which shares a part of it",
     Remedy.DROP_RETAIN_GRAPH: "Drop `retain_graph`",
@@ -72,6 +74,35 @@ _ALTERATIONS = {
         _MOVE_AFTER,
         "One step now uses the gradients of both backward calls, at the same weights.",
     ),
+    Alteration.DROP_EARLY_STEP: (
+        "Drop the early {all}",
+        "One step now uses the gradients of both backward calls, at the same weights.",
+    ),
+    Alteration.DROP_IDLE_STEP: (
+        "Drop the early {all}, which had no gradient to step on",
+        "Momentum and weight decay now act only in that optimizer's other step.",
+    ),
+    Alteration.END_LEAK: (
+        "Keep this loss out of the other optimizer's gradients",
+        "As written, this loss also went into the other optimizer's next step.",
+    ),
+    Alteration.DROP_BACKWARD: (
+        "Drop {0} at {1}, since backward is called twice on this loss",
+        "The loss now counts once in the gradients.",
+    ),
+    Alteration.DETACH_FINISHED: (
+        "Detach {0} in the later loss",
+        "That loss sends no gradients to what made {0}, which has had its step by then.",
+    ),
+    Alteration.DETACH_AT_RESET: ("Detach {0} where it is reset", _TRUNCATED),
+    Alteration.MAKE_CONSTANT: (
+        "Treat {all} as a constant, since it is only compared with",
+        "The gradient now flows only through the new values that it is compared with.",
+    ),
+    Alteration.TRAIN_MODE: (
+        "Call `train()` on {0} before training",
+        "Training no longer takes the path for eval mode, also in dropout and batch norm.",
+    ),
     Alteration.ONE_BACKWARD: (
         "Call backward once, on the sum of the losses",
         "Both losses now go through one backward, and their gradients are summed before use.",
@@ -88,7 +119,7 @@ _ALTERATIONS = {
     Alteration.DETACH_STATE: ("Detach {all} after each backward", _TRUNCATED),
     Alteration.RESET_SUM: ("Reset {all} after each backward", _TRUNCATED),
     Alteration.CLEAR_LIST: ("Clear {all} after each backward", _TRUNCATED),
-    Alteration.DETACH_BEFORE_USE: ("Detach {0} before each use", _TRUNCATED),
+    Alteration.DETACH_BEFORE_USE: ("Detach {all} before each use", _TRUNCATED),
     Alteration.DETACH_UNTRAINED: (
         "Detach {0}, which the loop treats as a constant",
         "No gradient flows into what made {0}; no step was seen to update that part.",
@@ -122,10 +153,20 @@ _ALTERATIONS = {
 }
 
 
-def title(edits: Iterable[Sequence[Action]]) -> str:
-    """Say what a fix does, given the actions of each of its edits."""
-    titles = (_joined(", and ", map(_title, actions)) for actions in edits)
-    return _joined("; ", dict.fromkeys(titles))
+def title(actions: Iterable[Action]) -> str:
+    """Say in one sentence what a fix does. Actions of one kind share a clause where they can."""
+    clauses: dict[object, Action] = {}
+    for each in actions:
+        key = each.remedy if "{all}" in _template(each) else each
+        names = clauses[key].names if key in clauses else ()
+        clauses[key] = (
+            replace(each, names=tuple(dict.fromkeys([*names, *each.names])))
+            if names and key is each.remedy
+            else each
+        )
+    first, *rest = dict.fromkeys(_filled(_template(each), each) for each in clauses.values())
+    rest = [clause[0].lower() + clause[1:] for clause in rest]
+    return ", ".join([first, *rest[:-1], *(f"and {last}" for last in rest[-1:])])
 
 
 def changes(actions: Iterable[Action]) -> list[str]:
@@ -138,17 +179,12 @@ def changes(actions: Iterable[Action]) -> list[str]:
     return list(dict.fromkeys(sentences))
 
 
-def _title(action: Action) -> str:
+def _template(action: Action) -> str:
     if isinstance(action.remedy, Alteration):
-        return _filled(_ALTERATIONS[action.remedy][0], action)
-    return _filled(_REMEDIES[action.remedy], action)
+        return _ALTERATIONS[action.remedy][0]
+    return _REMEDIES[action.remedy]
 
 
 def _filled(template: str, action: Action) -> str:
     names = [*map(quoted, action.names)]
     return template.format(*names, all=listing(names))
-
-
-def _joined(separator: str, titles: Iterable[str]) -> str:
-    first, *rest = titles
-    return separator.join([first, *(title[0].lower() + title[1:] for title in rest)])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from ipy_inplace.core.judgement import Differences, Judgement, Outcome, Sight
 from ipy_inplace.core.outcomes import Declined, OutOfTime
 from ipy_inplace.core.records import Comparison
@@ -10,6 +12,7 @@ from ipy_inplace.display.wording.prose import counted, listing, quoted
 
 OTHER_FORWARD = "It changes what the forward pass computes."
 
+_MOST_TRIED = 3
 _NO_REFERENCE = "There is no reference gradient to compare this kind with."
 _UNPROVEN = {
     Outcome.NO_REFERENCE: f"The fixed code runs on. {_NO_REFERENCE}",
@@ -86,12 +89,16 @@ def measured(differences: Differences) -> list[str]:
     return [f"Measured on a copy: {'; '.join(parts)}."] if parts else []
 
 
-def no_fix(tried: int, ending: Declined | OutOfTime | None, budget: float, has_magics: bool) -> str:
+def no_fix(
+    tried: Sequence[str], ending: Declined | OutOfTime | None, budget: float, has_magics: bool
+) -> str:
     if isinstance(ending, OutOfTime):
         more = f"; {endings.more_time('replay', budget)} allows more" if has_magics else ""
         return f"No fix could be checked in time{more}."
     if isinstance(ending, Declined):
         return f"No fix could be checked, since the re-run {endings.stopped(ending)}."
     if tried:
-        return f"No fix was found: {counted(tried, 'edit')} failed or changed the result."
+        shown = "; ".join(title[0].lower() + title[1:] for title in tried[:_MOST_TRIED])
+        more = f"; and {counted(rest, 'other edit')}" if (rest := len(tried[_MOST_TRIED:])) else ""
+        return f"No fix was found. These failed on a copy, or changed the result: {shown}{more}."
     return "No fix was found: none of the known edits fits this code."

@@ -1,24 +1,24 @@
-"""Rules for a graph that outlives its step. A copy would only hide that; these change training."""
+"""Rules that compute again what outlived its step. A copy would only hide that fault."""
 
 from __future__ import annotations
 
 import ast
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ipy_inplace.core.causes import SecondBackward
 from ipy_inplace.core.remedies import Action, Alteration, Remedy, action
 from ipy_inplace.fixes.context import Candidate, FixContext
-from ipy_inplace.fixes.rules.order import dependents, side_by_side, statements_from
+from ipy_inplace.fixes.moving import side_by_side, statements_from
+from ipy_inplace.fixes.rules.order import dependents
 from ipy_inplace.source.syntax.calls import called_name, keyword
 from ipy_inplace.source.syntax.editing import Replacement, SourceNode
 from ipy_inplace.source.syntax.variables import assigned_text, binds, parameter_names, reads
 from ipy_inplace.source.text import FUNCTIONS
 
 
-def _step(context: FixContext) -> tuple[SourceNode, SourceNode] | None:
+def loop_of_step(context: FixContext) -> tuple[SourceNode, SourceNode] | None:
     """The innermost loop around the backward call, and the statement in it that leads there."""
     for located in context.backwards[::-1]:
         if loops := located.source.loops(located.node):
@@ -26,7 +26,7 @@ def _step(context: FixContext) -> tuple[SourceNode, SourceNode] | None:
     return None
 
 
-def _candidates(
+def without_retain_graph(
     context: FixContext,
     actions: Sequence[Action],
     replacements: list[Replacement],
@@ -36,7 +36,7 @@ def _candidates(
     first, *also = actions
     plain = Candidate(first, replacements, tuple(also), is_root_cause=True, rebuilds=rebuilds)
     call = context.backwards[-1]
-    if (retained := keyword(call.node, "retain_graph")) and not _is_followed_by_backward(context):
+    if (retained := keyword(call.node, "retain_graph")) and not _has_other_backward(context):
         yield replace(
             plain,
             replacements=[*replacements, call.remove_argument(retained)],
@@ -45,103 +45,27 @@ def _candidates(
     yield plain
 
 
-def _is_followed_by_backward(context: FixContext) -> bool:
-    """Whether the same step goes on to another backward, which may need the graph."""
-    step = _step(context)
-    nodes = [located for located in context.backwards if not step or not located.contains(step[0])]
-    later = (
-        n
-        for located in nodes
-        for s in statements_from(context, located.statement)[1:]
-        for n in ast.walk(s.node)
+def _has_other_backward(context: FixContext) -> bool:
+    """Whether the step has another backward call. It may need the graph even if it did not run."""
+    step = loop_of_step(context)
+    start = next(
+        (i + 1 for i, n in enumerate(context.backwards) if step and step[0].contains(n)), 0
     )
-    return any(isinstance(node, ast.Call) and called_name(node) == "backward" for node in later)
+    inside = context.backwards[start:]
+    bodies = [*([step[0].node] if step else []), *(located.scope for located in inside)]
+    calls = (node for body in bodies for node in ast.walk(body) if isinstance(node, ast.Call))
+    own = {located.node for located in context.backwards}
+    return any(called_name(call) in ("backward", "grad") and call not in own for call in calls)
 
 
-def _is_in_step(context: FixContext, loop: SourceNode) -> bool:
+def is_in_step(context: FixContext, loop: SourceNode) -> bool:
     return any(loop.contains(save) for save in context.saves)
-
-
-def cut_carried_state(context: FixContext) -> Iterator[Candidate]:
-    """Detach a hidden state, reset a running loss or clear a list, once backward is done."""
-    step = _step(context)
-    if not step or not _is_in_step(context, step[0]):
-        return
-    loop, backward = step
-    appended = {
-        ast.unparse(located.node.func.value)
-        for located in context.everywhere(ast.Call)
-        if called_name(located.node) == "append" and isinstance(located.node.func, ast.Attribute)
-    }
-    cuts: dict[str, tuple[Alteration, str]] = {}
-    for path, is_scalar in context.fault.holders.items():
-        name = re.sub(r"(\[\d+\].*)", "", path)
-        if name in cuts or not _is_carried(name, loop):
-            continue
-        if name == path and is_scalar and _is_running_sum(context, name):
-            cuts[name] = Alteration.RESET_SUM, f"{name} = 0"
-        elif name == path:
-            cuts[name] = Alteration.DETACH_STATE, f"{name} = {name}.detach()"
-        elif any(tail.rpartition(".")[2] == name.rpartition(".")[2] for tail in appended):
-            # Lists that grow in step with it, such as rewards, have to go too.
-            uses = (s for s in context.everywhere(ast.Assign) if name in reads(s.node))
-            partners = sorted({other for use in uses for other in reads(use.node) & appended})
-            cuts[name] = (
-                Alteration.CLEAR_LIST,
-                "\n".join(f"{n}.clear()" for n in dict.fromkeys([name, *partners])),
-            )
-        else:
-            cuts[name] = (
-                Alteration.DETACH_STATE,
-                f"{name} = tuple(part.detach() for part in {name})",
-            )
-    groups = [[name] for name in cuts]
-    if len(cuts) > 1:
-        groups.append(list(cuts))
-    for group in groups:
-        names_by_cut = defaultdict(list)
-        for name in group:
-            names_by_cut[cuts[name][0]].append(name)
-        actions = [action(cut, *names) for cut, names in names_by_cut.items()]
-        lines = "\n".join(cuts[name][1] for name in group)
-        yield from _candidates(context, actions, [backward.insert_after(lines)])
-
-
-def _is_running_sum(context: FixContext, name: str) -> bool:
-    """As opposed to state, such as a moving average, whose value has to be kept."""
-    for located in context.everywhere((ast.Assign, ast.AugAssign)):
-        if name in binds(located.node) and name in reads(located.node):
-            update = located.node if isinstance(located.node, ast.AugAssign) else located.node.value
-            if name in map(ast.unparse, _terms(update)):
-                return True
-    return False
-
-
-def _terms(node: ast.AST) -> list[ast.AST]:
-    if isinstance(node, ast.BinOp) and isinstance(node.op, (ast.Add, ast.Sub)):
-        return _terms(node.left) + _terms(node.right)
-    if isinstance(node, ast.AugAssign) and isinstance(node.op, (ast.Add, ast.Sub)):
-        return [node.target]
-    return [node]
-
-
-def _is_carried(name: str, loop: SourceNode) -> bool:
-    """Whether a pass of the loop reads the variable before giving it a new value."""
-    for statement in loop.node.body:
-        if isinstance(statement, ast.Assign) and name in binds(statement):
-            return name in reads(statement)
-        if name in reads(statement):
-            inner = (n for n in ast.walk(statement) if isinstance(n, ast.stmt))
-            touching = (n for n in inner if not hasattr(n, "body") and name in reads(n) | binds(n))
-            first = min(touching, key=lambda n: n.lineno, default=statement)
-            return name in reads(first)
-    return True  # only functions that the loop calls touch it
 
 
 def compute_in_loop(context: FixContext) -> Iterator[Candidate]:
     """Something was computed once, before the loop."""
-    step = _step(context)
-    if not step or _is_in_step(context, step[0]):
+    step = loop_of_step(context)
+    if not step or is_in_step(context, step[0]):
         return
     loop = step[0]
     for save in context.saves:
@@ -164,7 +88,7 @@ def compute_in_loop(context: FixContext) -> Iterator[Candidate]:
             yield from map(_detached, again[::-1])
         insertion = loop.at(loop.node.body[0]).insert_before(code)
         does = action(Alteration.COMPUTE_IN_LOOP, name)
-        yield from _candidates(context, [does], [insertion])
+        yield from without_retain_graph(context, [does], [insertion])
 
 
 def _detached(assignment: SourceNode) -> Candidate:
@@ -189,9 +113,9 @@ def _stored_parameters(statement: SourceNode) -> Iterator[tuple[str, str]]:
 
 def recompute_stored_loss(context: FixContext) -> Iterator[Candidate]:
     """The loop goes through `(loss, sample)` pairs that were all computed before it."""
-    step = _step(context)
+    step = loop_of_step(context)
     targets = getattr(getattr(step[0].node, "target", None), "elts", None) if step else None
-    if not step or not targets or _is_in_step(context, step[0]):
+    if not step or not targets or is_in_step(context, step[0]):
         return
     loop = step[0]
     for save in context.saves:
@@ -205,7 +129,7 @@ def recompute_stored_loss(context: FixContext) -> Iterator[Candidate]:
         name = loop.at(target).text
         insertion = loop.at(loop.node.body[0]).insert_before(f"{name} = {code}")
         does = action(Alteration.COMPUTE_BEFORE_BACKWARD, name)
-        yield from _candidates(context, [does], [insertion])
+        yield from without_retain_graph(context, [does], [insertion])
 
 
 def compute_where_used(context: FixContext) -> Iterator[Candidate]:
@@ -236,7 +160,7 @@ def compute_where_used(context: FixContext) -> Iterator[Candidate]:
         edits = [stored.rewrite(lines) if kept else stored.remove()]
         edits += [use.replace(code) for use in uses]
         does = action(Alteration.COMPUTE_WHERE_USED, attribute)
-        yield from _candidates(context, [does], edits, rebuilds=True)
+        yield from without_retain_graph(context, [does], edits, rebuilds=True)
 
 
 def recompute_after_step(context: FixContext) -> Iterator[Candidate]:
@@ -249,28 +173,7 @@ def recompute_after_step(context: FixContext) -> Iterator[Candidate]:
     ):
         save, step = pair
         does = action(Alteration.COMPUTE_AFTER_STEP, ", ".join(sorted(binds(save.node))))
-        yield from _candidates(context, [does], [step.insert_after(save.lines)])
-
-
-def detach_where_read(context: FixContext) -> Iterator[Candidate]:
-    """A method carries state in an attribute, and the loop that calls it may be a library's."""
-    held = {re.sub(r"\[.*", "", path).rpartition(".")[2]: path for path in context.fault.holders}
-    for save in (
-        located for located in context.saves[::-1] if isinstance(located.scope, FUNCTIONS)
-    ):
-        for name in sorted(binds(save.scope) & reads(save.scope)):
-            path = held.get(name.removeprefix("self.")) if name.startswith("self.") else None
-            if path is None:
-                continue
-            cut = (
-                f"tuple(part.detach() for part in {name})"
-                if path.endswith("]")
-                else f"{name}.detach()"
-            )
-            first = next(node for node in save.scope.body if name in reads(node))
-            code = f"{name} = None if {name} is None else {cut}"
-            does = action(Alteration.DETACH_BEFORE_USE, name)
-            yield from _candidates(context, [does], [save.at(first).insert_before(code)])
+        yield from without_retain_graph(context, [does], [step.insert_after(save.lines)])
 
 
 def stop_caching(context: FixContext) -> Iterator[Candidate]:
@@ -284,4 +187,4 @@ def stop_caching(context: FixContext) -> Iterator[Candidate]:
             else:
                 continue
             does = action(Alteration.STOP_CACHING, name)
-            yield from _candidates(context, [does], [edit], rebuilds=True)
+            yield from without_retain_graph(context, [does], [edit], rebuilds=True)

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
-from typing import Any
 
 from ipy_inplace.core.remedies import Remedy, action
 from ipy_inplace.fixes.context import Candidate, FixContext
-from ipy_inplace.source.syntax.calls import is_method_call, is_module_function
+from ipy_inplace.fixes.moving import parting_depth
+from ipy_inplace.source.syntax.calls import is_method_call
 from ipy_inplace.source.syntax.editing import SourceNode
-from ipy_inplace.source.syntax.writes import variable_text, written_expression, written_variable
+from ipy_inplace.source.syntax.variables import assigned_text
+from ipy_inplace.source.syntax.writes import (
+    operands_of,
+    variable_text,
+    written_variable,
+)
 
 _KEEP_COPIES = "with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda t: t):"
 _NO_TENSORS = (ast.Constant, ast.Lambda, ast.Starred, ast.Slice, ast.JoinedStr, ast.Dict)
@@ -55,6 +60,24 @@ def keep_copies(context: FixContext) -> Iterator[Candidate]:
         )
 
 
+def keep_old_weights(context: FixContext) -> Iterator[Candidate]:
+    """The floor for a step that no order can put last: the graph keeps the weights that it used."""
+    stacks = [context.about(fault).saves for fault in (context.fault, *context.others)]
+    calls = (
+        stack[min(parting_depth(stack, context.backwards), len(stack) - 1)]
+        for stack in stacks
+        if stack
+    )
+    if statements := list(dict.fromkeys(call.statement for call in calls)):
+        yield Candidate(
+            action(Remedy.KEEP_COPIES, *(assigned_text(s.node) or s.text for s in statements)),
+            [statement.wrap(_KEEP_COPIES) for statement in statements],
+            is_last_resort=True,
+            needs_reference=True,
+            is_floor=True,
+        )
+
+
 def _saves_result(context: FixContext) -> bool:
     return (context.fault.slot or "").startswith("result")
 
@@ -68,30 +91,11 @@ def _cloned(operands: Iterator[SourceNode]) -> Iterator[Candidate]:
 def _operands(context: FixContext) -> Iterator[SourceNode]:
     """Of the saving operation, then of the calls that lead to it."""
     for depth, located in enumerate(() if _saves_result(context) else context.saves[::-1][:3]):
-        for node in _parts(located.node, with_receiver=depth == 0):
+        for node in operands_of(located.node, with_receiver=depth == 0):
             is_copy = is_method_call(node) and node.func.attr == "clone"
             is_new = isinstance(node, (ast.BinOp, ast.UnaryOp, ast.Compare))
             if not (is_copy or is_new or isinstance(node, _NO_TENSORS)):
                 yield located.at(node)
-
-
-def _parts(node: ast.AST, with_receiver: bool) -> list[Any]:
-    if isinstance(node, ast.Call):
-        parts = [*node.args, *(argument.value for argument in node.keywords)]
-        if with_receiver and is_method_call(node) and not is_module_function(node):
-            receiver = node.func.value  # type: ignore[attr-defined]
-            if getattr(receiver, "id", None) != "self":
-                parts.append(receiver)
-    elif isinstance(node, ast.BinOp):
-        parts = [node.left, node.right]
-    elif isinstance(node, ast.Subscript):
-        parts = [node.slice]
-    elif isinstance(node, (ast.AugAssign, ast.Assign)):
-        target = written_expression(node)
-        parts = [node.value, *([target.slice] if isinstance(target, ast.Subscript) else [])]
-    else:
-        parts = []
-    return [item for part in parts for item in getattr(part, "elts", [part])]
 
 
 def _is_linked(context: FixContext, operand: SourceNode) -> bool:

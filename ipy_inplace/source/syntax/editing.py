@@ -42,6 +42,10 @@ class SourceNode:
         return self.source.text_of(self.node)
 
     @property
+    def label(self) -> str:
+        return f"{self.source.label}:{self.node.lineno}"
+
+    @property
     def operand(self) -> str:
         """The text, in brackets if an operator or a method call beside it could split it."""
         return self.text if isinstance(self.node, _ATOMIC) else f"({self.text})"
@@ -104,11 +108,25 @@ class SourceNode:
     @property
     def lines(self) -> str:
         """The statement with its comment, moved to the left margin."""
-        if not self.has_own_lines:
-            return self.text
-        whole = self.source.lines[self.node.lineno - 1 : self.node.end_lineno]
-        margin = self.source.indentation(self.node.lineno)
-        return "\n".join(line.removeprefix(margin) for line in whole)
+        return self.lines_with(())
+
+    def lines_with(self, edits: Iterable[Replacement]) -> str:
+        """Return `lines`, with those of the edits made that lie within the statement."""
+        start, end = self.offsets
+        text = self.source.text
+        if self.has_own_lines:
+            last = self.node.end_lineno
+            start = self.source.offset((self.node.lineno, 0))
+            end = self.source.offset((last, len(self.source.lines[last - 1])))
+        for edit in sorted(filter(self.holds, edits), key=lambda edit: -edit.start):
+            text = text[: edit.start] + edit.text + text[edit.end :]
+            end += len(edit.text) - (edit.end - edit.start)
+        margin = self.source.indentation(self.node.lineno) if self.has_own_lines else ""
+        return "\n".join(line.removeprefix(margin) for line in re.split(r"\r?\n", text[start:end]))
+
+    def holds(self, edit: Replacement) -> bool:
+        start, end = self.offsets
+        return edit.source is self.source and start <= edit.start and edit.end <= end
 
     def insert_before(self, code: str, margin_of: SourceNode | None = None) -> Replacement:
         if self.has_own_lines:
@@ -144,13 +162,12 @@ class SourceNode:
         return Replacement(self.source, start, end, self._laid_out(code))
 
     def wrap(self, header: str) -> Replacement:
-        return self.rewrite(f"{header}\n{self.indented}")
+        return self.rewrite(f"{header}\n{self.indent(self.lines)}")
 
-    @property
-    def indented(self) -> str:
-        """`lines`, one level in, as this source indents."""
+    def indent(self, code: str) -> str:
+        """Return code one level in, as this source indents."""
         indents = (self.source.indentation(n + 1) for n in range(len(self.source.lines)))
-        return textwrap.indent(self.lines, min(filter(None, indents), key=len, default="    "))
+        return textwrap.indent(code, min(filter(None, indents), key=len, default="    "))
 
     @property
     def _newline(self) -> str:

@@ -76,3 +76,23 @@ def variable_text(node: Any) -> str | None:
 def written_variable(node: ast.AST) -> str | None:
     target = written_expression(node)
     return variable_text(target) if target else None
+
+
+def operands_of(node: ast.AST, with_receiver: bool) -> list[Any]:
+    """Return the expressions that an operation is given."""
+    if isinstance(node, ast.Call):
+        parts = [*node.args, *(argument.value for argument in node.keywords)]
+        if with_receiver and is_method_call(node) and not is_module_function(node):
+            receiver = node.func.value  # type: ignore[attr-defined]
+            if getattr(receiver, "id", None) != "self":
+                parts.append(receiver)
+    elif isinstance(node, ast.BinOp):
+        parts = [node.left, node.right]
+    elif isinstance(node, ast.Subscript):
+        parts = [node.slice]
+    elif isinstance(node, (ast.AugAssign, ast.Assign)):
+        target = written_expression(node)
+        parts = [node.value, *([target.slice] if isinstance(target, ast.Subscript) else [])]
+    else:
+        parts = []
+    return [item for part in parts for item in getattr(part, "elts", [part])]

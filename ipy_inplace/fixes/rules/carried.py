@@ -1,0 +1,166 @@
+"""Rules that cut the graph of an earlier step off a value, and keep the value."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from ipy_inplace.core.remedies import Alteration, action
+from ipy_inplace.fixes.context import Candidate, FixContext
+from ipy_inplace.fixes.rules.old_graph import is_in_step, loop_of_step, without_retain_graph
+from ipy_inplace.source.syntax.calls import called_name
+from ipy_inplace.source.syntax.editing import SourceNode
+from ipy_inplace.source.syntax.variables import assigned_text, binds, reads
+from ipy_inplace.source.syntax.writes import underlying, written_expression
+from ipy_inplace.source.text import FUNCTIONS
+
+
+def cut_carried_state(context: FixContext) -> Iterator[Candidate]:
+    """Detach a hidden state, reset a running loss or clear a list, once backward is done."""
+    step = loop_of_step(context)
+    if not step or not is_in_step(context, step[0]):
+        return
+    loop, backward = step
+    appended = {
+        ast.unparse(located.node.func.value)
+        for located in context.everywhere(ast.Call)
+        if called_name(located.node) == "append" and isinstance(located.node.func, ast.Attribute)
+    }
+    cuts: dict[str, tuple[Alteration, str]] = {}
+    for path, is_scalar in context.fault.holders.items():
+        name = re.sub(r"(\[\d+\].*)", "", path)
+        if name in cuts or not _is_carried(name, loop):
+            continue
+        if name == path and is_scalar and _is_running_sum(context, name):
+            cuts[name] = Alteration.RESET_SUM, f"{name} = 0"
+        elif name == path:
+            cuts[name] = Alteration.DETACH_STATE, f"{name} = {name}.detach()"
+        elif any(tail.rpartition(".")[2] == name.rpartition(".")[2] for tail in appended):
+            # Lists that grow in step with it, such as rewards, have to go too.
+            uses = (s for s in context.everywhere(ast.Assign) if name in reads(s.node))
+            partners = sorted({other for use in uses for other in reads(use.node) & appended})
+            cuts[name] = (
+                Alteration.CLEAR_LIST,
+                "\n".join(f"{n}.clear()" for n in dict.fromkeys([name, *partners])),
+            )
+        else:
+            cuts[name] = (
+                Alteration.DETACH_STATE,
+                f"{name} = tuple(part.detach() for part in {name})",
+            )
+    groups = [[name] for name in cuts]
+    if len(cuts) > 1:
+        groups.append(list(cuts))
+    for group in groups:
+        names_by_cut = defaultdict(list)
+        for name in group:
+            names_by_cut[cuts[name][0]].append(name)
+        actions = [action(cut, *names) for cut, names in names_by_cut.items()]
+        lines = "\n".join(cuts[name][1] for name in group)
+        yield from without_retain_graph(context, actions, [backward.insert_after(lines)])
+
+
+def _is_running_sum(context: FixContext, name: str) -> bool:
+    """As opposed to state, such as a moving average, whose value has to be kept."""
+    for located in context.everywhere((ast.Assign, ast.AugAssign)):
+        if name in binds(located.node) and name in reads(located.node):
+            update = located.node if isinstance(located.node, ast.AugAssign) else located.node.value
+            if name in map(ast.unparse, _terms(update)):
+                return True
+    return False
+
+
+def _terms(node: ast.AST) -> list[ast.AST]:
+    if isinstance(node, ast.BinOp) and isinstance(node.op, (ast.Add, ast.Sub)):
+        return _terms(node.left) + _terms(node.right)
+    if isinstance(node, ast.AugAssign) and isinstance(node.op, (ast.Add, ast.Sub)):
+        return [node.target]
+    return [node]
+
+
+def _is_carried(name: str, loop: SourceNode) -> bool:
+    """Whether a pass of the loop reads the variable before giving it a new value."""
+    for statement in loop.node.body:
+        if isinstance(statement, ast.Assign) and name in binds(statement):
+            return name in reads(statement)
+        if name in reads(statement):
+            inner = (n for n in ast.walk(statement) if isinstance(n, ast.stmt))
+            touching = (n for n in inner if not hasattr(n, "body") and name in reads(n) | binds(n))
+            first = min(touching, key=lambda n: n.lineno, default=statement)
+            return name in reads(first)
+    return True  # only functions that the loop calls touch it
+
+
+def detach_where_read(context: FixContext) -> Iterator[Candidate]:
+    """A layer carries state in an attribute. A cut there serves every loop that calls it."""
+    held = {re.sub(r"\[.*", "", path).rpartition(".")[2]: path for path in context.fault.holders}
+    calls = [n for site in context.fault.carried_uses for n in context.nodes_on(site)[::-1]]
+    methods = {n.scope: n for n in (*calls, *context.saves[::-1]) if isinstance(n.scope, FUNCTIONS)}
+    for scope, call in methods.items():
+        names = [n for n in sorted(binds(scope) & reads(scope)) if n.removeprefix("self.") in held]
+        if names := [name for name in names if name.startswith("self.")]:
+            first = next(node for node in scope.body if reads(node).intersection(names))
+            paths = (held[name.removeprefix("self.")] for name in names)
+            code = "\n".join(map(partial(_detaching, context), names, paths))
+            does = action(Alteration.DETACH_BEFORE_USE, *names)
+            for candidate in without_retain_graph(
+                context, [does], [call.at(first).insert_before(code)]
+            ):
+                yield replace(candidate, keeps_first_step=True)
+
+
+def _detaching(context: FixContext, name: str, path: str) -> str:
+    """Return code that detaches an attribute, also where that starts as `None` or as a number."""
+    if path.endswith("]"):
+        return f"{name} = None if {name} is None else tuple(part.detach() for part in {name})"
+    attribute = name.rpartition(".")[2]
+    setting = re.compile(
+        rf"""\.{attribute}\b[^=\n]*= *(None|\d[\d.]*) *($|[,#;])|["']{attribute}["'], *None""", re.M
+    )
+    if any(setting.search(source.text.replace("\r", "")) for source in context.editable):
+        return f"if torch.is_tensor({name}): {name} = {name}.detach()"
+    return f"{name} = {name}.detach()"
+
+
+def detach_at_reset(context: FixContext) -> Iterator[Candidate]:
+    """`state.zero_()` gives the state new values, and keeps its graph."""
+    reset = context.node_at(context.fault.finding.reset)
+    if not reset or not (target := written_expression(reset.node)):
+        return
+    name = reset.at(underlying(target)).text
+    does = action(Alteration.DETACH_AT_RESET, name)
+    yield from without_retain_graph(
+        context, [does], [reset.statement.insert_after(f"{name}.detach_()")]
+    )
+    # A view cannot be detached in place.
+    anew = reset.statement.insert_after(f"{name} = {name}.detach()")
+    for candidate in without_retain_graph(context, [does], [anew]):
+        yield replace(candidate, is_last_resort=True)
+
+
+def make_constant(context: FixContext) -> Iterator[Candidate]:
+    """An old result is only compared with. Computing it again would cancel the gradient."""
+    found = list(filter(None, map(context.node_at, context.fault.constants)))
+    if not found or len(found) < len(context.fault.constants):
+        return
+    names = [
+        assigned_text(n.statement.node) if n.source.parent(n.node) is n.statement.node else None
+        for n in found
+    ]
+    does = action(
+        Alteration.MAKE_CONSTANT,
+        *dict.fromkeys(name or n.text for name, n in zip(names, found, strict=True)),
+    )
+    # A call may give several results, and a statement such as `x -= y` gives none.
+    if all(
+        isinstance(n.node, ast.expr) and "," not in (name or "")
+        for name, n in zip(names, found, strict=True)
+    ):
+        yield from without_retain_graph(context, [does], [n.call("detach") for n in found])
+    wrapped = [s.wrap("with torch.no_grad():") for s in dict.fromkeys(n.statement for n in found)]
+    for candidate in without_retain_graph(context, [does], wrapped):
+        yield replace(candidate, is_last_resort=True)
