@@ -36,12 +36,15 @@ CHECKS = [
     "focused",
     "latent",
     "fix",
+    "plain",
+    "harmless",
     "verified",
     "quiet",
     "honest",
     "untouched",
 ]
 CRUTCHES = (".data", ".contiguous()", "retain_graph=True")
+HOOKS = "saved_tensors_hooks"
 NO_ERROR = ("silent", "clean", "nonfinite", "derivative")
 
 Verdicts = dict[str, str | None]
@@ -116,6 +119,13 @@ def same(a: Any, b: Any) -> bool:
     return all(np.allclose(x, y, rtol=1e-4, atol=1e-6) for x, y in zip(a, b, strict=False))
 
 
+def starves(got: Any, intended: Any) -> bool:
+    """Whether a tensor that should have a gradient has next to none."""
+    sizes, wanted = ([np.abs(x).max(initial=0) for x in probe] for probe in (got, intended))
+    pairs = zip(sizes, wanted, strict=False)
+    return any(want > 1e-3 * max(wanted) and size < 1e-4 * want for size, want in pairs)
+
+
 def place(site: dict[str, Any] | None) -> Place | None:
     return (site and (site.get("cell") or Path(site["file"]).name, site["line"])) or None
 
@@ -155,11 +165,13 @@ def judge_findings(shown: Notebook, findings: list[dict[str, Any]]) -> Verdicts:
 
 def judge_fixes(path: Path, case: Notebook, fixes: list[dict[str, Any]]) -> Verdicts:
     probe, mended = case.header["probe"], Notebook.read(path.with_suffix(".fixed.py"))
+    if not fixes and "out-of-time" in case.header["tags"]:
+        return {"harmless": None}
     intended = result_of(mended, probe)
     as_written = result_of(case, probe, copy_on_save=True)
     if case.header["family"] != "saved":  # its effects count, but its gradients may be the fault
         as_written = as_written._replace(gradients=None)
-    verdicts: Verdicts = {"fix": "none offered"}
+    verdicts: Verdicts = {"fix": "none offered", "plain": "none offered", "harmless": None}
     for rank, fix in enumerate(fixes):
         if rank and fix["verdict"] != "verified":
             continue
@@ -181,6 +193,10 @@ def judge_fixes(path: Path, case: Notebook, fixes: list[dict[str, Any]]) -> Verd
             for crutch in CRUTCHES:
                 if edited.count(crutch) > max(case.count(crutch), mended.count(crutch)):
                     verdicts["fix"] = f"the first fix leans on {crutch}"
+            has_hooks = edited.count(HOOKS) > max(case.count(HOOKS), mended.count(HOOKS))
+            verdicts["plain"] = verdicts["fix"] or ("it adds hooks" if has_hooks else None)
+            if got.gradients is None or starves(got.gradients, intended.gradients):
+                verdicts["harmless"] = "the first fix does not run, or starves a weight"
     if same(intended.gradients, as_written.gradients):
         proven = verdicts["fix"] is None and fixes[0]["verdict"] == "verified"
         verdicts["verified"] = None if proven else "the first fix is not a verified one"

@@ -52,6 +52,7 @@ _STEP: list[Rule] = [
     steps.swap_updates,
     steps.steps_after_loop,
     steps.reverse_turns,
+    routes.only_own_parameters_in_helper,
     steps.one_step,
     order.write_after_backward,
     order.one_backward,

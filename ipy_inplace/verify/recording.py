@@ -34,6 +34,7 @@ from ipy_inplace.verify.sketch import MOST_ELEMENTS, sketch
 from ipy_inplace.verify.stopping import End, StopRule, Window
 
 _CALLS_BEFORE = 2
+_MOST_CALLS_BEFORE = 64
 
 
 class Gradient(NamedTuple):
@@ -56,7 +57,7 @@ class Optimizer:
 
 @dataclass
 class Recording:
-    """Plain data: small tensors on the host, from two backward calls before the failing one on."""
+    """Plain data: small tensors on the host, from a little before the failing backward on."""
 
     backward_calls: int = 0
     losses: list[list[torch.Tensor]] = field(default_factory=list)
@@ -98,6 +99,9 @@ class Gradients(Observer[Recording]):
     ) -> None:
         self._failing_call, self._end, self._window = failing_call, end, window
         self._until_step = until_step
+        # A start within an iteration would take in other calls and steps once those are reordered.
+        is_whole = window.by_turn and failing_call <= _MOST_CALLS_BEFORE
+        self._first_recorded = 0 if is_whole else failing_call - _CALLS_BEFORE
 
     @contextlib.contextmanager
     def watch(self, live: LiveRun) -> Iterator[None]:
@@ -131,12 +135,12 @@ class Gradients(Observer[Recording]):
 
     @property
     def _is_recording(self) -> bool:
-        return self._recording.backward_calls >= self._failing_call - _CALLS_BEFORE
+        return self._recording.backward_calls >= self._first_recorded
 
     @property
     def _is_near(self) -> bool:
         """The routing table starts earlier, so that it has all that fed the first steps."""
-        return self._recording.backward_calls >= self._failing_call - 4 * _CALLS_BEFORE
+        return self._recording.backward_calls >= self._first_recorded - 3 * _CALLS_BEFORE
 
     def _site(self, stack: Stack) -> Site | None:
         with lines.unheard():

@@ -42,6 +42,7 @@ def without_retain_graph(
             replacements=[*replacements, call.remove_argument(retained)],
             also=(*also, action(Remedy.DROP_RETAIN_GRAPH)),
         )
+        plain = replace(plain, is_last_resort=True)
     yield plain
 
 

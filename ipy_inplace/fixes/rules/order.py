@@ -71,7 +71,7 @@ def forward_again(context: FixContext) -> Iterator[Candidate]:
         return
     first_use = next(s for s in users if reads(s.node) & results)
     yield Candidate(
-        action(Alteration.FORWARD_AGAIN, ", ".join(sorted(results))),
+        action(Alteration.FORWARD_AGAIN, ", ".join(sorted(results & reads(first_use.node)))),
         [first_use.insert_before("\n".join(located.lines for located in again))],
     )
 

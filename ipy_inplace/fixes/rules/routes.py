@@ -22,9 +22,18 @@ _MOST_DETACHES = 6
 
 def only_own_parameters(context: FixContext) -> Iterator[Candidate]:
     """The loss goes through weights that have been stepped, only to reach those same weights."""
+    return (candidate for candidate in _only_own(context) if not candidate.in_helper)
+
+
+def only_own_parameters_in_helper(context: FixContext) -> Iterator[Candidate]:
+    """The same in a helper that other optimizers use too, which is the less plain edit."""
+    return (candidate for candidate in _only_own(context) if candidate.in_helper)
+
+
+def _only_own(context: FixContext) -> Iterator[Candidate]:
     plan = context.plan
     if plan and plan.has_own_optimizer and context.fault.serves_only_stepped:
-        yield from with_inputs(context, plan, action(Remedy.OWN_PARAMETERS_ONLY), lambda e: e)
+        yield from with_inputs(context, plan, action(Remedy.OWN_PARAMETERS_ONLY), list)
 
 
 def with_inputs(
@@ -104,6 +113,7 @@ def detach_finished_part(context: FixContext) -> Iterator[Candidate]:
             action(remedy, name),
             [use.call("detach") for use in uses],
             needs_reference=context.can_verify,
+            is_last_resort=in_helper,
             in_helper=in_helper,
         )
 
