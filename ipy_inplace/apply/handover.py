@@ -71,11 +71,16 @@ def _makes_weights(cells: Iterable[Source], holdings: Holdings) -> bool:
 def edits_on_screen(edited: Iterable[Source], cells: Sequence[Source]) -> tuple[Edit, ...]:
     """Return one edit for each file, and for each cell one edit of its newest text."""
     edits: dict[object, Edit] = {}
+    made: set[object] = set()
     for version in edited:
         if version.original is None:
             continue
         ran = version.original
         shown = versions.newest(cells, ran) if ran.cell_id else ran
+        # A second merge would repeat the lines that it adds at the end.
+        if (change := (shown.file or shown.cell, ran.text, version.text)) in made:
+            continue
+        made.add(change)
         edit = edits.get(shown.file or shown.cell) or _edit(shown, shown.text)
         if ran.text != shown.text and all(ran.text != older.original for older in edit.older):
             edit = replace(edit, older=(*edit.older, _edit(ran, version.text)))
@@ -92,6 +97,7 @@ def _edit(source: Source, text: str) -> Edit:
         file=source.file,
         cell_id=source.cell_id,
         encoding=source.encoding,
+        folders=source.folders,
         original=source.text,
         source=text,
     )

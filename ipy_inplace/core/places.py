@@ -7,9 +7,11 @@ import re
 from dataclasses import dataclass
 
 
-def source_label(cell: int | None, file: str | None) -> str:
-    """`In[3]`, or a file's name without its folder."""
-    return f"In[{cell}]" if cell is not None else re.split(r"[\\/]", file or "?")[-1]
+def source_label(cell: int | None, file: str | None, folders: int = 0) -> str:
+    """`In[3]`, or a file's name with so many of its folders."""
+    if cell is not None:
+        return f"In[{cell}]"
+    return "/".join(re.split(r"[\\/]", file or "?")[-1 - folders :])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,10 +30,16 @@ class Frame:
     function: str | None = None
     library: bool = False
     cell_id: str | None = None
+    folders: int = 0
+    """How many of the file's folders tell it from the user's other files of that name."""
+
+    @property
+    def source_label(self) -> str:
+        return source_label(self.cell, self.file, self.folders)
 
     @property
     def label(self) -> str:
-        return f"{source_label(self.cell, self.file)}:{self.line}"
+        return f"{self.source_label}:{self.line}"
 
     @property
     def place(self) -> tuple[int | None, str | None, int]:

@@ -114,13 +114,15 @@ class Edit:
     cell_id: str | None = None
     encoding: str = "utf-8"
     """A file's. Its byte order mark and its line endings are part of the text."""
+    folders: int = 0
+    """As for a `Frame`."""
     older: tuple[Edit, ...] = ()
     """The same edit of the cell's earlier runs, whose code is still in use. In the JSON, the lines
     that the cell no longer has are empty."""
 
     @property
     def label(self) -> str:
-        return source_label(self.cell, self.file)
+        return source_label(self.cell, self.file, self.folders)
 
 
 @dataclass(frozen=True)

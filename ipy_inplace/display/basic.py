@@ -8,7 +8,6 @@ from typing import Any
 
 import ipywidgets
 
-from ipy_inplace.core.places import source_label
 from ipy_inplace.core.records import Event, ReportData
 from ipy_inplace.display import story, table
 from ipy_inplace.display.button import OnButton
@@ -118,7 +117,7 @@ class BasicTable:
 
 
 def _source_label(event: Event) -> str | None:
-    return source_label(event.site.cell, event.site.file) if event.site else None
+    return event.site.source_label if event.site else None
 
 
 def _commonest(counts: Counter[Any]) -> list[str]:

@@ -59,7 +59,7 @@ def diff_of_files(fix: Fix, root: str | os.PathLike[str]) -> bytes:
 
 def text_to_copy(edit: Edit) -> str:
     """A cell to paste, or a diff to apply in the file's folder."""
-    return printable_diff(edit, edit.label) if edit.file else edit.source
+    return printable_diff(edit, os.path.basename(edit.file)) if edit.file else edit.source
 
 
 def printable_diff(edit: Edit, path: str) -> str:

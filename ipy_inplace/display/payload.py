@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Sequence
 from typing import Any
 
-from ipy_inplace.core.places import Frame, source_label
+from ipy_inplace.core.places import Frame
 from ipy_inplace.core.records import Event, ReportData
 from ipy_inplace.display import story, table
 from ipy_inplace.display.markdown import render_markdown
@@ -62,7 +62,7 @@ def preview(report: ReportData) -> tuple[bytes, bool]:
 def _frame(frame: Frame) -> dict[str, Any]:
     return {
         "label": frame.label,
-        "source": source_label(frame.cell, frame.file),
+        "source": frame.source_label,
         "cell": frame.cell,
         "link": story.cell_link(frame.cell_id),
         "file": frame.file,

@@ -147,7 +147,7 @@ def candidates(context: FixContext) -> Iterator[tuple[Candidate, dict[str, Sourc
         with own_errors_as_one_line("try one of its fixes"), contextlib.suppress(CannotEdit):
             for candidate in itertools.chain(_at_every_site(rule, context), rule(context)):
                 edited = edited_sources(candidate.replacements)
-                if all(_is_acceptable(source) for source in edited.values()):
+                if edited and all(map(_is_acceptable, edited.values())):
                     is_partial = has_other_arm and not candidate.action.copies_at_save
                     yield replace(candidate, leaves_other_arm=is_partial), edited
 

@@ -55,9 +55,9 @@ class Plan:
 
     @property
     def has_own_optimizer(self) -> bool:
-        """Whether the failing call serves none of the optimizers that have spoiled it."""
+        """Whether the failing call serves an optimizer, and none of those that have spoiled it."""
         served = {step.parameters for step in self.served_by(self.failing)}
-        return served.isdisjoint(step.parameters for step in self.steps)
+        return bool(served) and served.isdisjoint(step.parameters for step in self.steps)
 
     @property
     def takes_turns(self) -> bool:

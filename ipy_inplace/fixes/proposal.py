@@ -63,6 +63,11 @@ class Proposal:
     def is_floor(self) -> bool:
         return any(step.is_floor for step in self.steps)
 
+    def is_detour_to(self, other: Proposal) -> bool:
+        """Whether it ends in an edit of a kind that needs none of its earlier ones."""
+        is_same_kind = other.steps[0].action.remedy is self.steps[-1].action.remedy
+        return self.changes_training and is_same_kind and len(other.steps) == 1 < len(self.steps)
+
     @property
     def rank(self) -> tuple[object, ...]:
         """The rules come cheapest first, so only a much longer fix loses its place."""
@@ -85,4 +90,6 @@ def may_be_offered(
         return lost.sight in (Sight.LEFT_OUT, Sight.BRANCH)
     if judgement.outcome not in UNEQUAL or proposal.changes_training:
         return True
+    if judgement.outcome is Outcome.TOO_NOISY and reference.cause.is_about_order:
+        return True  # each step still gets its gradients, and from no further loss
     return judgement.outcome is not Outcome.DIFFERS and not needs_reference

@@ -61,6 +61,7 @@ class Search:
     def best(self) -> list[Proposal]:
         """The fixes that have been found so far, best first."""
         ranked = sorted(self._found, key=lambda proposal: proposal.rank)
+        ranked = [each for each in ranked if not any(map(each.is_detour_to, ranked))]
         if any(proposal.is_verified for proposal in ranked):
             ranked = [proposal for proposal in ranked if not proposal.loses_write]
         # The last place goes to a verified fix, if none is among the others.
@@ -72,7 +73,7 @@ class Search:
     @property
     def further_findings(self) -> list[Finding]:
         """Faults of the user's own code that showed only once an earlier one was mended."""
-        uncovered = self._found[0].uncovered if self._found else ()
+        uncovered = next((found.uncovered for found in self._found if found.uncovered), ())
         return [moved for each in folded(uncovered) if (moved := self._as_written(each))]
 
     def run(self) -> Iterator[None]:
@@ -88,9 +89,11 @@ class Search:
         faults = self._bench.reproduction.diagnosis.faults
         failing_call = self._bench.reproduction.backward_calls
         for start, bench in self._extensions(Proposal(), faults, self._bench, failing_call):
-            if start.steps[0].is_last_resort and self._has_good_fix(bench):
+            first = start.steps[0]
+            has_twin = any(found.steps[0].action == first.action for found in self._found)
+            if first.is_last_resort and (has_twin or self._has_good_fix(bench)):
                 continue
-            self.tried.append(start.steps[0].action)
+            self.tried.append(first.action)
             if done := next(self._completions(start, bench, faults, None), None):
                 self._found.append(done)
                 is_first = self._most_trials == _MOST_TRIALS

@@ -60,6 +60,8 @@ class Choices:
         """Return the frames of the finding's write, outermost first."""
         sources, stack = self._sources, finding.written.stack if finding.written else ()
         others = finding.saved, finding.backward or finding.needed
+        is_step = (finding.write_operation or "").endswith(".step")
+        innermost = next((frame for frame in stack[::-1] if not frame.library), None)
         levels = []
         for depth, frame in enumerate(stack):
             if (node := sources.node(frame)) is None:
@@ -70,6 +72,8 @@ class Choices:
             is_known = backward is node
             shared = conditions_of(source, backward) if backward else set()
             is_chosen = not is_known and isinstance(node, ast.Call) and not written_expression(node)
+            # Whichever optimizer it was called on, this line is the step.
+            is_chosen &= not (is_step and called_name(node) == "step" and frame == innermost)
             is_chosen = is_chosen and (
                 not self.is_fixed(source, node.func, has_known_arguments=backward is not None)
                 or _has_library_between(stack[depth + 1 :])

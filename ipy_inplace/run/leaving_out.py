@@ -131,6 +131,10 @@ class LeftOut:
         # A block's own object is closed by now, so it is of no use.
         form = "{0} = " + UNAVAILABLE if isinstance(node, ast.With) else kept
         code = "\n".join(form.format(name) for name in sorted(bound_names(head(node))))
+        if _key(source, node) in self.reasons:  # so that the uses of `self.log` are left out too
+            missing = "\ntry: {0}\nexcept AttributeError: {0} = " + UNAVAILABLE
+            attributes = (t for t in getattr(node, "targets", ()) if isinstance(t, ast.Attribute))
+            code += "".join(missing.format(ast.unparse(target)) for target in attributes)
         # The body of a loop or a `with` still runs.
         read = used_names(node if isinstance(node, ast.If) else head(node))
         result: list[ast.stmt] = ast.parse(f"{ANNOUNCE}({sorted(read)})\n{code}").body

@@ -23,7 +23,14 @@ from ipy_inplace.source.bytecode import (
     offset_in,
     twin_in,
 )
-from ipy_inplace.source.ownership import full_path, is_library, is_ours, module_globals, users_file
+from ipy_inplace.source.ownership import (
+    full_path,
+    is_library,
+    is_ours,
+    module_globals,
+    telling_folders,
+    users_file,
+)
 from ipy_inplace.source.placement import Placement, align, code_lines
 from ipy_inplace.source.text import FUNCTIONS, Source, character_column
 
@@ -62,7 +69,7 @@ class SourceIndex:
     def file(self, path: str) -> Source | None:
         path = full_path(path)
         if path not in self._files:
-            self._files[path] = Source.read(path)
+            self._files[path] = Source.read(path, telling_folders(path, self._files))
         return self._files[path]
 
     def use_file(self, source: Source) -> None:

@@ -6,6 +6,7 @@ import functools
 import os
 import sys
 import sysconfig
+from collections.abc import Iterable
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from types import FunctionType, ModuleType
@@ -83,3 +84,16 @@ def users_file(module: object) -> str | None:
 
 def is_users_function(value: object) -> TypeGuard[FunctionType]:
     return type(value) is FunctionType and not is_library(value.__code__.co_filename)
+
+
+def telling_folders(path: str, known: Iterable[str]) -> int:
+    """Return how many folders it takes to tell a file from the known and the imported ones."""
+    modules = (m for m in list(sys.modules.values()) if issubclass(type(m), ModuleType))
+    files = (str(module_globals(module).get("__file__")) for module in modules)
+    others = {
+        full_path(file) for file in (*known, *files) if file.endswith(os.sep + Path(path).name)
+    }
+    rivals = [file for file in others - {path} if not is_library(file)]
+    parts = Path(path).parts
+    ends = (os.sep + os.path.join(*parts[-1 - count :]) for count in range(len(parts)))
+    return next(n for n, end in enumerate(ends) if not any(r.endswith(end) for r in rivals))

@@ -46,6 +46,8 @@ class Source:
     original: Source | None = None
     """What the user wrote, if this is an edited version."""
     encoding: str = "utf-8"
+    folders: int = 0
+    """As for a `Frame`."""
     compiled_as: str | None = None
     """The file name of its code, if `%inplace apply` gave the cell this text."""
     replaces: Source | None = None
@@ -55,13 +57,15 @@ class Source:
     """The globals that are bound to modules, with each module's own name; see `bind`."""
 
     @classmethod
-    def read(cls, path: str) -> Source | None:
+    def read(cls, path: str, folders: int = 0) -> Source | None:
         try:
             with open(path, "rb") as file:
                 # Not `tokenize.open`, which drops the line endings and the byte order mark.
                 encoding = tokenize.detect_encoding(file.readline)[0].removesuffix("-sig")
                 file.seek(0)
-                return cls(file.read().decode(encoding), file=path, encoding=encoding)
+                return cls(
+                    file.read().decode(encoding), file=path, encoding=encoding, folders=folders
+                )
         except (OSError, SyntaxError, ValueError):
             return None
 
@@ -75,7 +79,7 @@ class Source:
 
     @property
     def label(self) -> str:
-        return source_label(self.cell, self.file)
+        return source_label(self.cell, self.file, self.folders)
 
     @cached_property
     def lines(self) -> list[str]:
@@ -217,6 +221,7 @@ class Source:
             cell=self.cell,
             file=self.file,
             cell_id=self.cell_id,
+            folders=self.folders,
             line=start[0],
             column=start[1],
             end_line=end[0],

@@ -20,6 +20,7 @@ from ipy_inplace.verify import compare, reach
 from ipy_inplace.verify.alignment import Alignment, Statement
 from ipy_inplace.verify.as_written import LossWithoutGrad, SavesAsTheyWere
 from ipy_inplace.verify.compare import QUIET, Noise
+from ipy_inplace.verify.entropy import SameEntropy
 from ipy_inplace.verify.following import FollowMemory
 from ipy_inplace.verify.judge import judge
 from ipy_inplace.verify.own_gradients import OwnGradients
@@ -50,7 +51,7 @@ class Bench:
         self._faults = reproduction.diagnosis.faults
         self._cause = self._faults[0].cause
         self.window = window._replace(by_turn=self._cause.is_about_order)
-        self._planned = planned
+        self._planned, self._entropy = planned, SameEntropy()
         self._end: End | None = None
         self._until_step = False
         """Stop before the optimizer's step, which would need copies of weights and state."""
@@ -141,14 +142,16 @@ class Bench:
             return replace(reference, forward=self._forward_without_grad())
         if isinstance(cause, MissingPath):
             gradients = Gradients(reference.failing_call, None, self.window)
-            as_it_is = self.runner.run(program, observers=[gradients], may_end_early=True)
+            as_it_is = self.runner.run(
+                program, observers=[self._entropy, gradients], may_end_early=True
+            )
             return replace(reference, cut_run=as_it_is[gradients] or Recording())
         return reference
 
     def _forward_without_grad(self) -> Forward | None:
         loss = LossWithoutGrad(self.reproduction.backward_calls)
         memory = FollowMemory(Alignment(self._planned))
-        run = self.runner.run(self.reproduction.program, observers=[loss, memory])
+        run = self.runner.run(self.reproduction.program, observers=[self._entropy, loss, memory])
         roots, operations = run[loss], run[memory]
         return None if roots is None or operations is None else Forward(roots, operations)
 
@@ -195,7 +198,7 @@ class Bench:
             coverage=None if edits is None else lines,
             collects=collects,
         )
-        observers: list[Observer[Any]] = [gradients, lines, *others, memory]
+        observers: list[Observer[Any]] = [self._entropy, gradients, lines, *others, memory]
         run = self.runner.run(program, edits or NO_EDITS, observers, may_end_early=True)
         if isinstance(run.ending, (Declined, OutOfTime)):
             self.stopped_by = run.ending

@@ -105,7 +105,7 @@ def detach_where_read(context: FixContext) -> Iterator[Candidate]:
         if names := [name for name in names if name.startswith("self.")]:
             first = next(node for node in scope.body if reads(node).intersection(names))
             paths = (held[name.removeprefix("self.")] for name in names)
-            code = "\n".join(map(partial(_detaching, context), names, paths))
+            code = "\n".join(map(partial(_detaching, context, call), names, paths))
             does = action(Alteration.DETACH_BEFORE_USE, *names)
             for candidate in without_retain_graph(
                 context, [does], [call.at(first).insert_before(code)]
@@ -113,7 +113,7 @@ def detach_where_read(context: FixContext) -> Iterator[Candidate]:
                 yield replace(candidate, keeps_first_step=True)
 
 
-def _detaching(context: FixContext, name: str, path: str) -> str:
+def _detaching(context: FixContext, place: SourceNode, name: str, path: str) -> str:
     """Return code that detaches an attribute, also where that starts as `None` or as a number."""
     if path.endswith("]"):
         return f"{name} = None if {name} is None else tuple(part.detach() for part in {name})"
@@ -122,7 +122,7 @@ def _detaching(context: FixContext, name: str, path: str) -> str:
         rf"""\.{attribute}\b[^=\n]*= *(None|\d[\d.]*) *($|[,#;])|["']{attribute}["'], *None""", re.M
     )
     if any(setting.search(source.text.replace("\r", "")) for source in context.editable):
-        return f"if torch.is_tensor({name}): {name} = {name}.detach()"
+        return f"if torch.is_tensor({name}):\n" + place.indent(f"{name} = {name}.detach()")
     return f"{name} = {name}.detach()"
 
 

@@ -62,7 +62,13 @@ def forward_again(context: FixContext) -> Iterator[Candidate]:
             users.insert(0, located)
             wanted |= reads(located.node)
     again: list[SourceNode] = []
-    for located in dependents(statements_from(context, save, write))[::-1]:
+    others = (side_by_side(context.about(fault).saves, context.writes) for fault in context.others)
+    saves = [save, *(pair[0] for pair in others if pair and pair[1] == write and is_before(*pair))]
+    chains = (dependents(statements_from(context, each, write)) for each in saves)
+    stale = {
+        located for chain in chains for located in chain if isinstance(chain[0].node, ast.Assign)
+    }
+    for located in sorted(stale, key=position, reverse=True):
         if binds(located.node) & wanted:
             again.insert(0, located)
             wanted |= reads(located.node)

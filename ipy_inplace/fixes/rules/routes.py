@@ -104,8 +104,6 @@ def parameters_of(context: FixContext, optimizer: str, is_plain: bool = True) ->
 
 def detach_finished_part(context: FixContext) -> Iterator[Candidate]:
     """Detach what this loss takes from a part of the model that has had its step."""
-    if context.can_verify and context.plan and not context.plan.has_own_optimizer:
-        return
     stacks = [context.nodes_on(site) for site in context.fault.needless_uses]
     remedy = Remedy.DETACH_CONSTANT if context.can_verify else Alteration.DETACH_FINISHED
     for name, uses, in_helper in itertools.islice(_operands(context, stacks), _MOST_DETACHES):

@@ -168,7 +168,7 @@ def one_step(context: FixContext) -> Iterator[Candidate]:
         remedy = Alteration.DROP_EARLY_STEP if read else Alteration.DROP_IDLE_STEP
         removals = [sole_in(statement).remove() for statement in dict.fromkeys(early)]
         yield Candidate(action(remedy, *_what(early)), removals)
-    elif read <= plan.failing.adds_to and not (served and plan.has_own_optimizer):
+    elif read <= plan.failing.adds_to and not plan.has_own_optimizer:
         chosen = [statement for step in plan.steps for statement in frame.stepping(step)]
         edits = moved(chosen, frame.statement(plan.spoiled[-1]))
         yield Candidate(action(Alteration.ONE_STEP, *_what(early)), edits)
