@@ -203,6 +203,45 @@ def large() -> None:
             )
 
 
+SLOW_SETUP = """
+def stack(width): return nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Linear(width, width))
+actor, critic = stack(512), stack(512)
+actor_opt, critic_opt = (torch.optim.Adam(net.parameters()) for net in (actor, critic))
+def update(opt, loss): opt.zero_grad(); loss.backward(); opt.step()
+def healthy():
+    update(critic_opt, critic(x).square().mean())
+    update(actor_opt, critic(actor(x)).exp().mean())
+"""
+# The batch is sized so that a step takes half a second.
+SLOW_BATCH = """
+x = torch.randn(1024, 512)
+for _ in range(4):
+    t = time.perf_counter(); healthy(); t = time.perf_counter() - t
+    x = torch.randn(int(len(x) * 0.5 / t), 512)
+t = time.perf_counter(); healthy(); t = time.perf_counter() - t
+"""
+SLOW_FAULTS = {
+    "a write": "update(critic_opt, critic(x).square().mean())\n"
+    "    score = critic(actor(x)).exp(); score += 1\n    update(actor_opt, score.mean())",
+    "an early step": "score = critic(actor(x)).exp().mean()\n"
+    "    update(critic_opt, critic(x).square().mean())\n    update(actor_opt, score)",
+}
+
+
+def first_fix() -> None:
+    """With a step of half a second: the time to the first verified fix, in steps."""
+    for name, body in SLOW_FAULTS.items():
+        with kernel(START, LOAD, SLOW_SETUP, SLOW_BATCH) as k:
+            step = k.value("t")
+            k.run(f"for _ in range(1000):\n    {body}")
+            error = next(sent for sent, text in k.shown if text == "RuntimeError")
+            shown = [sent - error for sent, text in k.shown if "Verified" in text]
+            print(
+                f"{name}, at {step:.2f} s a step: verified after {shown[0] / step:.1f} steps, "
+                f"done after {shown[-1] / step:.1f}"
+            )
+
+
 TRAINERS = {
     "transformers": (
         """
@@ -273,7 +312,8 @@ def script() -> None:
 
 
 PARTS: dict[str, Callable[[], None]] = {
-    part.__name__: part for part in (overhead, idle, latency, scaling, large, trainers, script)
+    part.__name__: part
+    for part in (overhead, idle, latency, first_fix, scaling, large, trainers, script)
 }
 
 if __name__ == "__main__":

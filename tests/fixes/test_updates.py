@@ -138,7 +138,8 @@ def test_state_that_a_step_passes_through_several_times_is_cut_only_between_step
 
 
 def test_a_reset_that_keeps_the_graph_is_named(shell):
-    step = "state.zero_()\n    state = (state + actor(x)).sin() + 1\n    update(actor_opt, state.mean())"
+    step = "state.zero_()\n    state = (state + actor(x)).sin() + 1"
+    step += "\n    update(actor_opt, state.mean())"
     shell.run(NETS + UPDATE, f"state = torch.zeros(8, 3)\nfor _ in range(3):\n    {step}")
     assert "`state.zero_()` at In[3]:3 resets the values" in shell.finding.why
     assert "state.zero_()\n    state.detach_()" in edited_cell(shell.report.fixes[0])
