@@ -230,9 +230,10 @@ SLOW_FAULTS = {
 
 def first_fix() -> None:
     """With a step of half a second: the time to the first verified fix, in steps."""
+    with kernel(START, SLOW_SETUP, SLOW_BATCH) as k:
+        step, batch = k.value("(t, len(x))")
     for name, body in SLOW_FAULTS.items():
-        with kernel(START, LOAD, SLOW_SETUP, SLOW_BATCH) as k:
-            step = k.value("t")
+        with kernel(START, LOAD, SLOW_SETUP, f"x = torch.randn({batch}, 512)") as k:
             k.run(f"for _ in range(1000):\n    {body}")
             error = next(sent for sent, text in k.shown if text == "RuntimeError")
             shown = [sent - error for sent, text in k.shown if "Verified" in text]

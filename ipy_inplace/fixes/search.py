@@ -34,7 +34,7 @@ _TRIALS_FOR_OTHERS = 3
 """How many more to make, on a small model, once no other fix could be better."""
 _SLOW_SECONDS = 2.0
 """A run that takes longer than this is not repeated for the sake of more steps or more fixes."""
-_WIDENING_SECONDS = 4.0
+_WIDENING_SECONDS = 3.0
 _BROKEN = (Outcome.EDIT_FAILS, Outcome.RAISES, Outcome.STILL_CUT)
 
 
@@ -81,9 +81,10 @@ class Search:
         yield from self._search()
         narrow = self._bench
         if narrow.has_stopped_a_run and narrow.seconds <= _SLOW_SECONDS and not self.stopped_by:
+            deadline = narrow.runner.budget.elapsed + _WIDENING_SECONDS
             wide = Bench(narrow.runner, narrow.reproduction, WIDE)
             if not wide.stopped_by and bool(wide.reference.run) == bool(narrow.reference.run):
-                yield from self._widen(wide)
+                yield from self._widen(wide, deadline)
 
     def _search(self) -> Iterator[None]:
         faults = self._bench.reproduction.diagnosis.faults
@@ -107,13 +108,10 @@ class Search:
         if not self._found and (isinstance(stop, OutOfTime) or not self._has_run_one):
             self.stopped_by = stop
 
-    def _widen(self, wide: Bench) -> Iterator[None]:
+    def _widen(self, wide: Bench, deadline: float) -> Iterator[None]:
         """Check the fixes on more steps, for a few seconds. If they fail there, search anew."""
         budget, faults = wide.runner.budget, wide.reproduction.diagnosis.faults
-        deadline, earlier = (
-            budget.elapsed + _WIDENING_SECONDS,
-            [p for p in self.best if p.judgement],
-        )
+        earlier = [proposal for proposal in self.best if proposal.judgement]
         self._bench, self._found = wide, earlier[:]
         self._has_gone_wider, self._wider, self._tried = False, None, set()
         self._trials, self._most_trials = 0, _MOST_TRIALS

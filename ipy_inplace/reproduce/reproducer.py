@@ -39,6 +39,7 @@ _STEP_BACKWARDS = 16
 """A step that has not failed after this many backward calls is not the failing one."""
 _LAST_RESORT_PASSES = 2000
 _MOST_ERRORS = 5
+_SETUP_SECONDS = 1.0
 _RUNS_PER_SEARCH = 10
 """About how often a program is run in the search for a fix."""
 
@@ -56,6 +57,7 @@ class Reproduction:
     certainty: Certainty
     """Whether the original run is known to have made the same write."""
     is_silent: bool = False
+    seconds: float = 0
 
     @property
     def is_certain(self) -> bool:
@@ -141,7 +143,9 @@ class Reproducer:
             found = self._cells(cells, share) if cells.seconds <= self._slow else None
             if found and found.write != self.best.write:
                 self._consider(found)  # its evidence may be the better one
-            if found and found.write == self.best.write:
+            # What comes before the graph would be run again in every trial.
+            is_quick = found and found.seconds <= _SETUP_SECONDS + 2 * of_graph.seconds
+            if found and found.write == self.best.write and (is_quick or cells == of_graph):
                 yield found
         if not self.is_large and self._whole_block and self._whole_block.write == self.best.write:
             yield self._whole_block
@@ -250,7 +254,9 @@ class Reproducer:
             observers.append(BackwardLimit(backwards))
         left_out = dict(runner.left_out.reasons)
         for _ in range(_MOST_ERRORS):
+            started = runner.budget.elapsed
             run = runner.run(program, observers=observers, limit=limit)
+            seconds = runner.budget.elapsed - started
             seen = run[faults]
             is_other_error = isinstance(run.ending, Raised) and seen and not seen.fingerprint
             if not (is_other_error and runner.leave_out_error(run)):
@@ -265,7 +271,7 @@ class Reproducer:
             first = seen.diagnosis.faults[0].finding
             certainty = self._witness.certainty(first, program, match, self._is_from_start(program))
             calls = seen.backward_calls if self.failure else 1
-            rest = calls, run.deviations, certainty, self.failure is None
+            rest = calls, run.deviations, certainty, self.failure is None, seconds
             return Reproduction(program, seen.diagnosis, match, *rest)
         causes = [why for key, why in runner.left_out.reasons.items() if key not in left_out]
         runner.left_out.reasons = left_out

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
 from collections import Counter
@@ -32,7 +33,7 @@ class Window(NamedTuple):
     """One backward line may serve several optimizers in turn, within one iteration."""
 
 
-WIDE = Window(iterations=2, further_calls=30, seconds=2.0)
+WIDE = Window(iterations=2, further_calls=30, seconds=1.5)
 """More faults may lie ahead."""
 
 
@@ -87,9 +88,11 @@ class StopRule:
             is_last = self._end == (self._calls, True)
         else:
             expected = self._next.get(self._latest)
-            is_last = expected is not None and self._has_enough(expected)
-        if is_last:
-            self._forward_lines = set(filter(None, map(_own_line, self._forward)))
+            is_first = self._window == Window() and self._calls >= self._failing_call
+            is_last = self._has_enough(expected) if expected else is_first
+        if is_last and self._latest:
+            lines = (_own_line(stack, self._latest[0]) for stack in self._forward)
+            self._forward_lines = set(filter(None, lines))
 
     def allows_line(self, frame: FrameType) -> bool:
         lines = self._forward_lines
@@ -110,6 +113,9 @@ class StopRule:
         return next_call == first or self._repeats[next_call] >= 2 * (iterations + further_calls)
 
 
-def _own_line(stack: Stack) -> tuple[int, int] | None:
-    own = (each for each in stack.instructions[::-1] if not is_library(each[0].co_filename))
+def _own_line(forward: Stack, backward: Stack) -> tuple[int, int] | None:
+    """Return the user's first line on the way to a forward operation that backward is not under."""
+    pairs = itertools.zip_longest(forward.instructions, backward.instructions)
+    apart = (ours for ours, _ in itertools.dropwhile(lambda pair: pair[0] == pair[1], pairs))
+    own = (each for each in apart if each and not is_library(each[0].co_filename))
     return next(((id(code), line_of(code, lasti)) for code, lasti in own), None)
