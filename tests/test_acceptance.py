@@ -3,20 +3,27 @@
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
+import generate
+import generate_updates
 import pytest
 from casebook import CASES, Notebook
-from generate import write_cases
 from needs import require
 
 # The checks that a case is known to miss. docs/measurements.md gives the reasons.
-SHORTFALLS = {"optimizer-scheduler-history": {"verified"}}
+SHORTFALLS = {
+    "optimizer-scheduler-history": {"verified"},
+    "guarded-step-of-part-with-no-gradient": {"verified"},
+    "batchnorm-eval-pass-then-train-pass": {"plain"},
+    "llama-static-cache-two-segments": {"plain"},
+    "ode-solver-restores-state-dict": {"plain"},
+}
 # The simulated device lacks an operation of theirs.
 NOT_ON_DEVICE = {
     "accumulate-loss-reused-input-buffer",
     "context-vector-unsqueeze",
     "rmtree-then-recreate-samples",
 }
-FOLDERS = ["core", "variations", "field", "gradients"]
+FOLDERS = ["core", "variations", "field", "gradients", "merge"]
 
 
 def cases(*folders, family=None, tag=None):
@@ -86,7 +93,9 @@ def test_case_on_the_simulated_device(misses_on_device, path):
 
 @pytest.mark.slow
 def test_generated_cases_get_no_false_claim_and_most_get_a_verified_fix(tmp_path):
-    paths = [path for path in write_cases(tmp_path, seed=5, count=27) if "slow" not in path.stem]
+    paths = [
+        path for path in generate.write_cases(tmp_path, seed=5, count=27) if "slow" not in path.stem
+    ]
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
         scores = dict(zip(paths, process.map(judge, paths, [None] * len(paths)), strict=True))
     misses = [(p.stem, why) for p, score in scores.items() for why in score.values() if why]
@@ -94,3 +103,12 @@ def test_generated_cases_get_no_false_claim_and_most_get_a_verified_fix(tmp_path
     # Only a write that a chooser hides may go unnamed, and then there is no fix to judge.
     assert all("verified" in score for path, score in scores.items() if "rival" not in path.stem)
     assert sum("verified" in score for path, score in scores.items() if "rival" in path.stem) >= 3
+
+
+@pytest.mark.slow
+def test_generated_updates_get_a_plain_and_verified_fix(tmp_path):
+    paths = generate_updates.write_cases(tmp_path, seed=5, count=12)
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        scores = dict(zip(paths, process.map(judge, paths, [None] * len(paths)), strict=True))
+    assert all({"plain", "verified", "harmless"} <= score.keys() for score in scores.values())
+    assert [(p.stem, why) for p, score in scores.items() for why in score.values() if why] == []

@@ -9,6 +9,7 @@ import importlib
 import importlib.util
 import math
 import os
+import pkgutil
 import re
 import sys
 import warnings
@@ -19,6 +20,8 @@ from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import ipy_inplace
 
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1")
 sys.dont_write_bytecode = True
@@ -338,7 +341,8 @@ def prepare(device: str | None = None) -> None:
     if device == "fakegpu":
         sys.path.append(str(CASES.parent / "simulated_gpu"))
         importlib.import_module("fakegpu")
-    for slow_import in ("torch._dynamo", "pandas", "ipywidgets"):
+    ours = [module.name for module in pkgutil.walk_packages(ipy_inplace.__path__, "ipy_inplace.")]
+    for slow_import in ("torch._dynamo", "pandas", "ipywidgets", *ours):
         with contextlib.suppress(ImportError):
             importlib.import_module(slow_import)
 

@@ -13,6 +13,7 @@ from types import FunctionType, ModuleType
 from typing import Any, TypeGuard
 
 _PACKAGE = Path(__file__).resolve().parent.parent
+_STANDARD = sysconfig.get_path("stdlib")
 _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 
 
@@ -39,13 +40,14 @@ def is_library(filename: str) -> bool:
     """Whether code with this `co_filename` was installed. Cells and scripts are not."""
     if filename.startswith("<"):
         return filename.startswith(("<frozen", "<eval_with_key"))
-    if f"{os.sep}site-packages{os.sep}" in filename:  # resolving thousands of paths takes a while
+    # Resolving thousands of paths takes a while.
+    if f"{os.sep}site-packages{os.sep}" in filename or filename.startswith(_STANDARD + os.sep):
         return True
     path = Path(full_path(filename)).resolve()
     return (
         is_ours(filename)
         or not _INSTALL_FOLDERS.isdisjoint(path.parts)
-        or path.is_relative_to(os.path.realpath(sysconfig.get_path("stdlib")))
+        or path.is_relative_to(os.path.realpath(_STANDARD))
     )
 
 
@@ -88,12 +90,10 @@ def is_users_function(value: object) -> TypeGuard[FunctionType]:
 
 def telling_folders(path: str, known: Iterable[str]) -> int:
     """Return how many folders it takes to tell a file from the known and the imported ones."""
+    parts = Path(path).parts
+    ends = [os.sep + os.path.join(*parts[-1 - count :]) for count in range(len(parts))]
     modules = (m for m in list(sys.modules.values()) if issubclass(type(m), ModuleType))
     files = (str(module_globals(module).get("__file__")) for module in modules)
-    others = {
-        full_path(file) for file in (*known, *files) if file.endswith(os.sep + Path(path).name)
-    }
-    rivals = [file for file in others - {path} if not is_library(file)]
-    parts = Path(path).parts
-    ends = (os.sep + os.path.join(*parts[-1 - count :]) for count in range(len(parts)))
-    return next(n for n, end in enumerate(ends) if not any(r.endswith(end) for r in rivals))
+    alike = {file for file in (*known, *files) if file.endswith(ends[0]) and not is_library(file)}
+    others = set(map(full_path, alike)) - {path}
+    return next(n for n, end in enumerate(ends) if not any(o.endswith(end) for o in others))
