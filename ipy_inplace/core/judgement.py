@@ -91,8 +91,6 @@ class Judgement:
     """One of several optimizers now steps on the gradients of a further loss."""
     starves: bool = False
     """A parameter that an optimizer steps has lost its gradient."""
-    starves_later: bool = False
-    """One has it only in the first steps."""
     changes_first_step: bool = False
     """The gradients differ even where there is no earlier step yet."""
     comparison: Comparison | None = None

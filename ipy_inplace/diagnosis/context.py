@@ -57,6 +57,8 @@ class Fault:
     """The operations past which backward reaches only weights that have had their step."""
     carried_uses: list[Site] = field(default_factory=list)
     """The operations of this step that take in a result of an earlier one."""
+    resets: list[Site] = field(default_factory=list)
+    """The lines that may have reset that result in place."""
     constants: list[Frame] = field(default_factory=list)
     """The expressions whose results, from an earlier step, are only compared with."""
     write_steps: set[int] = field(default_factory=set)

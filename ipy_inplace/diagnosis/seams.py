@@ -15,7 +15,7 @@ from ipy_inplace.torch_api.nodes import Node
 _COMPARISONS = re.compile(
     r"(Sub|Div|MseLoss|SmoothL1Loss|HuberLoss|KlDiv|Xlogy|.*[dD]ist)Backward.*"
 )
-_RESETS = ("ZeroBackward", "FillBackward")
+_RESETS, _RESET_NODES = ("zero_", "fill_"), ("ZeroBackward", "FillBackward")
 
 
 def note_seams(context: DiagnosisContext, fault: Fault, nodes: list[Node], raising: Node) -> None:
@@ -42,8 +42,12 @@ def note_seams(context: DiagnosisContext, fault: Fault, nodes: list[Node], raisi
     fresh = {n for n, origin in origins.items() if origin.step > since and not graph.is_leaf(n)}
     edges = [(user, made) for user, made in _edges(fresh, nodes) if not graph.is_leaf(made)]
     fault.carried_uses = sites(user for user, made in edges if made in above)
-    resets = sites(node for node in nodes if node in above and node.name().startswith(_RESETS))
+    resets = sites(node for node in nodes if node.name().startswith(_RESET_NODES))
     fault.finding = replace(fault.finding, reset=next(iter(resets), None))
+    # Under `no_grad` or through `.data`, a reset leaves no node.
+    writes = (e for e in context.log.events if e.operation in _RESETS and e.step > since)
+    possible = filter(None, map(context.site_of_stack, dict.fromkeys(e.stack for e in writes)))
+    fault.resets = resets or [site for site in possible if not site.library_frames]
     if _is_only_compared(nodes, fresh):
         shared = {frame for site in sites(fresh) for frame in site.own_frames}
         own = (
@@ -72,12 +76,8 @@ def _is_only_compared(nodes: list[Node], fresh: set[Node]) -> bool:
     edges = _edges(fresh, nodes)
     trained = {made for _, made in edges if graph.is_leaf(made)}
     old = graph.walk(made for _, made in edges if not graph.is_leaf(made))
-    behind = set(filter(graph.is_leaf, old))
-    if not behind or not behind <= trained:
-        return False
-    anew = graph.leading_to(behind, fresh)
-    return any(
-        {child in anew for child in graph.children(node)} == {True, False}
-        for node in fresh
-        if _COMPARISONS.fullmatch(node.name())
-    )
+    shared = trained.intersection(old)
+    anew = graph.leading_to(shared, fresh)
+    earlier = graph.leading_to(shared, nodes) - anew
+    operands = (graph.children(node) for node in fresh if _COMPARISONS.fullmatch(node.name()))
+    return any(anew.intersection(pair) and earlier.intersection(pair) for pair in operands)

@@ -23,6 +23,7 @@ from ipy_inplace.fixes.rules import (
     routes,
     save,
     steps,
+    turns,
     views,
     write,
 )
@@ -50,8 +51,8 @@ _STEP: list[Rule] = [
     routes.detach_finished_part,
     steps.steps_after_backward,
     steps.swap_updates,
-    steps.steps_after_loop,
-    steps.reverse_turns,
+    turns.steps_after_loop,
+    turns.reverse_turns,
     routes.only_own_parameters_in_helper,
     steps.one_step,
     order.write_after_backward,
@@ -141,7 +142,7 @@ def candidates(context: FixContext) -> Iterator[tuple[Candidate, dict[str, Sourc
     """Yield each candidate with the new versions of the cells and files that it edits."""
     rules = rules_for(context.fault)
     if rules in (_OLD_GRAPH, _CONSTANT) and context.plan and context.plan.takes_turns:
-        rules = _STEP if context.fault.cause.spoils_save else [steps.steps_after_loop, *_TWICE]
+        rules = _STEP if context.fault.cause.spoils_save else [turns.steps_after_loop, *_TWICE]
     has_other_arm = rules is _OVERWRITE and _has_alternative_write(context)
     for rule in rules:
         with own_errors_as_one_line("try one of its fixes"), contextlib.suppress(CannotEdit):

@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Sequence
 
 from ipy_inplace.fixes.context import FixContext
+from ipy_inplace.source.syntax.calls import is_draw
 from ipy_inplace.source.syntax.editing import CannotEdit, Replacement, SourceNode
 from ipy_inplace.source.syntax.variables import binds, reads
 from ipy_inplace.source.text import FUNCTIONS
@@ -81,7 +82,7 @@ def sole_in(statement: SourceNode) -> SourceNode:
 
 
 def moved(
-    chosen: Sequence[SourceNode], anchor: SourceNode, edits: Sequence[Replacement] = ()
+    chosen: Sequence[SourceNode], anchor: SourceNode, *edits: Replacement
 ) -> list[Replacement]:
     """Move statements of one function to the other side of `anchor`, and make the `edits` too.
 
@@ -133,9 +134,9 @@ class _Taking:
         return found
 
     def _can_ask_again(self, branch: SourceNode) -> bool:
-        """Whether a condition has no effect, and gives the same answer at the target."""
+        """Whether a condition can be expected to give the same answer at the target."""
         test = branch.node.test
-        if any(isinstance(part, (ast.Call, ast.NamedExpr)) for part in ast.walk(test)):
+        if any(isinstance(part, ast.NamedExpr) or is_draw(part) for part in ast.walk(test)):
             return False
         first, last = sorted([branch, self._target], key=position)
         block = map(branch.at, branch.source.block(branch.node))

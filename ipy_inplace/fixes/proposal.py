@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from ipy_inplace.core.judgement import Judgement, Outcome, Sight
-from ipy_inplace.core.remedies import Action
+from ipy_inplace.core.remedies import Action, Alteration
 from ipy_inplace.diagnosis.context import Fault
 from ipy_inplace.fixes.context import Candidate
 from ipy_inplace.source.text import Source
@@ -43,7 +43,13 @@ class Proposal:
 
     @property
     def loses_write(self) -> bool:
-        return self.judgement is not None and self.judgement.lost_write is not None
+        is_lost = self.judgement is not None and self.judgement.lost_write is not None
+        return is_lost and not self.ends_write
+
+    @property
+    def ends_write(self) -> bool:
+        """Whether the write was never meant to run."""
+        return any(action.remedy is Alteration.TRAIN_MODE for action in self.actions)
 
     @property
     def leads(self) -> bool:
@@ -54,9 +60,7 @@ class Proposal:
     @property
     def can_be_bettered(self) -> bool:
         judgement, last = self.judgement, self.steps[-1]
-        cuts_more = judgement and (
-            judgement.starves_later or (last.keeps_first_step and judgement.changes_first_step)
-        )
+        cuts_more = last.keeps_first_step and judgement and judgement.changes_first_step
         return self.drifts or last.leaves_other_arm or bool(cuts_more)
 
     @property
@@ -87,7 +91,7 @@ def may_be_offered(
     if not reference.can_verify:
         return not needs_reference
     if lost := judgement.lost_write:  # only a read that did not happen leaves it in doubt
-        return lost.sight in (Sight.LEFT_OUT, Sight.BRANCH)
+        return proposal.ends_write or lost.sight in (Sight.LEFT_OUT, Sight.BRANCH)
     if judgement.outcome not in UNEQUAL or proposal.changes_training:
         return True
     if judgement.outcome is Outcome.TOO_NOISY and reference.cause.is_about_order:

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from ipy_inplace.core.judgement import Outcome
 from ipy_inplace.core.outcomes import Declined, OutOfTime
-from ipy_inplace.core.places import Site
 from ipy_inplace.core.records import Finding
 from ipy_inplace.core.remedies import Action
 from ipy_inplace.diagnosis.context import Fault
@@ -16,11 +15,10 @@ from ipy_inplace.fixes.candidates import candidates
 from ipy_inplace.fixes.context import FixContext
 from ipy_inplace.fixes.plan import Plan
 from ipy_inplace.fixes.proposal import UNEQUAL, Proposal, may_be_offered
+from ipy_inplace.fixes.uncovered import in_users_text, is_mended, own_faults
 from ipy_inplace.reproduce.reproducer import Reproducer
 from ipy_inplace.source.index import SourceIndex
-from ipy_inplace.source.syntax.calls import called_name
 from ipy_inplace.source.text import Source
-from ipy_inplace.verify.alignment import Alignment
 from ipy_inplace.verify.bench import Bench
 from ipy_inplace.verify.judge import has_same_losses
 from ipy_inplace.verify.reach import unreached_edits
@@ -39,7 +37,7 @@ _BROKEN = (Outcome.EDIT_FAILS, Outcome.RAISES, Outcome.STILL_CUT)
 
 
 class Search:
-    """Tries the rules' candidates in their order. It counts trials, so its result is repeatable."""
+    """Tries the rules' candidates in their order, for a bounded number of trials."""
 
     def __init__(self, bench: Bench, reproducer: Reproducer) -> None:
         self.tried: list[Action] = []
@@ -50,7 +48,7 @@ class Search:
         self._bench, self._reproducer = bench, reproducer
         self._sources = bench.runner.sources
         self._found: list[Proposal] = []
-        self._tried: set[frozenset[str]] = set()
+        self._known_texts: set[frozenset[str]] = set()
         self._most_trials = _MOST_TRIALS
         self._has_run_one = self._has_gone_wider = False
         self._wider: Bench | None = None
@@ -74,7 +72,7 @@ class Search:
     def further_findings(self) -> list[Finding]:
         """Faults of the user's own code that showed only once an earlier one was mended."""
         uncovered = next((found.uncovered for found in self._found if found.uncovered), ())
-        return [moved for each in folded(uncovered) if (moved := self._as_written(each))]
+        return list(filter(None, (in_users_text(f, self._sources) for f in folded(uncovered))))
 
     def run(self) -> Iterator[None]:
         """Search on the failing step, and then on more steps. Pauses at the first good fix."""
@@ -113,7 +111,7 @@ class Search:
         budget, faults = wide.runner.budget, wide.reproduction.diagnosis.faults
         earlier = [proposal for proposal in self.best if proposal.judgement]
         self._bench, self._found = wide, earlier[:]
-        self._has_gone_wider, self._wider, self._tried = False, None, set()
+        self._has_gone_wider, self._wider, self._known_texts = False, None, set()
         self._trials, self._most_trials = 0, _MOST_TRIALS
         has_held = False
         for proposal in earlier:
@@ -126,7 +124,7 @@ class Search:
                 self._found[at : at + 1] = [again] if again else []
             has_held |= bool(again)
         if not self._has_good_fix(wide) and len(self._found) < max(len(earlier), 1):
-            self._tried = {_texts(proposal) for proposal in earlier}
+            self._known_texts = {_texts(proposal) for proposal in earlier}
             yield from self._search()
 
     def _has_good_fix(self, bench: Bench) -> bool:
@@ -166,8 +164,8 @@ class Search:
             able = self._bench_from_the_start() if candidate.rebuilds else bench
             if not (able or proposal.steps) and candidate.may_go_unchecked:
                 self._beyond_reach.append(longer)
-            if texts not in self._tried and able:
-                self._tried.add(texts)
+            if texts not in self._known_texts and able:
+                self._known_texts.add(texts)
                 yield longer, able
 
     def _completions(
@@ -184,8 +182,8 @@ class Search:
         judgement = bench.judge(trial)
         if judgement.outcome in _BROKEN or (judgement.error and judgement.outcome in UNEQUAL):
             return
-        is_mended = self._count(before[0], trial.faults) < self._count(before[0], before)
-        if unreached_edits(trial) and not (is_mended and trial.faults):
+        has_mended = is_mended(before, trial.faults, self._sources)
+        if unreached_edits(trial) and not (has_mended and trial.faults):
             wider = self._bench_from_the_start()  # the edit may lie outside the program
             if wider and wider is not bench:
                 is_first = len(proposal.steps) == 1
@@ -203,60 +201,13 @@ class Search:
         if not trial.faults:
             if may_be_offered(proposal, trial, judgement, bench.reference):
                 yield replace(proposal, judgement=judgement, needed_setup=bench is not self._bench)
-        elif is_mended and len(proposal.steps) < _MOST_EDITS:
-            proposal = replace(
-                proposal, uncovered=(*proposal.uncovered, *self._own(proposal, trial))
-            )
+        elif has_mended and len(proposal.steps) < _MOST_EDITS:
+            uncovered = *proposal.uncovered, *own_faults(proposal, trial, self._sources)
+            proposal = replace(proposal, uncovered=uncovered)
             calls = trial.run.recording.backward_calls
             for longer, able in self._extensions(proposal, trial.faults, bench, calls):
                 so_far = trial if proposal.changes_training and able is bench else None
                 yield from self._completions(longer, able, trial.faults, so_far)
-
-    def _own(self, proposal: Proposal, trial: Trial) -> list[Fault]:
-        """Return those of a trial's faults that the code as written has too.
-
-        An edit that changes the training or the order can cause a fault in lines far from it. Any
-        other can only in its own lines.
-        """
-        alignment, sources = Alignment(trial.edits), self._sources
-        if proposal.changes_training or alignment.has_moves:
-            return []
-
-        def is_as_written(site: Site | None) -> bool:
-            if site is None or (node := sources.node(site)) is None:
-                return site is None
-            statement = alignment.statement(sources.source_of(site), node, in_trial=True)
-            return not alignment.is_edited(statement) and called_name(node) != "clone"
-
-        lines = ((fault, fault.finding.saved, fault.finding.written) for fault in trial.faults)
-        return [fault for fault, *sites in lines if all(map(is_as_written, sites))]
-
-    def _count(self, fault: Fault, among: Sequence[Fault]) -> int:
-        return [*map(self._key, among)].count(self._key(fault))
-
-    def _key(self, fault: Fault) -> object:
-        finding, sources = fault.finding, self._sources
-        sites = (sources.as_written(site) for site in (finding.saved, finding.written))
-        # One line can hold several refused writes, and no node tells those apart.
-        culprit = finding.node or finding.tensor.name
-        return fault.cause.family, culprit, fault.slot, *(site and site.place for site in sites)
-
-    def _as_written(self, finding: Finding) -> Finding | None:
-        move = self._sources.as_written
-        if (culprit := move(finding.culprit)) is None:
-            return None
-        return replace(
-            finding,
-            latent=True,
-            culprit=culprit,
-            written=move(finding.written),
-            saved=move(finding.saved),
-            needed=move(finding.needed),
-            links=(),
-            also_saved=(),
-            backward=None,
-            storage=None,
-        )
 
 
 def _texts(proposal: Proposal) -> frozenset[str]:

@@ -200,7 +200,7 @@ def _fix(proposal: Proposal, sources: SourceIndex, graph_cells: Sequence[int | N
     fix = replace(
         planned_fix(proposal.edited, sources, graph_cells, edits_setup),
         title=remedies.title(proposal.actions),
-        check=verdicts.check(judgement),
+        check=verdicts.check(judgement, proposal.changes_training),
     )
     if judgement and proposal.is_verified:
         return replace(fix, verdict="verified", comparison=judgement.comparison)

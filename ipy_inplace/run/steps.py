@@ -10,7 +10,6 @@ import copy
 import dis
 import inspect
 import itertools
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from types import CellType, FrameType, FunctionType
@@ -21,7 +20,7 @@ from ipy_inplace.sandbox.packages import runs_as_it_is
 from ipy_inplace.source.bytecode import Instruction, is_top_level, line_of
 from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.source.ownership import is_library
-from ipy_inplace.source.syntax.calls import called_name
+from ipy_inplace.source.syntax.calls import is_draw
 from ipy_inplace.source.text import LOOPS, Source
 
 PASSES = "_ipy_inplace_passes"
@@ -34,7 +33,6 @@ RESUMED = " (resumed)"
 
 _USUAL_PASSES = 4
 _MOST_LOOPS = 3
-_DRAW = re.compile(r"next|rand\w*|sample|choices?|uniform|multinomial|bernoulli")
 _REBINDING = ("STORE_FAST", "DELETE_FAST", "STORE_DEREF", "DELETE_DEREF")
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
@@ -260,7 +258,7 @@ def _draws(statement: ast.stmt) -> bool:
         calls = [statement.value]
     else:
         return False
-    return any(_DRAW.fullmatch(called_name(call) or "") for call in calls)
+    return any(map(is_draw, calls))
 
 
 def _pinned(statement: ast.stmt) -> ast.stmt:

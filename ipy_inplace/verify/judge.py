@@ -56,7 +56,6 @@ def judge(reference: Reference, trial: Trial, noise: Noise = QUIET) -> Judgement
         judgement = partial(
             judgement,
             starves=starves(expected, found),
-            starves_later=starves(expected, found, only_late=True),
             changes_first_step=compare.changes_first_step(expected, found, noise),
         )
     if comparison is None and noise.is_too_large:

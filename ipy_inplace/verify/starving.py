@@ -12,24 +12,22 @@ _FAINT = 1e-3
 _CANCELLED = 1e-4
 
 
-def starves(reference: Recording, run: Recording, only_late: bool = False) -> bool:
-    """Whether a parameter had a gradient in some step, and now has next to none in any.
-
-    With `only_late`, the first half of each optimizer's steps does not count.
-    """
-    had, has = _strengths(reference, only_late), _strengths(run, only_late)
+def starves(reference: Recording, run: Recording) -> bool:
+    """Whether a parameter has next to no gradient in the later steps, where it had one."""
+    had, has = _strengths(reference), _strengths(run)
     floor = _FAINT * max(had.values(), default=0)
     return any(size > floor and has.get(key, 0) < _CANCELLED * size for key, size in had.items())
 
 
-def _strengths(recording: Recording, only_late: bool) -> dict[object, float]:
+def _strengths(recording: Recording) -> dict[object, float]:
     """Return the largest gradient of each parameter, by a key that is the same in another run."""
     found: dict[object, float] = {}
     alike: Counter[object] = Counter()
     for optimizer in recording.optimizers:
         alike[optimizer.shapes] += 1
         positions = {leaf: position for position, leaf in enumerate(optimizer.leaves)}
-        for step in optimizer.steps[len(optimizer.steps) // 2 if only_late else 0 :]:
+        # A cut between steps leaves the first as it was.
+        for step in optimizer.steps[len(optimizer.steps) // 2 :]:
             for leaf, values in step:
                 key = optimizer.shapes, alike[optimizer.shapes], positions.get(leaf)
                 found[key] = max(largest(values), found.get(key, 0))

@@ -41,7 +41,7 @@ def test_lines_that_move_to_the_end_of_a_later_cell_stand_there_once(shell):
 
 
 def test_losses_that_need_each_others_weights_get_the_floor_below_a_plain_edit(shell):
-    losses = "critic_loss = actor(critic(x)).mean()\nactor_loss = critic(actor(x)).mean()\n"
+    losses = "critic_loss = actor(critic(x)).mean()\nactor_loss = critic(actor(x)).mean(); n = 1\n"
     shell.run(
         NETS, UPDATE, f"{losses}update(critic_opt, critic_loss)\nupdate(actor_opt, actor_loss)"
     )
@@ -137,6 +137,17 @@ def test_state_that_a_step_passes_through_several_times_is_cut_only_between_step
     assert shell.report.fixes[0].title.startswith("Detach `cell.h` after each backward")
 
 
+@pytest.mark.parametrize(
+    "reset", ["state.data.zero_()", "with torch.no_grad():\n        state.fill_(0)"]
+)
+def test_a_reset_that_leaves_no_node_is_found_too(shell, reset):
+    step = "state = (state + actor(x)).sin() + 1\n    update(actor_opt, state.mean())"
+    shell.run(
+        NETS + UPDATE, f"state = torch.zeros(8, 3)\nfor _ in range(3):\n    {reset}\n    {step}"
+    )
+    assert shell.report.fixes[0].title == "Detach `state` at the reset"
+
+
 def test_a_reset_that_keeps_the_graph_is_named(shell):
     step = "state.zero_()\n    state = (state + actor(x)).sin() + 1"
     step += "\n    update(actor_opt, state.mean())"
@@ -149,6 +160,7 @@ def test_a_reset_that_keeps_the_graph_is_named(shell):
     ("body", "is_for_eval"),
     [
         ("if not self.training: h *= 2", True),
+        ("if not self.training: h[h < 0] = 0", True),
         ("if self.training: return h\n        h *= 2", True),
         ("if self.training: pass\n        h *= 2", False),
     ],

@@ -296,7 +296,7 @@ def _twice(cause: causes.SecondBackward, finding: Finding) -> Wording:
         headline,
         f"Backward frees what the graph has saved, and {shared}",
         f"Sum the losses and call backward once, or compute {_at(finding.saved, 'that part')} "
-        "again before each backward.",
+        "again before each backward. If it is a constant, detach it.",
     )
 
 

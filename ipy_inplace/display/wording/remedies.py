@@ -94,10 +94,10 @@ _ALTERATIONS = {
         "Detach {0} in the later loss",
         "That loss sends no gradients to what made {0}, which has had its step by then.",
     ),
-    Alteration.DETACH_AT_RESET: ("Detach {0} where it is reset", _TRUNCATED),
+    Alteration.DETACH_AT_RESET: ("Detach {all} at the reset", _TRUNCATED),
     Alteration.MAKE_CONSTANT: (
-        "Treat {all} as a constant, since it is only compared with",
-        "The gradient now flows only through the new values that it is compared with.",
+        "Detach {all}, which the loss only compares with",
+        "The gradient now flows only through the new values, and the old ones are constants.",
     ),
     Alteration.TRAIN_MODE: (
         "Call `train()` on {0} before training",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from ipy_inplace.core.judgement import Differences, Judgement, Outcome, Sight
@@ -19,7 +20,7 @@ _UNPROVEN = {
     Outcome.SAME_LOSS: "The fixed code runs on, with the loss of the code as written. "
     + _NO_REFERENCE,
     Outcome.SAME_AS_KEPT_GRAPH: "The fixed code runs on, with the gradients of keeping the first "
-    "graph. That is right only if the graph was meant to be used twice.",
+    "graph.",
     Outcome.DIFFERS: "The fixed code runs on, with other results than the code as written.",
     Outcome.TOO_NOISY: "The fixed code runs on. Two runs of the same code differ too much to "
     "compare it.",
@@ -48,7 +49,7 @@ _SIGHTS = {
 }
 
 
-def check(judgement: Judgement | None) -> str:
+def check(judgement: Judgement | None, changes_training: bool = False) -> str:
     """Say what was run and compared, for code that has run without a fault."""
     if judgement is None:
         return "It was not run."
@@ -58,7 +59,10 @@ def check(judgement: Judgement | None) -> str:
         name = quoted(lost.name) if lost.name else "a tensor"
         sight = _SIGHTS[lost.sight].format(name=name, write=lost.write, reader=lost.reader)
         return f"The gradients are equal as far as it ran, but {sight}."
-    return _UNPROVEN[judgement.outcome].format(places=listing(judgement.places))
+    said = _UNPROVEN[judgement.outcome].format(places=listing(judgement.places))
+    if judgement.outcome is Outcome.SAME_AS_KEPT_GRAPH and not changes_training:
+        return f"{said} That is right only if the graph was meant to be used twice."
+    return said
 
 
 def _verified(proof: Comparison) -> str:
@@ -85,7 +89,8 @@ def measured(differences: Differences) -> list[str]:
         (differences.effects, "other values in"),
     ):
         if names:
-            parts.append(f"{what} {listing([*map(quoted, names)])}")
+            shown = (re.sub(r"^\w+:", "", name) for name in names)  # less the function of a local
+            parts.append(f"{what} {listing([*map(quoted, shown)])}")
     return [f"Measured on a copy: {'; '.join(parts)}."] if parts else []
 
 

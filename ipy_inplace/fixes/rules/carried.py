@@ -13,7 +13,7 @@ from ipy_inplace.core.remedies import Alteration, action
 from ipy_inplace.fixes.context import Candidate, FixContext
 from ipy_inplace.fixes.rules.old_graph import is_in_step, loop_of_step, without_retain_graph
 from ipy_inplace.source.syntax.calls import called_name
-from ipy_inplace.source.syntax.editing import SourceNode
+from ipy_inplace.source.syntax.editing import Replacement, SourceNode
 from ipy_inplace.source.syntax.variables import assigned_text, binds, reads
 from ipy_inplace.source.syntax.writes import underlying, written_expression
 from ipy_inplace.source.text import FUNCTIONS
@@ -102,7 +102,8 @@ def detach_where_read(context: FixContext) -> Iterator[Candidate]:
     methods = {n.scope: n for n in (*calls, *context.saves[::-1]) if isinstance(n.scope, FUNCTIONS)}
     for scope, call in methods.items():
         names = [n for n in sorted(binds(scope) & reads(scope)) if n.removeprefix("self.") in held]
-        if names := [name for name in names if name.startswith("self.")]:
+        text = call.at(scope).text
+        if names := [n for n in names if n.startswith("self.") and f"{n}.detach()" not in text]:
             first = next(node for node in scope.body if reads(node).intersection(names))
             paths = (held[name.removeprefix("self.")] for name in names)
             code = "\n".join(map(partial(_detaching, context, call), names, paths))
@@ -128,39 +129,36 @@ def _detaching(context: FixContext, place: SourceNode, name: str, path: str) -> 
 
 def detach_at_reset(context: FixContext) -> Iterator[Candidate]:
     """`state.zero_()` gives the state new values, and keeps its graph."""
-    reset = context.node_at(context.fault.finding.reset)
-    if not reset or not (target := written_expression(reset.node)):
-        return
-    name = reset.at(underlying(target)).text
-    does = action(Alteration.DETACH_AT_RESET, name)
-    yield from without_retain_graph(
-        context, [does], [reset.statement.insert_after(f"{name}.detach_()")]
-    )
-    # A view cannot be detached in place.
-    anew = reset.statement.insert_after(f"{name} = {name}.detach()")
-    for candidate in without_retain_graph(context, [does], [anew]):
-        yield replace(candidate, is_last_resort=True)
+    resets = {
+        reset.at(underlying(target)).text: reset.statement
+        for reset in filter(None, map(context.node_at, context.fault.resets))
+        if (target := written_expression(reset.node)) and "grad" not in reset.text
+    }
+    # Only those that were seen in the graph are all known to be needed.
+    groups = [] if context.fault.finding.reset else [[name] for name in resets]
+    for names in [*groups, list(resets)] if resets else ():
+        does = action(Alteration.DETACH_AT_RESET, *names)
+        for form in ("{0}.detach_()", "{0} = {0}.detach()"):  # a view takes only the second
+            edits = [resets[name].insert_after(form.format(name)) for name in names]
+            for candidate in without_retain_graph(context, [does], edits):
+                yield replace(candidate, is_last_resort=candidate.is_last_resort or "=" in form)
 
 
 def make_constant(context: FixContext) -> Iterator[Candidate]:
     """An old result is only compared with. Computing it again would cancel the gradient."""
     found = list(filter(None, map(context.node_at, context.fault.constants)))
-    if not found or len(found) < len(context.fault.constants):
-        return
-    names = [
-        assigned_text(n.statement.node) if n.source.parent(n.node) is n.statement.node else None
-        for n in found
-    ]
-    does = action(
-        Alteration.MAKE_CONSTANT,
-        *dict.fromkeys(name or n.text for name, n in zip(names, found, strict=True)),
-    )
-    # A call may give several results, and a statement such as `x -= y` gives none.
-    if all(
-        isinstance(n.node, ast.expr) and "," not in (name or "")
-        for name, n in zip(names, found, strict=True)
-    ):
-        yield from without_retain_graph(context, [does], [n.call("detach") for n in found])
-    wrapped = [s.wrap("with torch.no_grad():") for s in dict.fromkeys(n.statement for n in found)]
-    for candidate in without_retain_graph(context, [does], wrapped):
-        yield replace(candidate, is_last_resort=True)
+    if found and len(found) == len(context.fault.constants):
+        does = action(Alteration.MAKE_CONSTANT, *dict.fromkeys(map(_result_name, found)))
+        yield from without_retain_graph(context, [does], list(map(_without_graph, found)))
+
+
+def _result_name(made: SourceNode) -> str:
+    return assigned_text(made.source.parent(made.node)) or made.text
+
+
+def _without_graph(made: SourceNode) -> Replacement:
+    """A call may give several results, and a statement such as `x -= y` gives none to detach."""
+    targets = getattr(made.source.parent(made.node), "targets", ())
+    if isinstance(made.node, ast.expr) and not any(isinstance(t, ast.Tuple) for t in targets):
+        return made.call("detach")
+    return made.statement.wrap("with torch.no_grad():")

@@ -9,7 +9,7 @@ from dataclasses import replace
 from ipy_inplace.core.remedies import Alteration, action
 from ipy_inplace.fixes.context import Candidate, FixContext
 from ipy_inplace.fixes.moving import parting_depth
-from ipy_inplace.fixes.rules.routes import receiver
+from ipy_inplace.fixes.updates import receiver
 from ipy_inplace.source.syntax.calls import called_name
 from ipy_inplace.source.syntax.editing import SourceNode
 

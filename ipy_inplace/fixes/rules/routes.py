@@ -11,6 +11,7 @@ from ipy_inplace.core.remedies import Action, Alteration, Remedy, action
 from ipy_inplace.fixes.context import Candidate, FixContext
 from ipy_inplace.fixes.moving import parting_depth
 from ipy_inplace.fixes.plan import Plan
+from ipy_inplace.fixes.updates import receiver
 from ipy_inplace.source.syntax.calls import called_name, keyword
 from ipy_inplace.source.syntax.editing import CannotEdit, Replacement, SourceNode
 from ipy_inplace.source.syntax.variables import binds, is_variable
@@ -33,23 +34,26 @@ def only_own_parameters_in_helper(context: FixContext) -> Iterator[Candidate]:
 def _only_own(context: FixContext) -> Iterator[Candidate]:
     plan = context.plan
     if plan and plan.has_own_optimizer and context.fault.serves_only_stepped:
-        yield from with_inputs(context, plan, action(Remedy.OWN_PARAMETERS_ONLY), list)
+        yield from with_inputs(context, plan, action(Remedy.OWN_PARAMETERS_ONLY))
 
 
 def with_inputs(
     context: FixContext,
     plan: Plan,
     does: Action,
-    edit: Callable[[list[Replacement]], list[Replacement]],
+    edit: Callable[..., list[Replacement]] = lambda *inputs: [*inputs],
 ) -> Iterator[Candidate]:
-    """Yield an edit, with `inputs=` for each spoiled call that reaches the stepped weights."""
+    """Yield an edit, with `inputs=` for each spoiled call that reaches the stepped weights.
+
+    `edit` is given those replacements, since it may have to move them along.
+    """
     calls = [each for each in plan.spoiled if any(map(each.reaches, plan.steps))]
     also = [action(Alteration.END_LEAK)] if plan.leaks else []
     for is_plain in (True, False):
         inputs = [_inputs(context, plan, call, is_plain) for call in calls]
         yield Candidate(
             does,
-            edit(list(dict.fromkeys(filter(None, inputs)))),
+            edit(*dict.fromkeys(filter(None, inputs))),
             tuple(also),
             needs_reference=True,
             is_last_resort=not is_plain or _is_shared(context, plan),
@@ -76,16 +80,6 @@ def _inputs(
             raise CannotEdit
         lists.append(parameters_of(context, optimizer, is_plain))
     return call.add_argument(f"inputs={' + '.join(dict.fromkeys(lists))}") if lists else None
-
-
-def receiver(located: SourceNode) -> str | None:
-    """Return `opt` for `opt.step()`, and for `scaler.step(opt)` or `take_step(opt)`."""
-    call = located.node.value if isinstance(located.node, ast.Expr) else located.node
-    if not isinstance(call, ast.Call):
-        return None
-    if call.args and called_name(call) != "zero_grad":
-        return located.at(call.args[0]).text
-    return located.at(call.func.value).text if isinstance(call.func, ast.Attribute) else None
 
 
 def parameters_of(context: FixContext, optimizer: str, is_plain: bool = True) -> str:

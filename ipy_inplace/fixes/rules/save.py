@@ -51,10 +51,10 @@ def clone_result(context: FixContext) -> Iterator[Candidate]:
 def keep_copies(context: FixContext) -> Iterator[Candidate]:
     """Keep every write, where no operand can be copied: most often, one inside a library."""
     save, saved = context.save, context.fault.finding.saved
-    if save and saved and not hasattr(save.statement.node, "body"):
+    if save and saved:
         yield Candidate(
             action(Remedy.KEEP_COPIES, save.text),
-            [save.statement.wrap(_KEEP_COPIES)],
+            [save.statement.wrap_lines(_KEEP_COPIES)],
             is_last_resort=not saved.library_frames,
             needs_reference=not saved.library_frames,
         )
@@ -71,7 +71,7 @@ def keep_old_weights(context: FixContext) -> Iterator[Candidate]:
     if statements := list(dict.fromkeys(call.statement for call in calls)):
         yield Candidate(
             action(Remedy.KEEP_COPIES, *(assigned_text(s.node) or s.text for s in statements)),
-            [statement.wrap(_KEEP_COPIES) for statement in statements],
+            list(dict.fromkeys(statement.wrap_lines(_KEEP_COPIES) for statement in statements)),
             is_last_resort=True,
             needs_reference=True,
             is_floor=True,

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import ast
+import re
 from typing import Any
 
 from ipy_inplace.source.text import names_a_module
+
+_DRAW = re.compile(r"next|rand\w*|sample|choices?|uniform|multinomial|bernoulli")
 
 
 def called_name(node: ast.AST | None) -> str | None:
@@ -33,3 +36,8 @@ def is_module_function(node: Any) -> bool:
     while isinstance(owner, ast.Attribute):
         owner = owner.value
     return names_a_module(owner)
+
+
+def is_draw(node: ast.AST) -> bool:
+    """Whether a call is like `next(batches)` or `random.random()`."""
+    return bool(_DRAW.fullmatch(called_name(node) or ""))

@@ -145,7 +145,11 @@ class SourceNode:
         return Replacement(self.source, self.offsets[1], self.offsets[1], f"; {_one_line(code)}")
 
     def remove(self) -> Replacement:
-        if not self.has_own_lines or len(self.source.block(self.node)) == 1:
+        block = self.source.block(self.node)
+        for before in block[: block.index(self.node)][-1:]:
+            if before.end_lineno == self.node.lineno:  # with its semicolon
+                return Replacement(self.source, self.at(before).offsets[1], self.offsets[1], "")
+        if not self.has_own_lines or len(block) == 1:
             return self.replace("pass")
         return self.remove_lines()
 
@@ -163,6 +167,18 @@ class SourceNode:
 
     def wrap(self, header: str) -> Replacement:
         return self.rewrite(f"{header}\n{self.indent(self.lines)}")
+
+    def wrap_lines(self, header: str) -> Replacement:
+        """Like `wrap`, but take along whatever shares the statement's lines."""
+        first, last = self.node.lineno, self.node.end_lineno
+        for statement in self.source.statements:
+            last = (
+                max(last, statement.end_lineno or 0) if first <= statement.lineno <= last else last
+            )
+        margin, lines = self.source.indentation(first), self.source.lines
+        code = self.indent("\n".join(line.removeprefix(margin) for line in lines[first - 1 : last]))
+        start, end = map(self.source.offset, [(first, 0), (last, len(lines[last - 1]))])
+        return Replacement(self.source, start, end, self._laid_out(f"{header}\n{code}"))
 
     def indent(self, code: str) -> str:
         """Return code one level in, as this source indents."""
