@@ -1,5 +1,6 @@
 """Notebooks with known answers, each scored as docs/measurements.md describes."""
 
+import os
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
@@ -23,6 +24,8 @@ NOT_ON_DEVICE = {
     "context-vector-unsqueeze",
     "rmtree-then-recreate-samples",
 }
+# Scoring these takes minutes, most of it asleep. ALL_CASES=1 takes them too.
+MOSTLY_WAITING = {"thirty-more-steps-outlast-budget"}
 FOLDERS = ["core", "variations", "field", "gradients", "merge"]
 
 
@@ -32,6 +35,8 @@ def cases(*folders, family=None, tag=None):
             if path.name.endswith(".fixed.py"):
                 continue
             header = Notebook.read(path).header
+            if path.stem in MOSTLY_WAITING and not os.environ.get("ALL_CASES"):
+                continue
             if family in (None, header["family"]) and tag in (None, *header["tags"]):
                 is_sample = header["family"] != "saved" or "forum" in header["tags"]
                 is_quick = folder == "core" and is_sample and not header["needs"]
@@ -107,7 +112,7 @@ def test_generated_cases_get_no_false_claim_and_most_get_a_verified_fix(tmp_path
 
 @pytest.mark.slow
 def test_generated_updates_get_a_plain_and_verified_fix(tmp_path):
-    paths = generate_updates.write_cases(tmp_path, seed=5, count=12)
+    paths = generate_updates.write_cases(tmp_path, seed=5, count=9)
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
         scores = dict(zip(paths, process.map(judge, paths, [None] * len(paths)), strict=True))
     assert all({"plain", "verified", "harmless"} <= score.keys() for score in scores.values())

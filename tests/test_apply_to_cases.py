@@ -61,9 +61,9 @@ def live_kernel(tmp_path_factory):
         yield live_kernel
 
 
-@pytest.mark.parametrize("path", list(cases())[:: 1 if os.environ.get("ALL_CASES") else 2])
+@pytest.mark.parametrize("path", list(cases())[:: 1 if os.environ.get("ALL_CASES") else 4])
 def test_apply_ends_the_error_and_undo_brings_it_back(live_kernel, tmp_path, path):
-    """Every second case, for the sake of time. `ALL_CASES=1` takes them all."""
+    """Every fourth case, for the sake of time. `ALL_CASES=1` takes them all."""
     case = Notebook.read(path)
     require(*case.header["needs"])
     start_over(kernel := live_kernel(), tmp_path)

@@ -30,6 +30,14 @@ class _Listeners(threading.local):
         self.quiet_modules: set[object] = set()
         self.own_code: dict[int, CodeType] = {}
 
+    @functools.cached_property
+    def tracer(self) -> Callable[[FrameType, str, Any], Any]:
+        """One for the thread's life.
+
+        Python may be about to call it, without a reference, when a finalizer sets the next one.
+        """
+        return _global_tracer()
+
 
 _listeners = _Listeners()
 _everywhere: list[LineListener] = []
@@ -60,7 +68,7 @@ def listening(on_line: LineListener, on_call: CallListener | None = None) -> Ite
         if on_call:
             _listeners.calls.append(on_call)
             _forget_code()
-        sys.settrace(_global_tracer())
+        sys.settrace(_listeners.tracer)
         yield
     finally:
         _listeners.lines[:] = [each for each in _listeners.lines if each is not on_line]
@@ -109,7 +117,7 @@ def arm(on_library_line: LineListener | None = None) -> None:
             is_own = not is_library(frame.f_code.co_filename)
             frame.f_trace = _LocalTracer(_on_event if is_own else _on_library_event)
         frame = frame.f_back
-    sys.settrace(_global_tracer())
+    sys.settrace(_listeners.tracer)
 
 
 def _forget_code() -> None:

@@ -46,6 +46,15 @@ def test_the_deadline_ends_any_loop(cell):
     assert (notebook["a"], sys.gettrace()) == ([], tracer)
 
 
+def test_the_trace_function_outlives_being_set_again():
+    """Python 3.11 would call the freed one if a finalizer did that just before a call."""
+    tracers = []
+    notebook = Notebook("import weakref")
+    for _ in range(2):
+        tracers.append(notebook.rerun("", "weakref.ref(sys.gettrace())"))
+    assert tracers[0]() is tracers[1]() is not None
+
+
 @pytest.mark.skipif(os.name == "nt", reason="needs signals")
 def test_the_deadline_ends_a_wait():
     with pytest.raises(OutOfTimeError):

@@ -48,7 +48,7 @@ def reverse_turns(context: FixContext) -> Iterator[Candidate]:
             action(Remedy.REVERSE_LOOP, *(sequence.text for sequence in sequences)),
             [sequence.replace(form.format(_as_argument(sequence))) for sequence in sequences],
             needs_reference=True,
-            is_last_resort="list" in form,
+            is_last_resort=True,
         )
 
 
