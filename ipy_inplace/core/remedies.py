@@ -49,6 +49,7 @@ class Alteration(Enum):
     NO_BROADCAST = auto()
     HOOK_ON_OUTPUT = auto()
     ONE_STEP = auto()
+    STEP_ON_OWN_LOSS = auto()
     DROP_EARLY_STEP = auto()
     DROP_IDLE_STEP = auto()
     END_LEAK = auto()

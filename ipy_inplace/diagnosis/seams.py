@@ -20,41 +20,49 @@ _RESETS, _RESET_NODES = ("zero_", "fill_"), ("ZeroBackward", "FillBackward")
 
 def note_seams(context: DiagnosisContext, fault: Fault, nodes: list[Node], raising: Node) -> None:
     """`nodes` are those of the failing backward, and `fault.write_steps` is known."""
-    origins = {node: origin for node in nodes if (origin := origin_of(node))}
-    if raising not in origins:
+    if (saved := origin_of(raising)) is None:
         return
     above = graph.leading_to([raising], nodes)
+    leaves = filter(graph.is_leaf, nodes)
+    useful = graph.leading_to((n for n in leaves if not _is_stepped(context, n, saved)), nodes)
+    if raising not in useful:  # it leads only to weights that have had their step
+        users = (user for user, made in _edges(useful, nodes) if made in above)
+        fault.needless_uses = _sites(context, users)
+    if fault.outlived_backward and fault.write_steps:
+        _note_old_part(context, fault, nodes, above)
 
-    def sites(chosen: Iterable[Node]) -> list[Site]:
-        stacks = dict.fromkeys(origins[node].stack for node in chosen if node in origins)
-        return list(filter(None, map(context.site_of_stack, stacks)))
 
-    # Past these, backward only reaches weights that have had their step.
-    untrained = [
-        n for n in nodes if graph.is_leaf(n) and not _is_stepped(context, n, origins[raising])
-    ]
-    useful = graph.leading_to(untrained, nodes)
-    if raising not in useful:
-        fault.needless_uses = sites(user for user, made in _edges(useful, nodes) if made in above)
-    if not fault.outlived_backward or not fault.write_steps:
-        return
+def _note_old_part(
+    context: DiagnosisContext, fault: Fault, nodes: list[Node], above: set[Node]
+) -> None:
+    """`above` are the nodes that lead to the one that raised."""
     since = min(fault.write_steps)
-    fresh = {n for n, origin in origins.items() if origin.step > since and not graph.is_leaf(n)}
+    operations = (node for node in nodes if not graph.is_leaf(node))
+    fresh = {node for node in operations if getattr(origin_of(node), "step", 0) > since}
     edges = [(user, made) for user, made in _edges(fresh, nodes) if not graph.is_leaf(made)]
-    fault.carried_uses = sites(user for user, made in edges if made in above)
-    resets = sites(node for node in nodes if node.name().startswith(_RESET_NODES))
+    fault.carried_uses = _sites(context, (user for user, made in edges if made in above))
+
+    on_old = above.union(user for user, _ in edges)
+    resets = _sites(
+        context, (n for n in nodes if n in on_old and n.name().startswith(_RESET_NODES))
+    )
     fault.finding = replace(fault.finding, reset=next(iter(resets), None))
     # Under `no_grad` or through `.data`, a reset leaves no node.
     writes = (e for e in context.log.events if e.operation in _RESETS and e.step > since)
     possible = filter(None, map(context.site_of_stack, dict.fromkeys(e.stack for e in writes)))
     fault.resets = resets or [site for site in possible if not site.library_frames]
+
     if _is_only_compared(nodes, fresh):
-        shared = {frame for site in sites(fresh) for frame in site.own_frames}
-        own = (
-            [f for f in site.own_frames if f not in shared] for site in sites(m for _, m in edges)
-        )
-        lines = [frames[-1] if frames else None for frames in own]
-        fault.constants = list(dict.fromkeys(filter(None, lines))) if all(lines) else []
+        # A line that this step runs too, as a model's `forward` is, has to keep its graph.
+        shared = {frame for site in _sites(context, fresh) for frame in site.own_frames}
+        makers = _sites(context, (made for _, made in edges))
+        own = [[frame for frame in site.own_frames if frame not in shared] for site in makers]
+        fault.constants = list(dict.fromkeys(frames[-1] for frames in own)) if all(own) else []
+
+
+def _sites(context: DiagnosisContext, nodes: Iterable[Node]) -> list[Site]:
+    stacks = dict.fromkeys(origin.stack for node in nodes if (origin := origin_of(node)))
+    return list(filter(None, map(context.site_of_stack, stacks)))
 
 
 def _is_stepped(context: DiagnosisContext, leaf: Node, since: NodeOrigin) -> bool:

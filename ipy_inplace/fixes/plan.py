@@ -60,6 +60,13 @@ class Plan:
         return bool(served) and served.isdisjoint(step.parameters for step in self.steps)
 
     @property
+    def steps_lag(self) -> bool:
+        """Whether the steps read only gradients from before the failing call's forward pass."""
+        forward = min(self.failing.nodes, default=0)
+        recent = {each.number for each in self.routing.backwards if each.time > forward}
+        return all(recent.isdisjoint(step.feeders) for step in self.steps)
+
+    @property
     def takes_turns(self) -> bool:
         """Whether the failing line's previous pass was for another optimizer."""
         calls = (b for b in self.routing.backwards[::-1] if b.time < self.failing.time)

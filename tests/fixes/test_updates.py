@@ -40,6 +40,13 @@ def test_lines_that_move_to_the_end_of_a_later_cell_stand_there_once(shell):
     assert edited_cell(shell.report.fixes[0]).count("critic_opt") == 1
 
 
+def test_a_step_before_its_own_backward_moves_behind_it(shell):
+    head = "for _ in range(3):\n    loss = actor(x).mean()\n"
+    step, rest = "    actor_opt.step()\n", "    actor_opt.zero_grad()\n    loss.backward()\n"
+    shell.run(NETS, head + step + rest)
+    assert edited_cell(shell.report.fixes[0]) == head + rest + step
+
+
 def test_losses_that_need_each_others_weights_get_the_floor_below_a_plain_edit(shell):
     losses = "critic_loss = actor(critic(x)).mean()\nactor_loss = critic(actor(x)).mean(); n = 1\n"
     shell.run(

@@ -74,6 +74,10 @@ _ALTERATIONS = {
         _MOVE_AFTER,
         "One step now uses the gradients of both backward calls, at the same weights.",
     ),
+    Alteration.STEP_ON_OWN_LOSS: (
+        _MOVE_AFTER,
+        "The step now reads the gradients of this pass, and no longer those of an earlier one.",
+    ),
     Alteration.DROP_EARLY_STEP: (
         "Drop the early {all}",
         "One step now uses the gradients of both backward calls, at the same weights.",

@@ -17,7 +17,7 @@ from ipy_inplace.fixes.moving import (
 from ipy_inplace.fixes.plan import Plan
 from ipy_inplace.fixes.rules.routes import with_inputs
 from ipy_inplace.fixes.updates import Updates
-from ipy_inplace.source.syntax.calls import keyword
+from ipy_inplace.source.syntax.calls import called_name, keyword
 from ipy_inplace.source.syntax.editing import CannotEdit, Replacement, SourceNode
 
 
@@ -95,7 +95,10 @@ def one_step(context: FixContext) -> Iterator[Candidate]:
         remedy = Alteration.DROP_EARLY_STEP if read else Alteration.DROP_IDLE_STEP
         removals = [sole_in(statement).remove() for statement in dict.fromkeys(early)]
         yield Candidate(action(remedy, *_what(early)), removals)
-    elif read <= plan.failing.adds_to and not plan.has_own_optimizer:
+    elif not plan.has_own_optimizer and (read <= plan.failing.adds_to or plan.steps_lag):
+        remedy = Alteration.STEP_ON_OWN_LOSS if plan.steps_lag else Alteration.ONE_STEP
         chosen = [statement for step in plan.steps for statement in updates.stepping(step)]
+        if plan.steps_lag:  # the clearing belongs to the backward call that follows it
+            chosen = [each for each in chosen if called_name(each.node) != "zero_grad"]
         edits = moved(chosen, updates.statement(plan.spoiled[-1]))
-        yield Candidate(action(Alteration.ONE_STEP, *_what(early)), edits)
+        yield Candidate(action(remedy, *_what(early)), edits)
