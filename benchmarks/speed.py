@@ -131,6 +131,12 @@ def _delays(k: Kernel) -> tuple[float, float]:
     return named[0] - error, named[-1] - error
 
 
+def _first_fix(k: Kernel) -> float:
+    """From the error to the first output with a fix that has been run."""
+    error = next(sent for sent, text in k.shown if text == "RuntimeError")
+    return next(sent for sent, text in k.shown if "Verified:" in text or "Runs:" in text) - error
+
+
 def latency() -> None:
     """The forum cases, each in a fresh kernel."""
     sys.path.insert(0, str(HERE / "acceptance"))
@@ -142,8 +148,9 @@ def latency() -> None:
         case = Notebook.read(path)
         files = [f"%%writefile {name}\n{code}" for name, code in case.files.items()]
         with kernel(*files, LOAD, *case.cells) as k:
-            delays.append(_delays(k))
-    for label, found in zip(("named write", "checked fix"), zip(*delays, strict=True), strict=True):
+            delays.append((*_delays(k), _first_fix(k)))
+    labels = "named write", "final report", "first checked fix"
+    for label, found in zip(labels, zip(*delays, strict=True), strict=True):
         print(f"{label}: median {statistics.median(found):.2f} s, most {max(found):.2f} s", end="")
         print(f" of {len(found)} cases")
 
@@ -235,11 +242,10 @@ def first_fix() -> None:
     for name, body in SLOW_FAULTS.items():
         with kernel(START, LOAD, SLOW_SETUP, f"x = torch.randn({batch}, 512)") as k:
             k.run(f"for _ in range(1000):\n    {body}")
-            error = next(sent for sent, text in k.shown if text == "RuntimeError")
-            shown = [sent - error for sent, text in k.shown if "Verified" in text]
+            first, done = _first_fix(k), _delays(k)[1]
             print(
-                f"{name}, at {step:.2f} s a step: verified after {shown[0] / step:.1f} steps, "
-                f"done after {shown[-1] / step:.1f}"
+                f"{name}, at {step:.2f} s a step: {_verdicts(k)[0]} after {first / step:.1f} steps, "
+                f"done after {done / step:.1f}"
             )
 
 

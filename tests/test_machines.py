@@ -14,8 +14,7 @@ from needs import require
 
 from ipy_inplace.core.records import Edit, Fix
 from ipy_inplace.display import diff
-from ipy_inplace.sandbox.outcomes import OUT_OF_MEMORY, RefusedError
-from ipy_inplace.sandbox.run import Sandbox
+from ipy_inplace.sandbox import OUT_OF_MEMORY, RefusedError, Sandbox
 
 FAULT = "h = torch.sigmoid(w)\nh += 1\nh.sum().backward()"
 WEIGHT = "w = torch.randn(4, requires_grad=True)"

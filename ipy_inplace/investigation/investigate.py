@@ -22,8 +22,8 @@ from ipy_inplace.report import Report
 from ipy_inplace.reproduce.reproducer import Reproducer
 from ipy_inplace.run.cells import Cells
 from ipy_inplace.run.steps import block_at
+from ipy_inplace.sandbox import Sandbox
 from ipy_inplace.sandbox.copy.capacity import release_memory
-from ipy_inplace.sandbox.run import Sandbox
 from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.verify.bench import widest_bench
 from ipy_inplace.verify.weights import weight_sources

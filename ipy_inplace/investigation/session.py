@@ -12,7 +12,7 @@ from ipy_inplace.display.wording import notes
 from ipy_inplace.run.budget import Budget
 from ipy_inplace.run.cell_snapshot import CellRun
 from ipy_inplace.run.runner import Runner
-from ipy_inplace.sandbox.run import Sandbox
+from ipy_inplace.sandbox import Sandbox
 from ipy_inplace.source.index import SourceIndex
 
 

@@ -49,8 +49,6 @@ ATOMS = frozenset({NoneType, bool, int, float, complex, str, bytes, range, objec
 
 _MAX_DEPTH = 50  # deeper objects are filled in later, so that a long chain needs no long stack
 _EXTRA_FRAMES = 3000
-
-
 _CONTAINERS = (object, dict, OrderedDict, defaultdict, list, set, deque)
 # A thread may be waiting on these, so the re-run must have others.
 _SYNCHRONISING = ("queue", "threading", "concurrent", "asyncio")

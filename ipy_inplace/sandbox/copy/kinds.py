@@ -188,13 +188,12 @@ _GUARDED: list[Any] = [
     "torch.distributed.distributed_c10d.ProcessGroup",
     "torch.distributed.device_mesh.DeviceMesh",
 ]
-# A copy of the compiler's own objects would miss its cache.
-_COMPILER = parts.COMPILER
 # These look like plain objects, but hold a process or a descriptor as a number.
 _HANDLES = ["subprocess.Popen", "multiprocessing", "selectors", "asyncio"]
 _HANDLES += ["concurrent.futures.process.ProcessPoolExecutor"]
 RULES: dict[Any, CopyRule] = {
-    **dict.fromkeys([*_IMMUTABLE, *_GUARDED, *_COMPILER], share),
+    **dict.fromkeys([*_IMMUTABLE, *_GUARDED], share),
+    **dict.fromkeys(parts.COMPILER, share),  # a copy would miss its cache
     **dict.fromkeys(_HANDLES, Copier.placeholder),
     **dict.fromkeys([io.TextIOWrapper, io.BufferedReader, io.BufferedWriter], _open_file),
     **dict.fromkeys([io.BufferedRandom, io.FileIO], _open_file),
