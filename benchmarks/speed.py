@@ -244,8 +244,8 @@ def first_fix() -> None:
             k.run(f"for _ in range(1000):\n    {body}")
             first, done = _first_fix(k), _delays(k)[1]
             print(
-                f"{name}, at {step:.2f} s a step: {_verdicts(k)[0]} after {first / step:.1f} steps, "
-                f"done after {done / step:.1f}"
+                f"{name}, at {step:.2f} s a step: {_verdicts(k)[0]} after {first / step:.1f} "
+                f"steps, done after {done / step:.1f}"
             )
 
 
