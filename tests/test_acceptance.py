@@ -24,7 +24,7 @@ NOT_ON_DEVICE = {
     "context-vector-unsqueeze",
     "rmtree-then-recreate-samples",
 }
-# Scoring these takes minutes, most of it asleep. ALL_CASES=1 takes them too.
+# Scoring these takes minutes, most of it asleep.
 MOSTLY_WAITING = {"thirty-more-steps-outlast-budget"}
 FOLDERS = ["core", "variations", "field", "gradients", "merge"]
 
@@ -35,8 +35,6 @@ def cases(*folders, family=None, tag=None):
             if path.name.endswith(".fixed.py"):
                 continue
             header = Notebook.read(path).header
-            if path.stem in MOSTLY_WAITING and not os.environ.get("ALL_CASES"):
-                continue
             if family in (None, header["family"]) and tag in (None, *header["tags"]):
                 is_sample = header["family"] != "saved" or "forum" in header["tags"]
                 is_quick = folder == "core" and is_sample and not header["needs"]
@@ -75,7 +73,15 @@ def misses_on_device():
     yield from scorer("fakegpu")
 
 
-@pytest.mark.parametrize("path", list(cases(*FOLDERS)))
+def sample(all_cases):
+    """The quick cases and every third of the others, for CI's sake. ALL_CASES=1 takes them all."""
+    if os.environ.get("ALL_CASES"):
+        return all_cases
+    slow = [case for case in all_cases if case.marks and case.id not in MOSTLY_WAITING]
+    return [case for case in all_cases if not case.marks] + slow[::3]
+
+
+@pytest.mark.parametrize("path", sample(list(cases(*FOLDERS))))
 def test_case(misses, path):
     assert misses(path) == {}
 

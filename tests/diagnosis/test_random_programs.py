@@ -1,5 +1,6 @@
 """Random small programs of views, saves and writes, spread over cells."""
 
+import pytest
 from fingerprint import fingerprint
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
@@ -40,6 +41,7 @@ def build(program, first_cell):
     return ["\n".join(cell) for cell in cells], spoiled
 
 
+@pytest.mark.slow
 @settings(
     max_examples=60,
     derandomize=True,

@@ -10,6 +10,8 @@ import torch
 
 import ipy_inplace
 
+pytestmark = pytest.mark.slow
+
 START = "import sys, torch\nw = torch.randn(3, requires_grad=True)\ny = w.exp()\n"
 LOUD = START + "y += 1\ny.sum().backward()\n"
 SILENT = START + "y.data += 1\ny.sum().backward()\n"

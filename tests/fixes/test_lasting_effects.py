@@ -60,6 +60,7 @@ def outcome(code, copy_on_save):
     return [tensor.detach() for tensor in scope["result"]]
 
 
+@pytest.mark.slow
 @settings(
     max_examples=15,
     derandomize=True,

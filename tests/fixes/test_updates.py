@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 NETS = """
 def stack(i=3, o=3):
     return nn.Sequential(nn.Linear(i, 5), nn.Tanh(), nn.Linear(5, o))

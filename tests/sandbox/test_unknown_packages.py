@@ -54,6 +54,7 @@ def test_package_is_unharmed_wherever_it_is_called(shell, made_up_packages, name
     assert_diagnosed_and_unharmed(shell, made_up_packages, lines)
 
 
+@pytest.mark.slow
 @settings(
     max_examples=12,
     derandomize=True,
