@@ -118,6 +118,16 @@ class Notebook:
         """Runs a JupyterLab command, such as `notebook:run-all-cells`, to its end."""
         self.page.evaluate("async name => { await jupyterapp.commands.execute(name) }", name)
 
+    def run(self, index: int) -> None:
+        """Runs one cell. After a click on it, a late focus event could make another one active."""
+        script = """async index => {
+            const notebook = jupyterapp.shell.currentWidget.content;
+            notebook.deselectAll();
+            notebook.activeCellIndex = index;
+            await jupyterapp.commands.execute("notebook:run-cell");
+        }"""
+        self.page.evaluate(script, index)
+
     def cell(self, index: int) -> Locator:
         return self.page.locator(".jp-Notebook .jp-Cell").nth(index)
 

@@ -37,8 +37,7 @@ class Page:
     def run(self, index, text=None):
         if text is not None:
             self.type(index, text)
-        self.notebook.cell(index).locator(".cm-content").click()
-        self.notebook.command("notebook:run-cell")
+        self.notebook.run(index)
         return self.notebook.cell(index).locator(".jp-Cell-outputArea")
 
     def fail(self, forward, before="", scale=SCALE):
@@ -51,7 +50,9 @@ class Page:
         self._expect(self.cell.locator(".ipi-trace")).to_be_visible()
 
     def click(self, name, said):
-        self.cell.get_by_role("button", name=name, exact=True).first.click()
+        button = self.cell.locator(".ipi-apply").first
+        self._expect(button).to_have_text(name)
+        button.click()
         self._expect(self.outcome).to_contain_text(said)
 
     def hide_the_editor(self):
