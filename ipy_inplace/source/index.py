@@ -11,6 +11,7 @@ import sys
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -25,6 +26,7 @@ from ipy_inplace.source.bytecode import (
 )
 from ipy_inplace.source.ownership import (
     full_path,
+    imported_files,
     is_library,
     is_ours,
     module_globals,
@@ -69,8 +71,13 @@ class SourceIndex:
     def file(self, path: str) -> Source | None:
         path = full_path(path)
         if path not in self._files:
-            self._files[path] = Source.read(path, telling_folders(path, self._files))
+            folders = telling_folders(path, [*self._files, *self._imported_files])
+            self._files[path] = Source.read(path, folders)
         return self._files[path]
+
+    @cached_property
+    def _imported_files(self) -> list[str]:
+        return imported_files()
 
     def use_file(self, source: Source) -> None:
         """Take this for the file's text, in place of what is on disk."""
@@ -87,9 +94,8 @@ class SourceIndex:
 
     def users_files(self) -> list[Source]:
         """Return the user's modules that are imported, and any other file met so far."""
-        for module in list(sys.modules.values()):
-            if path := users_file(module):
-                self.file(path)
+        for path in self._imported_files:
+            self.file(path)
         return [source for source in self._files.values() if source]
 
     def compile(self, source: Source, tree: ast.Module | None = None) -> CodeType:

@@ -88,12 +88,14 @@ def is_users_function(value: object) -> TypeGuard[FunctionType]:
     return type(value) is FunctionType and not is_library(value.__code__.co_filename)
 
 
-def telling_folders(path: str, known: Iterable[str]) -> int:
-    """Return how many folders it takes to tell a file from the known and the imported ones."""
+def imported_files() -> list[str]:
+    """Return the files of the user's modules."""
+    return list(filter(None, map(users_file, list(sys.modules.values()))))
+
+
+def telling_folders(path: str, others: Iterable[str]) -> int:
+    """Return how many folders it takes to tell a file from the others."""
     parts = Path(path).parts
     ends = [os.sep + os.path.join(*parts[-1 - count :]) for count in range(len(parts))]
-    modules = (m for m in list(sys.modules.values()) if issubclass(type(m), ModuleType))
-    files = (str(module_globals(module).get("__file__")) for module in modules)
-    alike = {file for file in (*known, *files) if file.endswith(ends[0]) and not is_library(file)}
-    others = set(map(full_path, alike)) - {path}
-    return next(n for n, end in enumerate(ends) if not any(o.endswith(end) for o in others))
+    alike = {full_path(file) for file in others if file.endswith(ends[0])} - {path}
+    return next(n for n, end in enumerate(ends) if not any(o.endswith(end) for o in alike))
