@@ -50,7 +50,9 @@ def judge(reference: Reference, trial: Trial, noise: Noise = QUIET) -> Judgement
     expected = reference.run.recording
     judgement = partial(judgement, takes_foreign_loss=compare.takes_foreign_loss(expected, found))
     ends_alike = trial.run.error == reference.run.error
-    found = _without_state(found, reach.loop_variables(trial))
+    # Once the passes of a loop come in another order, its variables end on another one.
+    displaced = reach.loop_variables(trial) if expected.turns != found.turns else {}
+    found = _without_state(found, displaced)
     comparison = compare.compare(expected, found, noise) if ends_alike else None
     if comparison is None:
         judgement = partial(
@@ -68,6 +70,8 @@ def judge(reference: Reference, trial: Trial, noise: Noise = QUIET) -> Judgement
         return judgement(Outcome.SAME_AS_KEPT_GRAPH)
     if doubt := _doubt(reference.run, reference.unseen_write, trial, noise):
         return doubt
+    if any(displaced.values()):
+        return judgement(Outcome.NOT_FOLLOWED)
     if not comparison.gradients:
         return judgement(Outcome.ALL_ZERO)
     return judgement(Outcome.VERIFIED, comparison=comparison)
@@ -109,8 +113,6 @@ def _doubt(
     is_unseen = unseen_write and (
         alignment.is_edited(unseen_write) or alignment.is_moved(unseen_write)
     )
-    if any(reach.loop_variables(trial).values()):
-        return Judgement(Outcome.NOT_FOLLOWED)
     if is_unseen or values.unknown_reads or not (ours.is_whole and theirs.is_whole):
         return Judgement(Outcome.NOT_FOLLOWED)
     return None

@@ -62,16 +62,13 @@ def unrun_readers(trial: Trial) -> list[str]:
 
 
 def loop_variables(trial: Trial) -> dict[str, bool]:
-    """Return what the loops bind whose order an edit changes, and whether later code reads it.
-
-    They are left with the values of another pass.
-    """
+    """Return what the loops with an edited head bind, and whether other code could read it."""
     return {
-        name: is_read_later(SourceNode(edited, new), name)
+        name: isinstance(edited.scope(new), ast.Module)
+        or is_read_later(SourceNode(edited, new), name)
         for edited in trial.edits.values()
         for old, new in changed_statements(edited.original or edited, edited)
         if isinstance(old, ast.For) and isinstance(new, ast.For)
-        if any(called_name(node) == "reversed" for node in (old.iter, new.iter))
         for name in bound_names(new)
     }
 

@@ -1,5 +1,7 @@
 """Fixes for optimizer steps and old graphs: what they do, and what is never offered."""
 
+import textwrap
+
 import pytest
 
 pytestmark = pytest.mark.slow
@@ -58,11 +60,13 @@ def test_losses_that_need_each_others_weights_get_the_floor_below_a_plain_edit(s
     assert found == [("runs", False), ("verified", True)]
 
 
-def test_a_reversed_loop_is_not_verified_if_its_variable_is_read_afterwards(shell):
+def test_a_reversed_loop_is_not_verified_if_its_variable_could_be_read_afterwards(shell):
     loop = "for opt, loss in [(critic_opt, critic_loss), (actor_opt, actor_loss)]:\n"
-    cell = f"{LOSSES}{loop}    update(opt, loss)\n"
-    for ending, verdict in (("", "verified"), ("print(loss.item())", "runs")):
-        shell.run(NETS, UPDATE, cell + ending)
+    step = f"{LOSSES}{loop}    update(opt, loss)\n"
+    function = "def train():\n" + textwrap.indent(step + "%s", "    ") + "\ntrain()"
+    cells = {function % "": "verified", function % "print(loss.item())": "runs", step: "runs"}
+    for cell, verdict in cells.items():
+        shell.run(NETS, UPDATE, cell)
         assert [f.verdict for f in shell.report.fixes if "reverse" in f.title] == [verdict]
 
 
