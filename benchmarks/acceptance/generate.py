@@ -14,6 +14,7 @@ from __future__ import annotations
 import argparse
 import random
 import textwrap
+from collections.abc import Callable
 from pathlib import Path
 
 FIRST = "torch.linspace(-1, 1, 18).view(6, 3).clone()"
@@ -292,25 +293,27 @@ loss.backward()  #@raise"""
     return name, text, text.replace("@ weight)", "@ weight.clone())")
 
 
-def write_cases(folder: Path, seed: int, count: int) -> list[Path]:
+def save(folder: Path, name: str, text: str, fixed: str) -> Path:
+    """Write a case beside its mended version, and return its path."""
     folder.mkdir(parents=True, exist_ok=True)
-    rng, paths = random.Random(seed), []
-    for number in range(count):
-        name, text, fixed = (effect, witness, rival)[number % 3](rng)
-        paths.append(folder / f"{name}.py")
-        paths[-1].write_text(text)
-        paths[-1].with_suffix(".fixed.py").write_text(fixed)
-    return paths
+    (folder / f"{name}.fixed.py").write_text(fixed)
+    (path := folder / f"{name}.py").write_text(text)
+    return path
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def write_cases(folder: Path, seed: int, count: int) -> list[Path]:
+    rng = random.Random(seed)
+    return [save(folder, *(effect, witness, rival)[number % 3](rng)) for number in range(count)]
+
+
+def main(write: Callable[[Path, int, int], object], description: str | None, count: int) -> None:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("out", type=Path)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--count", type=int, default=60)
+    parser.add_argument("--count", type=int, default=count)
     options = parser.parse_args()
-    write_cases(options.out, options.seed, options.count)
+    write(options.out, options.seed, options.count)
 
 
 if __name__ == "__main__":
-    main()
+    main(write_cases, __doc__, count=60)

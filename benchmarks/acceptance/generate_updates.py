@@ -7,12 +7,11 @@ stand. Its mended twin takes every gradient first, each for its own optimizer, a
 
 from __future__ import annotations
 
-import argparse
 import random
 from pathlib import Path
 from typing import NamedTuple
 
-from generate import indented, notebook
+from generate import indented, main, notebook, save
 
 
 class Wiring(NamedTuple):
@@ -162,25 +161,11 @@ def case(rng: random.Random, wired: str, placement: str) -> tuple[str, str, str]
 
 def write_cases(folder: Path, seed: int, count: int) -> list[Path]:
     """Write `count` different crossings, or all of them if there are fewer."""
-    folder.mkdir(parents=True, exist_ok=True)
-    rng, paths = random.Random(seed), []
+    rng = random.Random(seed)
     crossings = [(wired, place) for wired in WIRINGS for place in (*ONE_BY_ONE, *TOGETHER)]
-    for crossing in rng.sample(crossings, min(count, len(crossings))):
-        name, text, fixed = case(rng, *crossing)
-        paths.append(folder / f"{name}.py")
-        paths[-1].write_text(text)
-        paths[-1].with_suffix(".fixed.py").write_text(fixed)
-    return paths
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("out", type=Path)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--count", type=int, default=63)
-    options = parser.parse_args()
-    write_cases(options.out, options.seed, options.count)
+    chosen = rng.sample(crossings, min(count, len(crossings)))
+    return [save(folder, *case(rng, *crossing)) for crossing in chosen]
 
 
 if __name__ == "__main__":
-    main()
+    main(write_cases, __doc__, count=63)

@@ -152,8 +152,12 @@ class DiagnosisContext:
         reaching = graph.leading_to([node], graph.walk(roots.values()))
         fault.holders = {p: not tensors[p].dim() for p, root in roots.items() if root in reaching}
         born = getattr(origin_of(node), "step", 0)
-        histories = (self.log.known(leaf) for leaf in graph.leaves(graph.walk([node])))
-        fault.is_trained = any(h and h.writes and h.writes[-1].step > born for h in histories)
+        leaves = graph.leaves(graph.walk([node]))
+        fault.is_trained = any(self.is_written_since(leaf, born) for leaf in leaves)
+
+    def is_written_since(self, tensor: torch.Tensor, step: int) -> bool:
+        history = self.log.known(tensor)
+        return bool(history and history.writes and history.writes[-1].step > step)
 
     def written_name(self, site: Site | None) -> str | None:
         node = site and self.sources.node(site)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ipy_inplace.core.places import Site
 from ipy_inplace.diagnosis.context import DiagnosisContext, Fault
-from ipy_inplace.observe.log import NodeOrigin, origin_of
+from ipy_inplace.observe.log import origin_of
 from ipy_inplace.torch_api import graph
 from ipy_inplace.torch_api.nodes import Node
 
@@ -24,7 +24,8 @@ def note_seams(context: DiagnosisContext, fault: Fault, nodes: list[Node], raisi
         return
     above = graph.leading_to([raising], nodes)
     leaves = filter(graph.is_leaf, nodes)
-    useful = graph.leading_to((n for n in leaves if not _is_stepped(context, n, saved)), nodes)
+    waiting = (leaf for leaf in leaves if not context.is_written_since(leaf.variable, saved.step))
+    useful = graph.leading_to(waiting, nodes)
     if raising not in useful:  # it leads only to weights that have had their step
         users = (user for user, made in _edges(useful, nodes) if made in above)
         fault.needless_uses = _sites(context, users)
@@ -63,11 +64,6 @@ def _note_old_part(
 def _sites(context: DiagnosisContext, nodes: Iterable[Node]) -> list[Site]:
     stacks = dict.fromkeys(origin.stack for node in nodes if (origin := origin_of(node)))
     return list(filter(None, map(context.site_of_stack, stacks)))
-
-
-def _is_stepped(context: DiagnosisContext, leaf: Node, since: NodeOrigin) -> bool:
-    history = context.log.known(leaf.variable)
-    return bool(history and history.writes and history.writes[-1].step > since.step)
 
 
 def _edges(part: Container[Node], nodes: list[Node]) -> list[tuple[Node, Node]]:

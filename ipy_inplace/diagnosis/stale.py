@@ -41,8 +41,7 @@ def faults_of_failure(context: DiagnosisContext, failure: Failure) -> list[Fault
         context.note_old_graph(faults[0], failure, first.node)
     if faults[0].is_optimizer_step and (made := first.node and origin_of(first.node)):
         behind = graph.leaves(graph.walk(stale.node for stale in failure.stale))
-        histories = (context.log.known(leaf) for leaf in behind)
-        is_stepped = (bool(h and h.writes and h.writes[-1].step > made.step) for h in histories)
+        is_stepped = (context.is_written_since(leaf, made.step) for leaf in behind)
         faults[0].serves_only_stepped = all(is_stepped)
     if first.node and (faults[0].outlived_backward or faults[0].is_optimizer_step):
         note_seams(context, faults[0], failure.nodes, first.node)

@@ -15,7 +15,8 @@ from ipy_inplace.diagnosis.diagnose import Diagnosis, folded
 from ipy_inplace.diagnosis.gradients.derivatives import Derivatives
 from ipy_inplace.diagnosis.gradients.faults import checks_of
 from ipy_inplace.display.wording import gradients, notes, remedies, verdicts
-from ipy_inplace.display.wording.causes import explained, wording
+from ipy_inplace.display.wording.causes import wording
+from ipy_inplace.display.wording.findings import explained
 from ipy_inplace.fixes.proposal import Proposal
 from ipy_inplace.investigation.session import Session
 from ipy_inplace.observe.tracker import Tracker

@@ -49,6 +49,7 @@ def with_inputs(
     """
     calls = [each for each in plan.spoiled if any(map(each.reaches, plan.steps))]
     also = [action(Alteration.END_LEAK)] if plan.leaks else []
+    is_shared = _is_shared(context, plan)
     for is_plain in (True, False):
         inputs = [_inputs(context, plan, call, is_plain) for call in calls]
         yield Candidate(
@@ -56,8 +57,8 @@ def with_inputs(
             edit(*dict.fromkeys(filter(None, inputs))),
             tuple(also),
             needs_reference=True,
-            is_last_resort=not is_plain or _is_shared(context, plan),
-            in_helper=any(inputs) and _is_shared(context, plan),
+            is_last_resort=not is_plain or is_shared,
+            in_helper=any(inputs) and is_shared,
         )
 
 
