@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from ipy_inplace.entry.going_on import resumes
 from ipy_inplace.entry.latest import last_report
 from ipy_inplace.entry.watch import watch
 from ipy_inplace.report import Report
@@ -19,6 +20,7 @@ __all__ = [
     "Report",
     "last_report",
     "load_ipython_extension",
+    "resumes",
     "unload_ipython_extension",
     "watch",
 ]

@@ -128,6 +128,10 @@ class Notebook:
         }"""
         self.page.evaluate(script, index)
 
+    def restart(self) -> None:
+        self.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+        self.wait_until_idle()
+
     def cell(self, index: int) -> Locator:
         return self.page.locator(".jp-Notebook .jp-Cell").nth(index)
 

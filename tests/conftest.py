@@ -1,3 +1,4 @@
+import contextlib
 import os
 import sys
 
@@ -48,3 +49,19 @@ def kernel(tmp_path):
 
     with started_kernel(tmp_path) as started:
         yield started
+
+
+@pytest.fixture(scope="module")
+def live_kernel(tmp_path_factory):
+    """One for all cases, unless one of them kills it."""
+    from real_kernel import started_kernel
+
+    with contextlib.ExitStack() as stack:
+        kernels = []
+
+        def live_kernel():
+            if not kernels or not kernels[-1].manager.is_alive():
+                kernels.append(stack.enter_context(started_kernel(tmp_path_factory.mktemp("k"))))
+            return kernels[-1]
+
+        yield live_kernel

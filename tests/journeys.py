@@ -57,6 +57,12 @@ def run_as(shell, cell_id, text):
     return shell.ipython.run_cell(text.strip("\n"), store_history=True, cell_id=cell_id)
 
 
+def code_to_go_on(shell):
+    """The cell that Apply has handed over, without its guard."""
+    _, code = shell.ipython.rl_next_input.split("Run All trains once\n")
+    return re.sub(r"(?m)^    ", "", code)
+
+
 def start_over(kernel, folder):
     """As in a new kernel, whose working folder is `folder`."""
     replies = kernel.replies(kernel.send(f"{_FORGET}\n_forget({str(folder)!r})", silent=True))

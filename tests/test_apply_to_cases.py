@@ -1,6 +1,5 @@
 """Cases with a verified fix, in a real kernel: apply, do as told, and undo."""
 
-import contextlib
 import os
 import re
 
@@ -8,7 +7,6 @@ import pytest
 from casebook import CASES, Notebook
 from journeys import apply_and_go_on, models, run_case, start_over
 from needs import require
-from real_kernel import started_kernel
 
 pytestmark = pytest.mark.slow
 
@@ -45,20 +43,6 @@ def cases():
                 cannot_be = {"no-fix", "copy-keeps-bug"}.intersection(header["tags"])
                 if header["family"] in ("saved", "silent") and not cannot_be:
                     yield pytest.param(path, id=path.stem)
-
-
-@pytest.fixture(scope="module")
-def live_kernel(tmp_path_factory):
-    """One for all cases, unless one of them kills it."""
-    with contextlib.ExitStack() as stack:
-        kernels = []
-
-        def live_kernel():
-            if not kernels or not kernels[-1].manager.is_alive():
-                kernels.append(stack.enter_context(started_kernel(tmp_path_factory.mktemp("k"))))
-            return kernels[-1]
-
-        yield live_kernel
 
 
 @pytest.mark.parametrize("path", list(cases())[:: 1 if os.environ.get("ALL_CASES") else 4])

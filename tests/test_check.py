@@ -84,7 +84,8 @@ def test_an_applied_fix_gets_no_offer_and_can_be_checked(shell):
     shell.run(BUILD, FORWARD, STEP, "%inplace apply", STEP)
     assert OFFER not in shell.printed
     assert checked(shell).verdict == "verified"
-    assert "your own edit" in str(shell.run("%inplace apply").error_in_exec)
+    shell.run("%inplace apply")
+    assert "applied already" in shell.printed
     shell.run("%inplace undo", WRONG, STEP)
     assert OFFER in shell.printed
 

@@ -14,18 +14,21 @@ from typing import Any
 import torch
 
 from ipy_inplace.apply import files, layers
+from ipy_inplace.apply.cell_text import LineMap, statements_of
 from ipy_inplace.apply.holdings import Holdings
 from ipy_inplace.apply.live import Update, globals_of, users_functions
-from ipy_inplace.apply.resume import Unfinished, next_run
+from ipy_inplace.apply.progress import stop_of
+from ipy_inplace.apply.resume import next_run
+from ipy_inplace.apply.skipping import Unfinished
 from ipy_inplace.core.causes import InferenceTensor
 from ipy_inplace.core.journal import Journal
 from ipy_inplace.core.outcomes import NextRun
 from ipy_inplace.core.records import Edit, Finding, Fix
 from ipy_inplace.run.cell_snapshot import CellRun
-from ipy_inplace.source import versions
 from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.source.syntax.statements import IMPORTS
 from ipy_inplace.source.text import FUNCTIONS, Source
+from ipy_inplace.source.versions import is_same_cell
 
 _HOOK = re.compile(r"\.register_\w*hook\(")
 
@@ -46,6 +49,8 @@ class Applied:
     next_run: NextRun
     switched: tuple[tuple[weakref.ref[torch.nn.Module], str], ...]
     """Layers, each with the setting that was turned off."""
+    mended: tuple[Edit, ...]
+    """The edits that were in their files beforehand."""
 
 
 def apply(
@@ -58,8 +63,12 @@ def apply(
         for layer, name in switches:
             change.journal.set(layer, name, False)
         sources = SourceIndex([run.source for run in runs], namespace)
-        left = next_run(fix, findings, sources, unfinished, change.holdings)
-    return Applied(fix, left, tuple((weakref.ref(layer), name) for layer, name in switches))
+        lines = LineMap(change.sources.notebook, sources.notebook)
+        stop = stop_of(findings, runs, change.sources, lines, change.holdings)
+        scripts = _scripts(findings, sources)
+        left = next_run(fix, findings, lines, unfinished, change.holdings, stop, scripts)
+    switched = tuple((weakref.ref(layer), name) for layer, name in switches)
+    return Applied(fix, left, switched, tuple(change.mended))
 
 
 def undo(applied: Applied, runs: Sequence[CellRun], namespace: dict[str, object]) -> None:
@@ -85,6 +94,8 @@ class _Change:
         self.journal, self.holdings = Journal(), Holdings(namespace)
         self.namespace, self._edits, self._runs = namespace, edits, runs
         self.sources = SourceIndex([run.source for run in runs], namespace)
+        self.mended: list[Edit] = []
+        """The edits of files that have their new text already."""
 
     def __enter__(self) -> _Change:
         old = [(version, text) for edit in self._edits for version, text in self._versions(edit)]
@@ -100,24 +111,26 @@ class _Change:
     def _versions(self, edit: Edit) -> Iterator[tuple[Source, str]]:
         if edit.file:
             source = self.sources.file(edit.file)
-            if source is None or not files.holds(edit, edit.original):
+            if source and files.holds(edit, edit.source):  # the live code may still be the old one
+                self.mended.append(edit)
+                self.sources.use_file(source := replace(source, text=edit.original))
+            elif source is None or not files.holds(edit, edit.original):
                 raise NotApplied(edit)
             yield source, edit.source
             return
         cells = self.sources.cells
-        named = Source(edit.original, cell=edit.cell, cell_id=edit.cell_id)
-        if versions.newest(cells, named).text not in (edit.original, edit.source):
-            raise NotApplied(edit)
+        for shown in self.sources.notebook.now([edit.cell]):
+            if shown.text not in (edit.original, edit.source):
+                raise NotApplied(edit)
         for part in (*edit.older, edit):
-            same = (
-                c for c in reversed(cells) if (c.cell_id, c.text) == (part.cell_id, part.original)
-            )
+            named = Source(part.original, cell_id=part.cell_id)
+            same = (c for c in cells[::-1] if c.text == named.text and is_same_cell(c, named))
             if part.source != part.original and (cell := next(same, None)):
                 yield cell, part.source
 
     def perform(self) -> None:
         for edit in self._edits:
-            if edit.file:
+            if edit.file and edit not in self.mended:
                 try:
                     files.write(edit, edit.source)
                 except (OSError, UnicodeError) as error:
@@ -127,7 +140,7 @@ class _Change:
             update.perform(self.journal)
             # Later reports then point into the new text, and re-run that.
             for run in self._runs if update.old.file is None else ():
-                if run.source.text == update.old.text and run.source.cell_id == update.old.cell_id:
+                if run.source.text == update.old.text and is_same_cell(run.source, update.old):
                     is_last = run.source is update.old
                     twin = replace(
                         run.source, text=update.new.text, modules={}, replaces=run.source
@@ -136,7 +149,7 @@ class _Change:
 
     def code_afterwards(self) -> layers.Scopes:
         new = {update.old: update.new for update in self.updates}
-        everything = (*versions.on_screen(self.sources.cells), *self.sources.users_files())
+        everything = (*self.sources.notebook.cells, *self.sources.users_files())
         return [(new.get(s, s), globals_of(s, self.namespace) or {}) for s in everything]
 
 
@@ -163,7 +176,8 @@ def _unfinished(
             elif not path and update.old.file:
                 left.reload |= update.scope is not None
             elif not path:
-                left.statements.add([new, *update.new.ancestors(new)][-2])
+                around = {new, *update.new.ancestors(new)}
+                left.statements |= around.intersection(statements_of(update.new))
             elif path[1:] and path[-1] == "__init__":
                 is_setup_found = True
                 left.variables |= (made := holdings.instances(path[-2]))
@@ -190,3 +204,10 @@ def _runs_old_code(update: Update, value: object) -> bool:
         edited = {name for change in update.changes for name in update.path(*change)}
         return getattr(value, "original_name", None) in edited
     return False
+
+
+def _scripts(findings: Sequence[Finding], sources: SourceIndex) -> list[Source]:
+    """Return the files that `%run` starts from their top."""
+    frames = [frame for f in findings[:1] if f.needed for frame in f.needed.own_frames]
+    files = (sources.file(frame.file) for frame in frames if frame.file and not frame.function)
+    return list(filter(None, files))

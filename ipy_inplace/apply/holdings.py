@@ -20,13 +20,13 @@ class Holdings:
     """Looks into each variable once. It holds the namespace, so it must not be kept."""
 
     def __init__(self, namespace: Mapping[str, object]) -> None:
-        self._namespace = namespace
+        self.namespace = namespace
         self._contents: dict[str, list[Any]] = {}
 
     @property
     def names(self) -> list[str]:
         """IPython's own, which hold earlier outputs, start with an underscore."""
-        return [name for name in self._namespace if not name.startswith("_") and name != "Out"]
+        return [name for name in self.namespace if not name.startswith("_") and name != "Out"]
 
     def instances(self, class_name: str) -> set[str]:
         """Return the variables that hold an instance.
@@ -37,7 +37,7 @@ class Holdings:
 
     def contents(self, name: str) -> list[object]:
         if name not in self._contents:
-            scope = {"it": self._namespace.get(name)}
+            scope = {"it": self.namespace.get(name)}
             self._contents[name] = [value for _, value in reachable([scope], with_private=True)]
         return self._contents[name]
 
@@ -67,7 +67,7 @@ class Holdings:
         detaches it as well. Any other may be the only way to some weight.
         """
         lines: dict[int, str] = {}
-        scope = {name: self._namespace[name] for name in sorted(names) if name in self._namespace}
+        scope = {name: self.namespace[name] for name in sorted(names) if name in self.namespace}
         with unobserved():
             for path, value in reachable([scope]):
                 path, attribute = re.sub(r"\.(\d+)\b", r"[\1]", path), path.rpartition(".")[2]

@@ -19,11 +19,10 @@ from ipy_inplace.diagnosis.names import reachable
 from ipy_inplace.source.bytecode import nested_code
 from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.source.ownership import (
-    full_path,
     is_users_function,
     is_users_module,
     module_globals,
-    users_file,
+    module_of,
 )
 from ipy_inplace.source.syntax.statements import (
     IMPORTS,
@@ -60,9 +59,7 @@ def globals_of(source: Source, namespace: dict[str, object]) -> dict[str, Any] |
     """Return a source's globals, or None for a file that is no imported module."""
     if source.file is None:
         return namespace
-    files = ((users_file(module), module) for module in list(sys.modules.values()))
-    found = (module for file, module in files if file and full_path(file) == source.file)
-    return next(map(module_globals, found), None)
+    return module_globals(module) if (module := module_of(source.file)) else None
 
 
 class Update:

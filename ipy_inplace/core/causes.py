@@ -29,6 +29,8 @@ class Cause:
     """Torch refuses the write only while it records a graph."""
     is_about_order: ClassVar[bool] = False
     """It lies in the order of forward passes, backward calls and optimizer steps."""
+    reuses_graph: ClassVar[bool] = False
+    """Backward goes through a graph that an earlier backward has been through."""
     needs_gradient_checks: ClassVar[bool] = False
     can_be_rerun: ClassVar[bool] = True
 
@@ -86,7 +88,7 @@ class OptimizerStep(Overwrite):
 class OldGraph(Overwrite):
     """The failing backward call has been through this graph before, and its weights have moved."""
 
-    is_about_order = True
+    is_about_order = reuses_graph = True
     was_built_again: bool = False
     """The saving line has run again since the write, so a later step has a graph of its own."""
 
@@ -199,7 +201,7 @@ class UnsupportedWrite(Cause):
 @dataclass(frozen=True)
 class SecondBackward(Cause):
     kind = "twice"
-    has_save = is_about_order = True
+    has_save = is_about_order = reuses_graph = True
     in_every_step: bool = False
     """One backward call meets its own earlier pass, rather than another call."""
     was_built_again: bool = False

@@ -136,6 +136,16 @@ class Obstacle(Enum):
     INTERRUPTED = auto()
 
 
+@dataclass(frozen=True)
+class Progress:
+    """The pass at which a loop goes on."""
+
+    variable: str
+    value: int
+    scheduler: str | None = None
+    """One that has counted a part of the failed pass, which is therefore not repeated."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class NextRun:
     """What is left to run once a fix is applied."""
@@ -149,6 +159,11 @@ class NextRun:
     """A run of the code was seen to train weights that exist already, and to set none."""
     makes_weights: bool = False
     """It was seen to make the weights that it trains, as inside a function."""
+    goes_on_at: Progress | None = None
+    starts_over: bool = False
+    """A loop that had got some way runs from its beginning."""
+    schedulers: tuple[str, ...] = ()
+    """Those that do not start over with it."""
     reload: bool = False
     """An edit of a file takes effect only when that is imported again."""
 

@@ -6,6 +6,7 @@ Fields described as prose are sentences in which code stands between backticks, 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -116,6 +117,8 @@ class Edit:
     """A file's. Its byte order mark and its line endings are part of the text."""
     folders: int = 0
     """As for a `Frame`."""
+    module: str | None = None
+    """The name under which the file has been imported."""
     older: tuple[Edit, ...] = ()
     """The same edit of the cell's earlier runs, whose code is still in use. In the JSON, the lines
     that the cell no longer has are empty."""
@@ -224,16 +227,29 @@ class ReportData:
     """It comes from `%inplace check`: the one fix is the user's own edit."""
 
 
+class ShownCell(NamedTuple):
+    """A cell as the editor has it."""
+
+    id: str
+    number: int | None
+    text: str
+
+
+Screen = Sequence[ShownCell]
+"""Empty where the front end does not tell."""
+
+
 @dataclass(frozen=True)
 class Handover:
     """What came of applying a fix or of taking it back, and what the notebook's cells need now."""
 
     said: str
     """Prose."""
-    is_done: bool = False
     edits: tuple[Edit, ...] = ()
     code: str | None = None
     """For a new cell."""
     after_cell_id: str | None = None
+    is_refusal: bool = False
+    """What was asked for is needed and has not happened, so no later cell may count on it."""
     next_step: str = ""
     """Prose."""

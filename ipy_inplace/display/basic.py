@@ -10,7 +10,7 @@ import ipywidgets
 
 from ipy_inplace.core.records import Event, ReportData
 from ipy_inplace.display import story, table
-from ipy_inplace.display.button import OnButton
+from ipy_inplace.display.button import Buttons
 from ipy_inplace.display.html import render_handover, render_rows
 from ipy_inplace.display.wording import applying
 
@@ -22,8 +22,8 @@ _ALL = ""
 class BasicTable:
     """Filters and pages in the kernel."""
 
-    def __init__(self, report: ReportData, on_button: OnButton | None = None) -> None:
-        self._report = report
+    def __init__(self, report: ReportData, kernel: Buttons | None = None) -> None:
+        self._report, self._kernel = report, kernel
         self._total = len(report.events)
         self._guilty = table.guilty_storage(report)
         names = Counter(event.tensor for event in report.events if event.tensor)
@@ -49,9 +49,9 @@ class BasicTable:
         self.apply = ipywidgets.Button(layout=ipywidgets.Layout(width="max-content"))
         self.outcome = ipywidgets.HTML()
         parts = [bar, self.rows] if report.events else []
-        if on_button and story.can_apply(report):
-            self.apply.description = applying.button(report.fixes[0])
-            self.apply.on_click(lambda _: self._on_apply(on_button))
+        if kernel and story.can_apply(report):
+            self.show_buttons()
+            self.apply.on_click(lambda _: self._on_apply(kernel))
             parts[:0] = [self.apply, self.outcome]
         self._box = ipywidgets.VBox(parts)
         self._widgets = (self._box, bar, self.rows, self.apply, self.outcome, *bar.children)
@@ -77,13 +77,16 @@ class BasicTable:
             for part in (widget, widget.layout, getattr(widget, "style", widget)):
                 part.close()
 
-    def _on_apply(self, on_button: OnButton) -> None:
+    def show_buttons(self) -> None:
+        if self._kernel and (fixes := self._report.fixes):
+            applied, is_latest = self._kernel.state(fixes)
+            self.apply.description = applying.UNDO if applied else applying.button(fixes[0])
+            self.apply.disabled = not (applied or is_latest)
+
+    def _on_apply(self, kernel: Buttons) -> None:
         """Core widgets cannot reach the notebook's cells, so their new texts are shown."""
-        fixes, is_undo = self._report.fixes, self.apply.description == applying.UNDO
-        handover = on_button(fixes, 1, is_undo, None)
-        self.outcome.value = render_handover(handover)
-        if handover.is_done:
-            self.apply.description = applying.button(fixes[0]) if is_undo else applying.UNDO
+        is_undo = self.apply.description == applying.UNDO
+        self.outcome.value = render_handover(kernel.click(self._report.fixes, 1, is_undo))
 
     def _filter(self) -> None:
         events, tensor, cell = self._report.events, self.tensor.value, self.cell.value

@@ -2,15 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
-from ipy_inplace.core.records import Fix, Handover
+from ipy_inplace.core.records import Fix, Handover, Screen
 from ipy_inplace.display.wording import applying
 from ipy_inplace.display.wording.prose import prose_parts
 
-OnButton = Callable[[Sequence[Fix], int, bool, Mapping[str, str] | None], Handover]
-"""Takes a report's fixes, the number of one, whether to undo it, and the editor's texts by id."""
+
+class ButtonState(NamedTuple):
+    applied: int = 0
+    """The number of the report's fix that is at work, or 0."""
+    is_latest: bool = True
+    """Only the latest report's fixes can be applied."""
+
+
+class UndoButton(NamedTuple):
+    """One that stands outside its report."""
+
+    fix: Fix
+    number: int
+    report_id: str
+
+
+class Buttons(Protocol):
+    """The kernel's side. A report is known by its `fixes`."""
+
+    def state(self, fixes: Sequence[Fix]) -> ButtonState: ...
+
+    def click(
+        self, fixes: Sequence[Fix], number: int, is_undo: bool, screen: Screen = ()
+    ) -> Handover: ...
 
 
 def reply(handover: Handover) -> dict[str, Any]:
@@ -28,7 +50,6 @@ def reply(handover: Handover) -> dict[str, Any]:
         after = handover.after_cell_id
         texts.append({"after": after, "text": handover.code, "said": applying.NEW_CELL_HANDOVERS})
     return {
-        "done": handover.is_done,
         "said": list(prose_parts(handover.said)),
         "texts": texts,
         "next": list(prose_parts(handover.next_step)),

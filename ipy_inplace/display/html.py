@@ -10,6 +10,7 @@ import jinja2
 
 from ipy_inplace.core.records import Edit, Event, Handover, ReportData
 from ipy_inplace.display import story, table
+from ipy_inplace.display.button import UndoButton
 from ipy_inplace.display.diff import changed_lines, text_to_copy
 from ipy_inplace.display.highlight import highlight
 from ipy_inplace.display.wording import applying, checking
@@ -31,8 +32,8 @@ def render_html(report: ReportData, *, widget: str = "off", report_id: str = "")
     return html
 
 
-def render_aside(prose: str) -> str:
-    return _render("aside.html", sentence=prose)
+def render_aside(prose: str, undo: UndoButton | None = None) -> str:
+    return _render("aside.html", sentence=prose, undo=undo)
 
 
 def render_handover(handover: Handover) -> str:

@@ -10,8 +10,8 @@ from typing import Any
 import anywidget
 import traitlets
 
-from ipy_inplace.core.records import ReportData
-from ipy_inplace.display.button import OnButton, reply
+from ipy_inplace.core.records import ReportData, ShownCell
+from ipy_inplace.display.button import Buttons, reply
 from ipy_inplace.display.diff import text_to_copy
 from ipy_inplace.display.payload import pack, preview
 from ipy_inplace.display.wording import applying
@@ -37,20 +37,20 @@ class RichTable(anywidget.AnyWidget):
     preview = traitlets.Unicode().tag(sync=True)
     complete = traitlets.Bool().tag(sync=True)
     report_id = traitlets.Unicode().tag(sync=True)
-    cell_ids = traitlets.List(traitlets.Unicode()).tag(sync=True)
-    """The cells that the report's fixes edit."""
+    buttons = traitlets.Dict().tag(sync=True)
+    """A `ButtonState`. A page that is loaded again gets it from the kernel."""
     unanswered = traitlets.Unicode(applying.UNANSWERED).tag(sync=True)
 
-    def __init__(self, report: ReportData, report_id: str, on_button: OnButton | None) -> None:
+    def __init__(self, report: ReportData, report_id: str, kernel: Buttons | None) -> None:
         packed, complete = preview(report)
         super().__init__(
             preview=base64.b64encode(packed).decode(),
             complete=complete,
             report_id=report_id,
-            cell_ids=sorted({e.cell_id for fix in report.fixes for e in fix.edits if e.cell_id}),
         )
         self._whole = None if complete else pack(report, report.events)
-        self._fixes, self._on_button = report.fixes, on_button
+        self._fixes, self._kernel = report.fixes, kernel
+        self.show_buttons()
         self.on_msg(lambda _, message, buffers: self._answer(message))
         if not complete:
             # Unasked, because the kernel cannot answer while it runs the next cell.
@@ -64,9 +64,14 @@ class RichTable(anywidget.AnyWidget):
         elif "copy" in message:
             edit = self._fixes[message["number"] - 1].edits[message["copy"]]
             self.send({"id": message["id"], "copy": text_to_copy(edit)})
-        elif self._on_button:
-            asked = message["number"], message["undo"], message["texts"]
-            self.send({"id": message["id"], **reply(self._on_button(self._fixes, *asked))})
+        elif self._kernel:
+            screen = [ShownCell(*cell) for cell in message["screen"]]
+            handover = self._kernel.click(self._fixes, message["number"], message["undo"], screen)
+            self.send({"id": message["id"], **reply(handover)})
+
+    def show_buttons(self) -> None:
+        if self._kernel:
+            self.buttons = self._kernel.state(self._fixes)._asdict()
 
     def bundle(self) -> tuple[dict[str, Any], dict[str, Any]]:
         return self._repr_mimebundle_() or ({}, {})

@@ -32,7 +32,7 @@ def text_blocks(report: ReportData) -> list[str]:
         return list(filter(None, [report.all_clear, *asides]))
     if report.is_check:
         (fix,) = report.fixes
-        verdict = [wrap(report.warning or ""), checking.HEADLINES[fix.verdict], _fix(fix, "", [])]
+        verdict = [wrap(report.warning or ""), checking.headline(fix), _fix(fix, "", [])]
         return list(filter(None, [*verdict, *map(wrap, report.notes)]))
     lead, *others = (_finding(*item) for item in captioned[:MOST_FINDINGS])
     blocks = [wrap(report.warning), lead] if report.warning else [lead]

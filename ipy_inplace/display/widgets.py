@@ -6,7 +6,7 @@ from collections import deque
 from typing import Any, Protocol
 
 from ipy_inplace.core.records import ReportData
-from ipy_inplace.display.button import OnButton
+from ipy_inplace.display.button import Buttons
 
 WHOLE_TRACES = 5
 """The latest tables keep their whole trace in the kernel, and older ones a few rows."""
@@ -21,6 +21,9 @@ class Table(Protocol):
     def release(self) -> None:
         """Lets go of the whole trace."""
 
+    def show_buttons(self) -> None:
+        """Brings the report's buttons up to date."""
+
     def close(self) -> None: ...
 
 
@@ -28,10 +31,10 @@ _tables: deque[Table] = deque()
 
 
 def widget_output(
-    report: ReportData, kind: str, report_id: str = "", on_button: OnButton | None = None
+    report: ReportData, kind: str, report_id: str = "", kernel: Buttons | None = None
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The data and metadata of a new table."""
-    table = _new_table(report, kind, report_id, on_button)
+    table = _new_table(report, kind, report_id, kernel)
     _tables.append(table)
     if len(_tables) > WHOLE_TRACES:
         _tables[-WHOLE_TRACES - 1].release()
@@ -42,11 +45,16 @@ def widget_output(
     return data | {"text/plain": "", "text/html": "<span></span>"}, metadata
 
 
-def _new_table(report: ReportData, kind: str, report_id: str, on_button: OnButton | None) -> Table:
+def refresh_buttons() -> None:
+    for table in list(_tables):
+        table.show_buttons()
+
+
+def _new_table(report: ReportData, kind: str, report_id: str, kernel: Buttons | None) -> Table:
     if kind == "basic":
         from ipy_inplace.display.basic import BasicTable
 
-        return BasicTable(report, on_button)
+        return BasicTable(report, kernel)
     from ipy_inplace.display.rich import RichTable
 
-    return RichTable(report, report_id, on_button)
+    return RichTable(report, report_id, kernel)

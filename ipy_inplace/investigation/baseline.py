@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
-from ipy_inplace.core.records import ReportData
+from ipy_inplace.apply import files
+from ipy_inplace.core.records import Edit, ReportData
 from ipy_inplace.run.cell_snapshot import CellRun
 from ipy_inplace.source import versions
 from ipy_inplace.source.index import SourceIndex
-from ipy_inplace.source.syntax.statements import DEFINITIONS, top_statements
-from ipy_inplace.source.syntax.variables import bound_names
+from ipy_inplace.source.notebook import Notebook, defined_names
+from ipy_inplace.source.syntax.statements import top_statements
 from ipy_inplace.source.text import Source
 
 
@@ -23,8 +25,7 @@ class Revision(NamedTuple):
     text: str
     """That of `old` with the edit."""
     new: Source
-    text_before: str
-    """That of `new` without the edit. Either may hold more than the other."""
+    """On screen. It may hold more than `old` did, or only some of its definitions."""
 
 
 class Baseline:
@@ -34,6 +35,7 @@ class Baseline:
         self.report = replace(report, events=(), sources={})
         self.cell = runs[-1].source
         self._runs = [(run, run.source) for run in runs]
+        self.notebook = Notebook([run.source for run in runs])
         sites = [site for f in report.findings[:1] for site in (f.saved, f.culprit) if site]
         frames = [frame for site in sites for frame in site.own_frames]
         self.graph_cells = {self.cell.cell, *(n for fix in report.fixes for n in fix.graph_cells)}
@@ -55,64 +57,46 @@ class Baseline:
         """Whether it is the cell that failed, or an edit or a copy of it."""
         return versions.is_same_cell(cell, self.cell) or bool(versions.likeness(cell, self.cell))
 
-    def revisions(self, runs: Sequence[CellRun]) -> list[Revision]:
-        """Return what the user has edited since the failure, given all runs so far."""
+    def mended_files(self, report: ReportData) -> list[Edit]:
+        """Return the offered edits that are on disk, while the kernel still has the old code."""
+        edits = (edit for fix in self.report.fixes for edit in fix.edits)
+        return [e for e in edits if e.file in report.changed_files and files.holds(e, e.source)]
+
+    def later(self, now: Notebook) -> list[Source]:
+        """Return the runs since the failure, and the texts that Apply has given to earlier ones."""
+        known = set(self.notebook.runs)
+        return [run for run in now.runs if run not in known]
+
+    def revisions(self, now: Notebook) -> list[Revision]:
+        """Return what the user has edited since the failure."""
         found: dict[Source, Revision] = {}
-        before = [source for _, source in self._runs]
-        shown = versions.on_screen(before)
-        known = set(before)
-        for new in versions.on_screen([run.source for run in runs]):
-            if new in known or not _code(new):
-                continue
-            for old, text, _, text_before in _revisions_by(new, shown):
-                if old in found and text != new.text:  # another of its definitions
-                    text = versions.with_definitions_of(Source(found[old].text), new)
-                found[old] = Revision(old, text, new, text_before)
+        for new in self.later(now):
+            for old in self.replaced_by(new, now) if now.newest(new) is new and _code(new) else ():
+                text = new.text
+                if not (now.newest(old) is new or versions.is_edit_of(old, new)):
+                    so_far = Source(found[old].text) if old in found else old
+                    text = versions.with_definitions_of(so_far, new)
+                found[old] = Revision(old, text, new)
         for old in self._files:
-            if (now := Source.read(old.file or "")) is not None:
-                found[old] = Revision(old, now.text, now, old.text)
+            if (saved := Source.read(old.file or "", old.folders)) is not None:
+                found[old] = Revision(old, saved.text, saved)
         edited = [r for r in found.values() if r.text != r.old.text]
-        edited = [r for r in edited if _code(r.old) != _code(Source(r.text))]
-        # The model may have been made from a still older run of an edited cell.
-        return [*edited, *(r for each in edited for r in _for_older_runs(each, before))]
+        return [r for r in edited if _code(r.old) != _code(Source(r.text))]
+
+    def replaced_by(self, new: Source, now: Notebook) -> list[Source]:
+        """Return the cells of the failure that a later run stands for.
+
+        That is its own cell; else the one that it is a copy of; else those whose functions and
+        classes it defines again.
+        """
+        cells = self.notebook.cells[::-1]
+        own = (cell for cell in cells if now.newest(cell) is now.newest(new))
+        copied = (cell for cell in cells if versions.is_edit_of(cell, new))
+        old = next(own, None) or max(copied, key=partial(versions.likeness, new), default=None)
+        return [old] if old else [c for c in cells if defined_names(c) & defined_names(new)]
 
 
 def _code(source: Source) -> list[str]:
     """Return what a source does, whatever its comments and magics."""
     body = top_statements(source) if source.plain.tree or not source.file else [ast.Break()]
     return [ast.dump(statement) for statement in body if not isinstance(statement, ast.Pass)]
-
-
-def _revisions_by(new: Source, shown: Sequence[Source]) -> Iterator[Revision]:
-    """Yield the cells that a new one replaces.
-
-    They are found by the cell's id; else by likeness; else by the functions that it defines.
-    """
-    old = next((cell for cell in shown if versions.is_same_cell(cell, new.replaces or new)), None)
-    if old is None:
-        alike = max(reversed(shown), key=lambda cell: versions.likeness(cell, new))
-        is_part = _defined(new) and _bound(alike) - _bound(new) and _bound(new) <= _bound(alike)
-        old = alike if versions.likeness(alike, new) and not is_part else None
-    if old is not None:
-        yield Revision(old, new.text, new, old.text)
-        return
-    for cell in shown:
-        if _defined(cell) & _defined(new):
-            texts = versions.with_definitions_of(cell, new), versions.with_definitions_of(new, cell)
-            yield Revision(cell, texts[0], new, texts[1])
-
-
-def _for_older_runs(revision: Revision, before: Sequence[Source]) -> Iterator[Revision]:
-    old = revision.old
-    for cell in before if old.cell_id else ():
-        if cell.cell_id == old.cell_id and cell.text != old.text:
-            text = versions.merged(old.text, revision.text, cell.text)
-            yield from [revision._replace(old=cell, text=text)] if text else []
-
-
-def _defined(source: Source) -> set[str]:
-    return {s.name for s in top_statements(source) if isinstance(s, DEFINITIONS)}
-
-
-def _bound(source: Source) -> set[str]:
-    return {name for statement in top_statements(source) for name in bound_names(statement)}

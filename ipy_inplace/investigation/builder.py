@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from ipy_inplace.apply.handover import planned_fix
+from ipy_inplace.apply.plan import planned_fix
 from ipy_inplace.core.outcomes import Declined, Ending, Obstacle, OutOfTime
 from ipy_inplace.core.records import Finding, Fix, GradientError
 from ipy_inplace.core.remedies import Action
@@ -21,10 +21,12 @@ from ipy_inplace.fixes.proposal import Proposal
 from ipy_inplace.investigation.session import Session
 from ipy_inplace.observe.tracker import Tracker
 from ipy_inplace.report import Report
-from ipy_inplace.reproduce.reproducer import Reproducer, Reproduction
+from ipy_inplace.reproduce.reproducer import Reproducer
+from ipy_inplace.reproduce.reproduction import Reproduction
 from ipy_inplace.run.cells import Cells
 from ipy_inplace.source.excerpts import excerpts
 from ipy_inplace.source.index import SourceIndex
+from ipy_inplace.source.ownership import module_name
 
 
 class ReportBuilder:
@@ -172,7 +174,7 @@ class ReportBuilder:
 
     def _next_step(self) -> str:
         if self._sources.changed_files:
-            return notes.RELOAD
+            return notes.reload(map(module_name, sorted(self._sources.changed_files)))
         if self.tracked_next:
             return notes.run_again(self.tracked_next)
         can_help = self._session.has_magics and self.diagnosis.faults[0].cause.can_be_rerun

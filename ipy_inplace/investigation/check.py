@@ -2,31 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import functools
+import re
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
+from ipy_inplace.apply.holdings import Holdings
 from ipy_inplace.apply.live import users_functions
+from ipy_inplace.apply.plan import Workaround, edit_of, in_place_of
 from ipy_inplace.core.judgement import Outcome
-from ipy_inplace.core.outcomes import Declined, MatchLevel, OutOfTime
-from ipy_inplace.core.records import Edit, Finding, Fix, Verdict
+from ipy_inplace.core.records import Fix, Verdict
 from ipy_inplace.display.wording import checking, notes, verdicts
 from ipy_inplace.investigation.baseline import Baseline, Revision
 from ipy_inplace.investigation.session import Session, warning_of_changes
+from ipy_inplace.investigation.trials import Attempt, Trials
 from ipy_inplace.report import Report
-from ipy_inplace.reproduce.certainty import Certainty
-from ipy_inplace.reproduce.reproducer import Reproduction
-from ipy_inplace.reproduce.sighting import Faults
-from ipy_inplace.run.cell_snapshot import CellRun
-from ipy_inplace.run.cells import Cells, related_runs
-from ipy_inplace.run.execution import Edits
-from ipy_inplace.run.runner import Runner
+from ipy_inplace.run.execution import StandIns
 from ipy_inplace.sandbox.copy.capacity import release_memory
+from ipy_inplace.source import versions
+from ipy_inplace.source.bytecode import does_the_same, nested_code
+from ipy_inplace.source.hunks import with_hunks
 from ipy_inplace.source.index import SourceIndex
+from ipy_inplace.source.notebook import Notebook
+from ipy_inplace.source.ownership import is_users_function
+from ipy_inplace.source.syntax.statements import top_statements
 from ipy_inplace.source.text import Source
 from ipy_inplace.verify import compare
 from ipy_inplace.verify.bench import Bench
 from ipy_inplace.verify.runs import Trial
-from ipy_inplace.verify.stopping import WIDE
+from ipy_inplace.verify.tolerance import all_close
 
 _VERDICTS: dict[Outcome, Verdict] = {
     Outcome.VERIFIED: "verified",
@@ -36,45 +41,124 @@ _VERDICTS: dict[Outcome, Verdict] = {
     Outcome.FURTHER: "differs",
 }
 """Every other outcome is "runs"."""
-_RUNS_PER_CHECK = 5
-"""To reproduce, for the reference and its noise, for the edit, and one to spare."""
+_CUT = re.compile(r"no_grad|inference_mode|\.detach|\.data\b")
 
 
-def check(session: Session, baseline: Baseline, revisions: Sequence[Revision]) -> Report:
-    """Return a report whose one fix is the user's edit. `session.history` has every cell so far."""
-    history = baseline.history()
-    known = {run.source for run in history}
-    later = [run.source for run in session.history if run.source not in known]
-    sources = SourceIndex([*(run.source for run in history), *later], session.namespace)
-    runner = replace(session, history=history).runner(sources, None)
+class Checked(NamedTuple):
+    report: Report
+    """Its one fix is the user's edit."""
+    fixes: tuple[Fix, ...]
+    """The failure's own fixes, as edits of the present text that take the user's edit out."""
+
+
+def check(session: Session, baseline: Baseline, revisions: Sequence[Revision]) -> Checked:
+    """`session.history` has every cell so far."""
+    now = Notebook([run.source for run in session.history])
+    sources = SourceIndex([*baseline.notebook.runs, *baseline.later(now)], session.namespace)
+    runner = replace(session, history=baseline.history()).runner(sources, None)
+    edits = tuple(
+        replace(edit_of(new, new.text), original=_before(old, new)) for old, _, new in revisions
+    )
+    fix = Fix(title=checking.title(edits), edits=tuple(dict.fromkeys(edits)))
     try:
-        edits, runner.reverts = _edits_and_reverts(revisions, sources)
-        fix = _judged(_as_fix(revisions), runner, baseline, edits)
+        stale = _holders_of_old_code(baseline, revisions, now, sources)
+        runner.stand_ins = _stand_ins(baseline, revisions, now, sources)
+        trials = Trials(runner, baseline, revisions)
+        if attempt := trials.best():
+            fix = _with_verdict(fix, attempt, baseline)
+        else:
+            fix = replace(fix, check=checking.not_compared(trials.ending, runner.budget.seconds))
     finally:
         sources.close()
         release_memory()
-    return Report(
+    others = [hunk for hunk in trials.hunks if attempt and hunk not in attempt.hunks]
+    workarounds = [Workaround(old, new, with_hunks(old, others)) for old, _, new in revisions]
+    fixes = [in_place_of(each, workarounds, now) or each for each in baseline.report.fixes]
+    said = checking.left_aside(others), checking.offer(fix, baseline.report.fixes)
+    warnings = warning_of_changes(runner.sandbox, session), checking.old_code(stale)
+    report = Report(
         findings=baseline.report.findings,
         fixes=(fix,),
-        warning=warning_of_changes(runner.sandbox, session),
-        notes=tuple(notes.left_out(runner.left_out.reasons.values())),
+        warning=" ".join(filter(None, warnings)) or None,
+        notes=(*filter(None, said), *notes.left_out(runner.left_out.reasons.values())),
         is_check=True,
     )
+    return Checked(report, tuple(fixes))
 
 
-def _edits_and_reverts(revisions: Sequence[Revision], sources: SourceIndex) -> tuple[Edits, Edits]:
-    """Return the edits that give the new text, and those that give the old one back.
+def _before(old: Source, new: Source) -> str:
+    """Return the text of `new` without the edit."""
+    is_same = old.file or versions.is_same_cell(old, new)
+    return old.text if is_same else versions.carried_over(old, old.text, new)
 
-    A live function may come from either text, and each run needs all of them from one.
-    """
-    edits, reverts = {}, {}
-    for old, text, new, text_before in revisions:
-        if old.file and not _is_loaded(new, old):
+
+def _stand_ins(
+    baseline: Baseline, revisions: Sequence[Revision], now: Notebook, sources: SourceIndex
+) -> StandIns:
+    """A live function may come from any later text, and each run needs all of them from one."""
+    found = {run.key: baseline.replaced_by(run, now) for run in baseline.later(now)}
+    for old, _, new in revisions:
+        if old.file and _is_loaded(new, old):
+            found[old.key] = [old]
+        elif old.file:
             sources.use_file(old)
-        else:
-            reverts[new.key] = new.edited(text_before)
-        edits[old.key] = old.edited(text)
-    return edits, reverts
+    return {key: cells for key, cells in found.items() if cells}
+
+
+def _holders_of_old_code(
+    baseline: Baseline, revisions: Sequence[Revision], now: Notebook, sources: SourceIndex
+) -> list[str]:
+    """Return the failing step's variables whose methods are not as the edited text has them."""
+    texts = [sources.compile(new) for _, _, new in revisions]
+
+    @functools.cache
+    def is_outdated(bases: tuple[type, ...]) -> bool:
+        members = (member for base in bases for member in vars(base).values())
+        for method in filter(is_users_function, members):
+            name = method.__code__.co_qualname
+            written = [c for text in texts for c in nested_code(text) if c.co_qualname == name]
+            if written and not any(does_the_same(method.__code__, code) for code in written):
+                return True
+        return False
+
+    body = (s for cell in now.now(baseline.graph_cells) for s in top_statements(cell))
+    names = set().union(*map(now.definitions.reached, body))
+    holdings = Holdings(sources.namespace)
+    return sorted(holdings.holding(names, lambda value: is_outdated(type(value).__mro__)))
+
+
+def _with_verdict(fix: Fix, attempt: Attempt, baseline: Baseline) -> Fix:
+    judgement = attempt.judgement
+    fix = replace(
+        fix,
+        verdict=_VERDICTS.get(judgement.outcome, "runs"),
+        check=checking.check(judgement),
+        changes=" ".join(verdicts.measured(judgement.differences)) or None,
+        comparison=judgement.comparison,
+    )
+    if judgement.outcome not in (Outcome.DIFFERS, Outcome.FURTHER):
+        return fix
+    if number := _same_as_offered(attempt.bench, attempt.trial, baseline):
+        return replace(
+            fix, verdict="runs", check=checking.same_as_fix(number), changes_training=True
+        )
+    if _cuts_old_graph(attempt):
+        return replace(fix, verdict="runs", check=checking.CUTS_OLD_GRAPH, changes_training=True)
+    if any(offered.changes_training for offered in baseline.report.fixes[:1]):
+        return replace(fix, changes=" ".join(filter(None, [fix.changes, checking.MAY_DIFFER])))
+    return fix
+
+
+def _cuts_old_graph(attempt: Attempt) -> bool:
+    """Whether the edit cuts a graph that an earlier step has used, and does no other harm."""
+    reference, judgement = attempt.bench.reference, attempt.judgement
+    if reference.run is None or not reference.cause.reuses_graph or judgement.starves:
+        return False
+    added = (hunk.new.lines[number] for hunk in attempt.hunks for number in hunk.added)
+    recordings = reference.run.recording, attempt.trial.run.recording
+    firsts = [recording.losses[0] for recording in recordings if recording.losses]
+    is_same_loss = len(firsts) == 2 and all_close(firsts[0], firsts[1])
+    return is_same_loss and not judgement.differences.lost and any(map(_CUT.search, added))
 
 
 def _is_loaded(new: Source, old: Source) -> bool:
@@ -86,84 +170,6 @@ def _is_loaded(new: Source, old: Source) -> bool:
     finally:
         now.close()
         before.close()
-
-
-def _as_fix(revisions: Sequence[Revision]) -> Fix:
-    edits = dict.fromkeys(
-        Edit(
-            cell=new.cell,
-            file=new.file,
-            cell_id=new.cell_id,
-            encoding=new.encoding,
-            original=text_before,
-            source=new.text,
-        )
-        for _, _, new, text_before in revisions
-    )
-    return Fix(title=checking.title([*edits]), edits=(*edits,))
-
-
-def _judged(fix: Fix, runner: Runner, baseline: Baseline, edits: Edits) -> Fix:
-    ending = None
-    for program in _programs(runner, baseline, edits):
-        faults = Faults([], thorough=True)
-        faults.needs_gradients = baseline.report.findings[0].cause.needs_gradient_checks
-        run = runner.run(program, observers=[faults])
-        seen = run[faults]
-        ending = run.ending if isinstance(run.ending, (Declined, OutOfTime)) else ending
-        found = [fault.finding for fault in seen.diagnosis.faults[:1]] if seen else []
-        if not seen or not any(_is_same(baseline.report.findings[0], each) for each in found):
-            continue
-        calls = seen.backward_calls if seen.fingerprint else 1
-        same = Reproduction(
-            program, seen.diagnosis, MatchLevel.ALIKE, calls, run.deviations, Certainty(True)
-        )
-        bench = Bench(runner, same, WIDE, planned=edits)
-        if (trial := bench.try_edits(edits)) and (bench.reference.run or not bench.stopped_by):
-            return _with_verdict(fix, bench, trial, baseline)
-        ending = bench.stopped_by
-    return replace(fix, check=checking.not_compared(ending, runner.budget.seconds))
-
-
-def _programs(runner: Runner, baseline: Baseline, edits: Edits) -> Iterator[Cells]:
-    """Yield the programs to try, widest first.
-
-    They start at the model's making, if that is quick; at the edited cells; and at the graph's.
-    """
-    history, graph = runner.history, baseline.graph_cells
-
-    def among(runs: Sequence[CellRun]) -> tuple[CellRun, ...]:
-        return tuple(run for run in history if run in runs or run.source.cell in graph)
-
-    # The reference would get past an earlier failure, and the edited code would not.
-    related = related_runs(history, runner.namespace, [run for run in history if run.failed])
-    edited = [run for run in history if run.source.key in edits and not run.failed]
-    *wider, narrowest = among([*related, *edited]), among(edited), among(())
-    quick = [
-        runs for runs in wider if Cells(runs).seconds <= runner.budget.seconds / _RUNS_PER_CHECK
-    ]
-    return map(Cells, dict.fromkeys([*quick, narrowest]))
-
-
-def _is_same(first: Finding, second: Finding) -> bool:
-    """Whether two findings blame the same code. A reverted function stands in another cell."""
-    lines = (finding.blamed for finding in (first, second))
-    ours, theirs = (line and line.code for line in lines)
-    is_alike = first.cause.family is second.cause.family
-    return is_alike and (ours == theirs or not (ours and theirs))
-
-
-def _with_verdict(fix: Fix, bench: Bench, trial: Trial, baseline: Baseline) -> Fix:
-    judgement = bench.judge(trial)
-    verdict = _VERDICTS.get(judgement.outcome, "runs")
-    check, changes = checking.check(judgement), verdicts.measured(judgement.differences)
-    if judgement.outcome in (Outcome.DIFFERS, Outcome.FURTHER):
-        if number := _same_as_offered(bench, trial, baseline):
-            verdict, check = "runs", checking.same_as_fix(number)
-        elif any(offered.changes_training for offered in baseline.report.fixes[:1]):
-            changes.append(checking.MAY_DIFFER)
-    said = " ".join(changes) or None
-    return replace(fix, verdict=verdict, check=check, changes=said, comparison=judgement.comparison)
 
 
 def _same_as_offered(bench: Bench, trial: Trial, baseline: Baseline) -> int | None:

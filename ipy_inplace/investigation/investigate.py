@@ -13,6 +13,7 @@ from ipy_inplace.diagnosis.errors import Recognised
 from ipy_inplace.diagnosis.failure import Failure
 from ipy_inplace.diagnosis.gradients.derivatives import check_derivatives
 from ipy_inplace.diagnosis.gradients.faults import checks_of
+from ipy_inplace.display.wording import notes
 from ipy_inplace.fixes.candidates import rules_for
 from ipy_inplace.fixes.search import Search, first_guess
 from ipy_inplace.investigation.builder import ReportBuilder
@@ -131,6 +132,7 @@ class _Rerun:
             builder.tracked_next = [run.source.cell for run in reproducer.cells_of_graph]
 
     def _find_fixes(self, reproducer: Reproducer) -> Iterator[Stage]:
+        self._runner.on_progress = self._session.status(notes.TRYING_FIXES)
         builder, bench = self._builder, widest_bench(reproducer)
         if reproducer.best and bench.reproduction.rank >= reproducer.best.rank:
             builder.use(bench.reproduction)

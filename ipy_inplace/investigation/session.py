@@ -44,6 +44,10 @@ class Session:
     def has_magics(self) -> bool:
         return self.track_next is not None
 
+    def status(self, doing: str) -> Callable[[float], None]:
+        """Return what shows the seconds that have gone by, and what they are spent on."""
+        return lambda elapsed: self.on_progress(notes.progress(doing, elapsed, self.budget))
+
     def runner(self, sources: SourceIndex, failure: Failure | None) -> Runner:
         """Return a runner with the whole budget. It must not outlive the investigation."""
         frames = sources.frames(failure.path, self.cell) if failure else []
@@ -55,7 +59,7 @@ class Session:
             failing=[frame for frame in frames if not frame.library],
             activations=failure.activations if failure else list,
             allowed=self.allowed,
-            on_progress=lambda elapsed: self.on_progress(notes.progress(elapsed, self.budget)),
+            on_progress=self.status(notes.RERUNNING),
         )
 
 

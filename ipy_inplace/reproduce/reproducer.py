@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from ipy_inplace.core.outcomes import (
     Declined,
-    Deviation,
     Ending,
     MatchLevel,
     Obstacle,
@@ -23,11 +22,12 @@ from ipy_inplace.diagnosis.diagnose import Diagnosis
 from ipy_inplace.diagnosis.failure import Failure
 from ipy_inplace.observe.observer import Observer
 from ipy_inplace.observe.progress import BackwardLimit
-from ipy_inplace.reproduce.certainty import Certainty, Witness
+from ipy_inplace.reproduce.certainty import Witness
 from ipy_inplace.reproduce.fingerprint import FailureFingerprint
+from ipy_inplace.reproduce.reproduction import Reproduction
 from ipy_inplace.reproduce.sighting import Faults, Sighting
 from ipy_inplace.run.cell_snapshot import CellRun
-from ipy_inplace.run.cells import Cells, related_runs
+from ipy_inplace.run.cells import Cells, is_past, related_runs
 from ipy_inplace.run.execution import Program
 from ipy_inplace.run.runner import Runner
 from ipy_inplace.run.steps import Resumed, Step, steps_of
@@ -42,39 +42,6 @@ _MOST_ERRORS = 5
 _SETUP_SECONDS = 1.0
 _RUNS_PER_SEARCH = 10
 """About how often a program is run in the search for a fix."""
-
-
-@dataclass
-class Reproduction:
-    """A program that fails as the user's run did, and the diagnosis of that."""
-
-    program: Program
-    diagnosis: Diagnosis
-    match: MatchLevel
-    backward_calls: int
-    """How many had been made when it failed."""
-    deviations: tuple[Deviation, ...]
-    certainty: Certainty
-    """Whether the original run is known to have made the same write."""
-    is_silent: bool = False
-    seconds: float = 0
-
-    @property
-    def is_certain(self) -> bool:
-        return self.certainty.is_certain
-
-    @property
-    def rank(self) -> tuple[bool, bool, MatchLevel]:
-        return self.diagnosis.is_complete, self.is_certain, self.match
-
-    @property
-    def is_settled(self) -> bool:
-        return self.rank >= (True, True, MatchLevel.SAME_GRAPH)
-
-    @property
-    def write(self) -> object:
-        written = self.diagnosis.faults[0].finding.written
-        return written and written.place
 
 
 class Reproducer:
@@ -141,6 +108,7 @@ class Reproducer:
         programs = [of_graph] if self.is_large else [self._whole_notebook(), of_graph]
         for cells in programs if of_graph.runs else ():
             found = self._cells(cells, share) if cells.seconds <= self._slow else None
+            found = found and self._alone(found, share)
             if found and found.write != self.best.write:
                 self._consider(found)  # its evidence may be the better one
             # What comes before the graph would be run again in every trial.
@@ -149,7 +117,13 @@ class Reproducer:
                 yield found
         if not self.is_large and self._whole_block and self._whole_block.write == self.best.write:
             yield self._whole_block
-        yield self.best
+        yield self._alone(self.best, share)
+
+    def _alone(self, found: Reproduction, limit: float) -> Reproduction:
+        """Return the same without the faults of other cells, if it fails alike without those."""
+        cells = found.without_other_faults()
+        alone = cells and self._cells(cells, limit)
+        return alone if alone and alone.write == found.write else found
 
     def from_the_start(self) -> Reproduction | None:
         """Return a program that also builds the model again, for edits that need that."""
@@ -157,8 +131,9 @@ class Reproducer:
         cells = self._whole_notebook()
         if not cells.runs or cells.seconds > self.runner.budget.remaining:
             return None
-        found = self._cells(cells, self.runner.budget.remaining / 3)
-        return found if found and found.write == self.best.write else None
+        limit = self.runner.budget.remaining / 3
+        found = self._cells(cells, limit)
+        return self._alone(found, limit) if found and found.write == self.best.write else None
 
     @cached_property
     def _whole_block(self) -> Reproduction | None:
@@ -189,9 +164,9 @@ class Reproducer:
         return related_runs(history, self.runner.namespace, self._passed_over) if history else []
 
     def _whole_notebook(self) -> Cells:
-        """Return the related cells, less earlier ones that failed, which no fix would mend."""
-        runs, depth = self._related(), self._first_depth()
-        return Cells((*(run for run in runs[:-depth] if not run.failed), *runs[-depth:]))
+        """Return the related cells, less the earlier runs that are past."""
+        runs, depth, notebook = self._related(), self._first_depth(), self.runner.sources.notebook
+        return Cells((*(r for r in runs[:-depth] if not is_past(r, notebook)), *runs[-depth:]))
 
     def _steps(self) -> Iterator[Step]:
         if failure := self.failure:
@@ -271,7 +246,7 @@ class Reproducer:
             first = seen.diagnosis.faults[0].finding
             certainty = self._witness.certainty(first, program, match, self._is_from_start(program))
             calls = seen.backward_calls if self.failure else 1
-            rest = calls, run.deviations, certainty, self.failure is None, seconds
+            rest = calls, run.deviations, certainty, self.failure is None, seconds, run.failed_cells
             return Reproduction(program, seen.diagnosis, match, *rest)
         causes = [why for key, why in runner.left_out.reasons.items() if key not in left_out]
         runner.left_out.reasons = left_out

@@ -9,7 +9,9 @@ from types import BuiltinFunctionType, FunctionType, ModuleType
 
 from ipy_inplace.core.outcomes import Extent, Part
 from ipy_inplace.run.cell_snapshot import CellRun
+from ipy_inplace.source.notebook import Notebook
 from ipy_inplace.source.ownership import is_users_module
+from ipy_inplace.source.syntax.statements import DEFINITIONS, IMPORTS, top_statements
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +52,16 @@ def related_runs(
         chosen.update(tied)
         names.update(*map(variables, tied))
     return [run for run in history if run in chosen]
+
+
+def is_past(run: CellRun, notebook: Notebook) -> bool:
+    """Whether a run has failed or been replaced, so that a fix need not hold for it.
+
+    One that only defines things stays, since a model may have been built from it.
+    """
+    if notebook.newest(run.source).cell == run.source.cell:
+        return run.failed
+    return not all(isinstance(s, (*DEFINITIONS, *IMPORTS)) for s in top_statements(run.source))
 
 
 def _can_hold_state(name: str, namespace: Mapping[str, object]) -> bool:

@@ -33,6 +33,8 @@ Program = Cells | Step
 Edits = Mapping[str, Source]
 """Edited cells and files, by their `key`."""
 NO_EDITS: Edits = MappingProxyType({})
+StandIns = Mapping[str, Sequence[Source]]
+"""For the `key` of a text that live functions may come from, the texts that they are to have."""
 
 
 class Execution:
@@ -42,6 +44,7 @@ class Execution:
         self,
         program: Program,
         edits: Edits,
+        stand_ins: StandIns,
         left_out: LeftOut,
         namespace: dict[str, Any],
         history: Sequence[CellRun],
@@ -49,10 +52,11 @@ class Execution:
     ) -> None:
         self.cell: CellRun | None = None
         """The cell that is running, or was when the run ended."""
+        self.failed_cells: set[CellRun] = set()
         self.passes = 0
         """How many passes of a step were begun."""
         self.program, self._edits, self._left_out = program, edits, left_out
-        self._namespace, self._sources = namespace, sources
+        self._namespace, self._sources, self._stand_ins = namespace, sources, stand_ins
         self._runs = program.runs if isinstance(program, Cells) else ()
         self._span = _from_first_to_last(self._runs, history)
         self.returned: object = None
@@ -77,12 +81,17 @@ class Execution:
 
     def edit_function(self, function: FunctionType) -> None:
         """Give an existing function, and so the existing instances, the edited code."""
-        if self._edits or self._left_out.is_any:
-            source, _ = self._sources.locate(function.__code__) or (None, None)
-            if source and (source.key in self._edits or self._left_out.touches(source)):
-                twin = self._sources.counterpart(function.__code__, self._code(source))
-                if twin and twin.co_freevars == function.__code__.co_freevars:
-                    function.__code__ = twin
+        if not (self._edits or self._stand_ins or self._left_out.is_any):
+            return
+        source, _ = self._sources.locate(function.__code__) or (None, None)
+        if source is None:
+            return
+        is_changed = source.key in self._edits or self._left_out.touches(source)
+        for text in self._stand_ins.get(source.key, [source] if is_changed else []):
+            twin = self._sources.counterpart(function.__code__, self._code(text))
+            if twin and twin.co_freevars == function.__code__.co_freevars:
+                function.__code__ = twin
+                return
 
     def perform(self, on_copy: OnCopy, live: LiveRun) -> BaseException | None:
         """Run the program, and return what its last part raised.
@@ -113,9 +122,12 @@ class Execution:
                 run.random.restore()
             code = self._code(run.source)
             error = on_copy.attempt(functools.partial(evaluate, code, self._namespace))
+            self.failed_cells.update([run] if error else [])
         return error
 
     def _version(self, source: Source) -> Source:
+        if source.file:  # a module's own code may run again too
+            source = self._stand_ins.get(source.key, [source])[0]
         return self._edits.get(source.key, source)
 
     def _code(self, source: Source) -> CodeType:

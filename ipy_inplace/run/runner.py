@@ -27,7 +27,7 @@ from ipy_inplace.observe.tracker import Tracker
 from ipy_inplace.observe.tracking import track
 from ipy_inplace.run.budget import Budget
 from ipy_inplace.run.cell_snapshot import CellRun
-from ipy_inplace.run.execution import NO_EDITS, Edits, Execution, Program
+from ipy_inplace.run.execution import NO_EDITS, Edits, Execution, Program, StandIns
 from ipy_inplace.run.leaving_out import LeftOut
 from ipy_inplace.sandbox.outcomes import OutOfTimeError, RefusedError
 from ipy_inplace.sandbox.run import OnCopy, Sandbox
@@ -50,6 +50,7 @@ class Run:
     deviations: tuple[Deviation, ...] = ()
     raised_at: Site | None = None
     last_cell: CellRun | None = None
+    failed_cells: frozenset[CellRun] = frozenset()
     passes: int = 0
     ended_early: bool = False
 
@@ -85,10 +86,9 @@ class Runner:
         self.namespace, self.history, self.sources = namespace, history, sources
         self.budget = budget
         self.left_out = LeftOut(sources, failing)
-        self.reverts = NO_EDITS
-        """Edits for a run that has none of its own: they take the user's out of live code."""
+        self.stand_ins: StandIns = {}
         self._cut_short: set[Program] = set()
-        self._activations, self._allowed, self._on_progress = activations, allowed, on_progress
+        self._activations, self._allowed, self.on_progress = activations, allowed, on_progress
 
     @property
     def cell(self) -> int | None:
@@ -115,9 +115,7 @@ class Runner:
         deadline = self.budget.elapsed + min(self.budget.remaining, limit or self.budget.seconds)
         reasons, outermost = dict(self.left_out.reasons), False
         while True:
-            run = self._once(
-                program, edits or self.reverts, observers, deadline - self.budget.elapsed
-            )
+            run = self._once(program, edits, observers, deadline - self.budget.elapsed)
             ending = run.ending
             if not isinstance(ending, Declined):
                 return run
@@ -153,16 +151,16 @@ class Runner:
         if seconds < _LEAST_SECONDS:
             return Run(OutOfTime())
         if self.budget.elapsed > 1:  # many short runs add up
-            self._on_progress(self.budget.elapsed)
+            self.on_progress(self.budget.elapsed)
         where = self.namespace, self.history, self.sources
-        execution = Execution(program, edits, self.left_out, *where)
+        execution = Execution(program, edits, self.stand_ins, self.left_out, *where)
         try:
             run = self.sandbox.run(
                 lambda on_copy: self._observe(execution, observers, on_copy),
                 seconds=seconds,
                 bindings=execution.bindings(self.sandbox.real_tensors),
                 on_function=execution.edit_function,
-                on_progress=lambda _: self._on_progress(self.budget.elapsed),
+                on_progress=lambda _: self.on_progress(self.budget.elapsed),
             )
         except OutOfTimeError:
             run = Run(OutOfTime())
@@ -170,7 +168,8 @@ class Runner:
             path = [*execution.callers, *refused.stack] if refused.stack else []
             site = self.sources.site(path, self.cell)
             run = Run(Declined(refused.reason, site, refused.package))
-        return replace(run, last_cell=execution.cell, passes=execution.passes)
+        failed = frozenset(execution.failed_cells)
+        return replace(run, last_cell=execution.cell, failed_cells=failed, passes=execution.passes)
 
     def _observe(
         self, execution: Execution, observers: Sequence[Observer[Any]], on_copy: OnCopy

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from ipy_inplace.core.places import Frame
-from ipy_inplace.source import versions
 from ipy_inplace.source.index import SourceIndex
 
 _CONTEXT_LINES = 3
@@ -20,10 +19,10 @@ def excerpts(frames: Iterable[Frame], sources: SourceIndex) -> dict[str, dict[in
     found: dict[str, dict[int, str]] = defaultdict(dict)
     for frame in frames:
         source = sources.source_of(frame)
-        on_screen = source if source.file else versions.newest(sources.cells, source)
+        on_screen = sources.notebook.newest(source)
         own = range(frame.line, frame.line + frame.code.count("\n") + 1)
         first = max(own.start - _CONTEXT_LINES, 1)
         for number, line in enumerate(source.lines[first - 1 : own[-1] + _CONTEXT_LINES], first):
-            if number in own or on_screen is source or line in on_screen.lines:
+            if number in own or on_screen.text == source.text or line in on_screen.lines:
                 found[source.file or source.label][number] = line
     return dict(found)

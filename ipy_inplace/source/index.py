@@ -24,6 +24,7 @@ from ipy_inplace.source.bytecode import (
     offset_in,
     twin_in,
 )
+from ipy_inplace.source.notebook import Notebook
 from ipy_inplace.source.ownership import (
     full_path,
     imported_files,
@@ -67,6 +68,10 @@ class SourceIndex:
         self._whole: dict[Source, CodeType] = {}
         self._frames: dict[tuple[int, int, Source | None], tuple[CodeType, Frame | None]] = {}
         self._shown: dict[int, tuple[Frame, Source]] = {}
+
+    @cached_property
+    def notebook(self) -> Notebook:
+        return Notebook(self.cells)
 
     def file(self, path: str) -> Source | None:
         path = full_path(path)

@@ -99,3 +99,15 @@ def telling_folders(path: str, others: Iterable[str]) -> int:
     ends = [os.sep + os.path.join(*parts[-1 - count :]) for count in range(len(parts))]
     alike = {full_path(file) for file in others if file.endswith(ends[0])} - {path}
     return next(n for n, end in enumerate(ends) if not any(o.endswith(end) for o in alike))
+
+
+def module_of(path: str | None) -> ModuleType | None:
+    """Return the user's module that was imported from a file."""
+    files = ((users_file(module), module) for module in list(sys.modules.values()) if path)
+    return next((module for file, module in files if file and full_path(file) == path), None)
+
+
+def module_name(path: str | None) -> str | None:
+    """Return the name under which a file can be imported again."""
+    name = module_globals(module).get("__name__") if (module := module_of(path)) else None
+    return None if name == "__main__" else name

@@ -4,29 +4,19 @@ from __future__ import annotations
 
 import ast
 import difflib
-from collections.abc import Sequence
 
 from ipy_inplace.source.plain import split_lines
 from ipy_inplace.source.syntax.statements import DEFINITIONS, top_statements
+from ipy_inplace.source.syntax.variables import bound_names
 from ipy_inplace.source.text import Source
 
 _ALIKE = 0.6
 
 
 def is_same_cell(first: Source, second: Source) -> bool:
-    """Whether two runs are of one cell. Where the front end sends no ids, the text has to tell."""
-    return first.cell_id == second.cell_id and (bool(first.cell_id) or first.text == second.text)
-
-
-def newest(cells: Sequence[Source], cell: Source) -> Source:
-    """Return the run of this cell that is on screen."""
-    return next((other for other in reversed(cells) if is_same_cell(other, cell)), cell)
-
-
-def on_screen(cells: Sequence[Source]) -> list[Source]:
-    """Return the runs that no later run has replaced."""
-    latest = {(cell.cell_id, None if cell.cell_id else cell.text): cell for cell in cells}
-    return sorted(latest.values(), key=lambda cell: cell.cell or 0)
+    """Whether two runs are of one cell. Where one has no id, the text has to tell."""
+    have_ids = first.cell_id and second.cell_id
+    return first.cell_id == second.cell_id if have_ids else first.text == second.text
 
 
 def merged(original: str, edited: str, other: str) -> str | None:
@@ -55,6 +45,18 @@ def likeness(first: Source, second: Source) -> float:
     matcher = difflib.SequenceMatcher(None, first.text.split(), second.text.split(), autojunk=False)
     ratio = matcher.ratio() if matcher.quick_ratio() >= _ALIKE else 0
     return ratio if ratio >= _ALIKE else 0
+
+
+def is_edit_of(old: Source, new: Source) -> bool:
+    """Whether `new` is a changed copy of all of `old`, and not just of some definitions in it."""
+    ours, theirs = (set().union(*map(bound_names, top_statements(each))) for each in (old, new))
+    has_definitions = any(isinstance(each, DEFINITIONS) for each in top_statements(new))
+    return bool(likeness(old, new)) and not (has_definitions and theirs < ours)
+
+
+def carried_over(old: Source, text: str, other: Source) -> str:
+    """Return what `other`, a copy of `old` or of its definitions, is once `old` has this text."""
+    return text if is_edit_of(old, other) else with_definitions_of(other, Source(text))
 
 
 def with_definitions_of(cell: Source, other: Source) -> str:

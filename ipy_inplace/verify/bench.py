@@ -12,7 +12,8 @@ from ipy_inplace.core.outcomes import Declined, MatchLevel, OutOfTime, Raised, R
 from ipy_inplace.core.records import GradientError
 from ipy_inplace.observe.observer import Observer
 from ipy_inplace.observe.progress import Lines
-from ipy_inplace.reproduce.reproducer import Reproducer, Reproduction
+from ipy_inplace.reproduce.reproducer import Reproducer
+from ipy_inplace.reproduce.reproduction import Reproduction
 from ipy_inplace.reproduce.sighting import Faults
 from ipy_inplace.run.execution import NO_EDITS, Edits
 from ipy_inplace.run.runner import Run, Runner

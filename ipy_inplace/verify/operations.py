@@ -85,6 +85,8 @@ class Operations:
     log: list[Operation] = field(default_factory=list)
     before_backward: list[int] = field(default_factory=list)
     """For each backward call, how many operations came before it."""
+    in_graph: set[Place] = field(default_factory=set)
+    """Where autograd recorded an operation, a view included."""
     glimpses: list[Glimpse] = field(default_factory=list)
     older: set[int] = field(default_factory=set)
     """Those that were there before the run, or that it was not seen to make."""
@@ -147,6 +149,7 @@ class OperationRecorder:
         self._memories: dict[int, _Memory] = {}
         self._count = itertools.count()
         self._places: dict[Stack, tuple[Place, bool]] = {}
+        self._recorded: set[Stack] = set()
 
     @property
     def position(self) -> int:
@@ -183,6 +186,9 @@ class OperationRecorder:
             written += inputs[:1] if self._exports_write else []
         results = [] if written else tensors_in([call.result])
         new = [tensor for tensor in results if id(storage_of(tensor)) not in self._memories]
+        if call.stack not in self._recorded and any(map(grad_fn_of, written or results)):
+            self._recorded.add(call.stack)
+            found.in_graph.add(self._place(call.stack)[0])
         if results and not new:  # a view reads nothing
             return
         place, is_edited = self._place(call.stack)

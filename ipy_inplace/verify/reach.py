@@ -12,7 +12,6 @@ from pathlib import Path
 from ipy_inplace.diagnosis.errors import is_in_place_message
 from ipy_inplace.observe.progress import Coverage, LineKey
 from ipy_inplace.run.execution import Edits
-from ipy_inplace.source import versions
 from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.source.ownership import is_users_module
 from ipy_inplace.source.syntax.calls import called_name, is_module_function
@@ -103,7 +102,7 @@ def _sources_in_use(coverage: Coverage, sources: SourceIndex) -> list[Source]:
 
     The process may hold others, such as the modules that a library has generated.
     """
-    ran, found = {key for key, _ in coverage.ran}, versions.on_screen(sources.cells)
+    ran, found = {key for key, _ in coverage.ran}, list(sources.notebook.cells)
     unnamed: dict[str, list[Source]] = defaultdict(list)
     for file in sources.users_files():
         module = Path(file.key.removesuffix("__init__.py")).stem

@@ -22,9 +22,10 @@ _CELLS = "jupyterapp.shell.currentWidget.content.model.cells"
 class Page:
     """The notebook of `CELLS`, as its user works with it."""
 
-    def __init__(self, notebook, expect):
+    def __init__(self, notebook, expect, with_report=TRAIN):
         self.notebook, self._expect = notebook, expect
-        self.cell = notebook.cell(TRAIN)
+        self.cell = notebook.cell(with_report)
+        self.button = self.cell.locator(".ipi-apply").first
         self.outcome = self.cell.locator(".ipi-outcome").first
 
     def texts(self):
@@ -47,12 +48,14 @@ class Page:
         self.run(2, SHIFT)
         self.run(3)
         self.run(TRAIN, f"{before}{forward}(model(torch.ones(2))).sum().backward()\nprint('done')")
-        self._expect(self.cell.locator(".ipi-trace")).to_be_visible()
+        self._expect(self.button).to_have_attribute("data-live", "")
+
+    def expect_button(self, name):
+        self._expect(self.button).to_have_text(name)
 
     def click(self, name, said):
-        button = self.cell.locator(".ipi-apply").first
-        self._expect(button).to_have_text(name)
-        button.click()
+        self.expect_button(name)
+        self.button.click()
         self._expect(self.outcome).to_contain_text(said)
 
     def hide_the_editor(self):
@@ -88,7 +91,7 @@ def test_one_cell_is_edited_in_place_and_ctrl_z_works(page, expect):
     page.click("Apply", "Edited In[")
     assert page.texts()[1] == FIXED_SCALE
     expect(page.outcome).to_contain_text("Next: run In[")
-    expect(page.run(TRAIN)).to_have_text("done")
+    expect(page.run(TRAIN)).to_contain_text("done")
     page.notebook.cell(1).locator(".cm-content").click()
     page.notebook.page.keyboard.press("ControlOrMeta+z")
     assert page.texts()[1] == SCALE
@@ -139,22 +142,58 @@ def test_a_cell_that_was_typed_in_and_an_old_report_are_left_alone(page_in, expe
     expect(page.run(2, "shift(model(torch.ones(2))).sum().backward()")).to_contain_text(
         "overwrites"
     )
-    page.type(1, SCALE)
-    page.click("Apply", "no longer the latest")
-    assert page.texts()[1] == SCALE
+    expect(page.button).to_be_disabled()
 
 
 def test_a_cell_that_builds_the_model_gets_another_to_go_on_with(page_in, expect):
     page = page_in("lab")
     page.fail("scale", before="model = torch.nn.Linear(2, 2)\n")
     page.click("Apply", "Added a cell")
-    assert page.texts()[TRAIN + 1] == page.texts()[TRAIN].partition("\n")[2]
+    assert "Linear" not in page.texts()[TRAIN + 1]
     expect(page.run(TRAIN + 1)).to_have_text("done")
+
+
+def test_undo_outlives_training_on_and_a_reload(page_in, expect):
+    page = page_in("lab")
+    page.fail("scale")
+    page.click("Apply", "Edited In[")
+    page.notebook.command("docmanager:save")
+    page.notebook.load()
+    page.expect_button("Undo")
+    expect(page.run(2, "%inplace").locator(".ipi-apply").first).to_have_text("Undo")
+    expect(page.run(TRAIN)).to_contain_text("Fix 1 has been applied")
+    page.click("Undo", "Took fix 1 back")
+    assert page.texts()[1] == SCALE
+    for button in (page.button, page.notebook.cell(2).locator(".ipi-apply").first):
+        expect(button).to_have_text("Apply")
+
+
+def test_after_a_late_load_cells_are_edited_in_place_and_run_all_trains_once(open_notebook, expect):
+    loop = "steps = 0\nfor epoch in range(5):\n    x = model(torch.ones(2))\n"
+    loop += "    (scale(x) if epoch > 2 else x).sum().backward()\n    steps += 1"
+    cells = ["%xmode Minimal\nimport torch", SCALE, CELLS[3], loop, "%load_ext ipy_inplace"]
+    notebook = open_notebook("late.ipynb", [*cells, "%inplace replay", "%inplace undo", "steps"])
+    page = Page(notebook, expect, with_report=5)
+    for index in range(6):
+        page.run(index)
+    expect(page.button).to_have_attribute("data-live", "")
+    page.button.click()
+    expect(notebook.cell(6)).to_contain_text("Edited In[2]. Added a cell")
+    assert page.texts()[1] == FIXED_SCALE
+    assert "range(3, 5)" in page.texts()[4]
+    page.run(4)
+    expect(page.run(8)).to_contain_text("5")
+
+    notebook.restart()
+    notebook.command("notebook:run-all-cells")
+    expect(notebook.cell(4)).to_contain_text("Skipped: no training")
+    expect(notebook.cell(7)).to_contain_text("nothing to undo")
+    expect(notebook.cell(8).locator(".jp-OutputArea-output")).to_have_text("5")
 
 
 def test_after_a_restart_it_says_so_and_changes_nothing(page):
     page.fail("scale")
-    page.notebook.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    page.notebook.restart()
     page.click("Apply", "Nothing was changed")
     assert page.texts()[1] == SCALE
 

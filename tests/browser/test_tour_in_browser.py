@@ -66,7 +66,7 @@ def test_the_report_survives_a_reload_and_a_restart(tour_run_in, expect):
     expect(cell.locator(".ipi-report")).to_contain_text("Verified")
     expect(cell.locator(".ipi-grid")).to_contain_text(WRITE)
 
-    notebook.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    notebook.restart()
     notebook.load()
     expect(cell.locator(".ipi-report")).to_contain_text("Verified")
     expect(cell.locator(".ipi-report td", has_text=WRITE).first).to_be_visible()

@@ -6,7 +6,7 @@ import subprocess
 import weakref
 
 import pytest
-from journeys import quick_reports, run_as  # noqa: F401
+from journeys import code_to_go_on, quick_reports, run_as  # noqa: F401
 from shells import place
 
 GATE = "def gate(x):\n    g = x.sigmoid()\n    g *= 2\n    return g\n"
@@ -45,11 +45,13 @@ def test_the_instance_keeps_its_weights_and_undo_brings_the_error_back(shell):
     assert shell.run(STEP).success
     assert shell.variables["model"].linear.weight is weight
     assert not weight.equal(before)
-    assert "applied already" in refusal(shell, "%inplace apply")
+    assert shell.run("%inplace apply").success
+    assert "applied already" in shell.printed
     shell.run("%inplace undo")
     assert not shell.run(STEP).success
     assert place(shell.finding.written) == (2, 9)
-    assert "nothing to undo" in refusal(shell, "%inplace undo")
+    assert shell.run("%inplace undo").success
+    assert "nothing to undo" in shell.printed
 
 
 def test_a_frozen_heap_hides_no_method(shell):
@@ -73,7 +75,7 @@ def test_a_cell_that_builds_the_model_is_handed_over_without_that(shell):
     setup = "nn.init.zeros_(model.linear.weight)\nscale = 2"
     shell.run(f"{NET}\n{BUILD}\n{setup}\n{STEP}\nlater = nn.Linear(1, 1)", "%inplace apply")
     assert "would build `model` and `opt` anew" in shell.printed
-    assert shell.ipython.rl_next_input == f"scale = 2\n{STEP}\nlater = nn.Linear(1, 1)"
+    assert code_to_go_on(shell) == f"scale = 2\n{STEP}\nlater = nn.Linear(1, 1)"
 
 
 def test_weights_in_a_list_stay_those_of_their_optimizer(shell):
@@ -81,14 +83,14 @@ def test_weights_in_a_list_stay_those_of_their_optimizer(shell):
     fill = "weights = []\nfor _ in range(2):\n    weights.append(torch.ones(2, requires_grad=True))"
     build = f"rate = float('0.1')\n{fill}\nopt = torch.optim.SGD(weights, rate)"
     shell.run(GATE, f"{build}\n{step}", "%inplace apply")
-    assert shell.ipython.rl_next_input == step
+    assert code_to_go_on(shell) == step
 
 
 def test_a_state_that_holds_the_failed_graph_is_started_again_and_nothing_else(shell):
     setup = "cell = nn.Linear(2, 2)\nstate = torch.zeros(2)\ndata = torch.randn(2)"
     loop = "for _ in range(2):\n    state = cell(state + data).tanh()\n    state.sum().backward()"
     shell.run(setup, loop, "%inplace apply")
-    assert shell.ipython.rl_next_input.startswith(f"state = torch.zeros(2)\n\n{loop[:18]}")
+    assert code_to_go_on(shell).startswith("state = torch.zeros(2)\n\nfor _ in range(1, 2):")
     assert shell.run(shell.ipython.rl_next_input).success
 
 
@@ -302,8 +304,6 @@ def test_a_full_disk_leaves_the_file_and_the_code_as_they_were(shell, module, mo
     assert not shell.run("%inplace off", USE_GATE).success
 
 
-@pytest.mark.parametrize(
-    "line", ["apply", "apply 0", "apply one", "apply 1 2", "undo 1", "check x"]
-)
+@pytest.mark.parametrize("line", ["apply 0", "apply one", "apply 1 2", "undo 1", "check x"])
 def test_bad_input_is_a_usage_error(shell, line):
     assert refusal(shell, f"%inplace {line}")

@@ -63,24 +63,43 @@ async function copy(text, button, outcome) {
   }
 }
 
+/** The report's HTML is saved as it was made, so what its buttons show comes from the kernel. */
+export function showButtons(model, isLive = true) {
+  const { applied, is_latest: isLatest } = model.get("buttons");
+  const own = `.ipi-apply[data-report="${model.get("report_id")}"]`;
+  for (const button of document.querySelectorAll(own)) {
+    const isApplied = Number(button.dataset.number) === applied;
+    button.textContent = isApplied ? "Undo" : button.dataset.label;
+    button.disabled = isLive && !isApplied && (applied > 0 || !isLatest);
+    button.toggleAttribute("data-undo", isApplied);
+    button.toggleAttribute("data-live", isLive);
+    button.closest(".ipi-fix").toggleAttribute("data-applied", isApplied);
+  }
+}
+
 /** Returns the function that ends it. */
 export function answerApplyButtons(model) {
   const waiting = new Map();
   const kernel = model.widget_manager?.kernel;
   let isGone = false;
-  const onStatus = (_, status) => (isGone ||= /restarting|dead/.test(status));
+  const onStatus = (_, status) => {
+    if (isGone || !/restarting|dead/.test(status)) return;
+    isGone = true;
+    showButtons(model, false);
+  };
+  model.on("change:buttons", () => showButtons(model));
   kernel?.statusChanged?.connect(onStatus);
 
   const onClick = (event) => {
     const button = event.detail;
     if (button.dataset.report !== model.get("report_id") || isGone || kernel?.isDisposed) return;
     const outcome = button.closest(".ipi-fix").querySelector(".ipi-outcome");
-    const cells = editor(model)?.cells.filter(({ id }) => model.get("cell_ids").includes(id));
-    const texts = Object.fromEntries(cells?.map((c) => [c.id, c.sharedModel.getSource()]) ?? []);
+    const cells = editor(model)?.cells.filter(({ type }) => type === "code") ?? [];
+    const screen = cells.map((cell) => [cell.id, cell.executionCount, cell.sharedModel.getSource()]);
     const id = Math.random().toString(36);
     const undo = "undo" in button.dataset;
     try {
-      const asked = "edit" in button.dataset ? { copy: Number(button.dataset.edit) } : { undo, texts };
+      const asked = "edit" in button.dataset ? { copy: Number(button.dataset.edit) } : { undo, screen };
       model.send({ type: "button", id, number: Number(button.dataset.number), ...asked });
     } catch {
       return;
@@ -98,13 +117,8 @@ export function answerApplyButtons(model) {
     waiting.delete(reply.id);
     clearTimeout(timer);
     await ("copy" in reply ? copy(reply.copy, button, outcome) : handOver(reply, model, outcome));
-    if (reply.done) {
-      button.dataset.label ??= button.textContent;
-      const isApplied = button.toggleAttribute("data-undo");
-      button.textContent = isApplied ? "Undo" : button.dataset.label;
-      button.closest(".ipi-fix").toggleAttribute("data-applied", isApplied);
-    }
     button.disabled = false;
+    showButtons(model);
   });
   document.addEventListener("ipi-apply", onClick);
   return () => {

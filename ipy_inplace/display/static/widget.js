@@ -1,5 +1,5 @@
 // The rich trace table: its controls, and its talk with the kernel.
-import { answerApplyButtons } from "./apply.js";
+import { answerApplyButtons, showButtons } from "./apply.js";
 import { detail } from "./detail.js";
 import { copyText, counted, download, element } from "./dom.js";
 import { Grid } from "./grid.js";
@@ -156,6 +156,9 @@ export default () => {
       return answerApplyButtons(model);
     },
     async render({ model, el }) {
+      showButtons(model);
+      // On a page that is being loaded, the report may enter the document after its widget.
+      new IntersectionObserver(() => showButtons(model), { rootMargin: "100%" }).observe(el);
       const bytes = Uint8Array.from(atob(model.get("preview")), (byte) => byte.charCodeAt(0));
       const preview = await unpack(bytes);
       if (!preview.total) return undefined;

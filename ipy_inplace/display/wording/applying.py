@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ipy_inplace.core.outcomes import HalfWritten, NextRun
 from ipy_inplace.core.places import source_label
 from ipy_inplace.core.records import Edit, Fix, ReportData
+from ipy_inplace.display.wording import notes
 from ipy_inplace.display.wording.prose import counted, listing, quoted
 
 UNDO = "Undo"
@@ -14,7 +15,7 @@ NOTHING_TO_UNDO = "There is nothing to undo: no fix is applied."
 NOT_APPLIED = "This fix has been taken back already."
 OLD_REPORT = "This report is no longer the latest one. Nothing was changed."
 BUSY = "A cell is running. Nothing was changed: try again when it has ended."
-IS_CHECK = "The last report is of your own edit. Run the failing cell again to get its fixes."
+LATER_FIX_FIRST = "A later fix is applied on top of this one: take that back first."
 UNANSWERED = (
     "The kernel has not answered, so nothing has changed yet. It may be busy; if it was restarted, "
     "run the cell again for a new report."
@@ -51,8 +52,12 @@ def ways(fix: Fix, number: int, has_magics: bool) -> list[str]:
     return [*([f"{command} puts it to work now."] if has_magics else []), by_hand(fix)]
 
 
+def reload_command(edits: Sequence[Edit]) -> str | None:
+    return notes.reload_command(edit.module for edit in edits)
+
+
 def by_hand(fix: Fix) -> str:
-    reload = ", reload the file" if any(edit.file for edit in fix.edits) else ""
+    reload = f", run {command}" if (command := reload_command(fix.edits)) else ""
     rerun = f" and re-run {labels(fix.rerun)}" if fix.rerun else ""
     caution = ", which builds the model anew" if fix.rebuilds else ""
     older = [part.label for edit in fix.edits for part in edit.older]
@@ -65,7 +70,7 @@ def by_hand(fix: Fix) -> str:
 def after_edit(fix: Fix) -> str:
     """For `%inplace fix`."""
     cells = ", ".join(source_label(cell, None) for cell in fix.rerun)
-    reload = "reload the module, and " if any(edit.file for edit in fix.edits) else ""
+    reload = f"run {command}, and " if (command := reload_command(fix.edits)) else ""
     caution = (
         " That builds the model anew; `%inplace apply` may spare you that." if fix.rebuilds else ""
     )
@@ -102,18 +107,24 @@ def already_applied(number: int) -> str:
     return f"Fix {number} of this report is applied already. `%inplace undo` takes it back."
 
 
-def applied(fix: Fix, number: int, switched: int) -> str:
+def is_at_work(number: int) -> str:
+    return f"Fix {number} has been applied. `%inplace undo` takes it back."
+
+
+def applied(fix: Fix, number: int, switched: int, mended: Sequence[Edit]) -> str:
     verdict = "verified" if fix.verdict == "verified" else "not verified"
     layers = f" Switched {counted(switched, 'existing layer')} over." if switched else ""
-    return f"Applied fix {number} ({verdict}).{_written(fix, 'Saved')}{layers}"
+    saved = _written([edit for edit in fix.edits if edit not in mended], "Saved")
+    on_disk = f" On disk, {listing([*map(_name, mended)])} had it already." if mended else ""
+    return f"Applied fix {number} ({verdict}).{saved}{on_disk}{layers}"
 
 
 def undone(fix: Fix, number: int) -> str:
-    return f"Took fix {number} back.{_written(fix, 'Restored')}"
+    return f"Took fix {number} back.{_written(fix.edits, 'Restored')}"
 
 
-def _written(fix: Fix, verb: str) -> str:
-    names = [_name(edit) for edit in fix.edits if edit.file]
+def _written(edits: Sequence[Edit], verb: str) -> str:
+    names = [_name(edit) for edit in edits if edit.file]
     return f" {verb} {listing(names)}." if names else ""
 
 
@@ -121,19 +132,33 @@ def _name(edit: Edit) -> str:
     return quoted(edit.label) if edit.file else edit.label
 
 
-def next_step(left: NextRun, edited: Sequence[Edit]) -> str:
+def next_step(left: NextRun, edits: Sequence[Edit]) -> str:
     """The one thing that is left to do."""
     cells, models = labels(left.cells), listing([*map(quoted, left.builds)])
     kept = " Your weights stay." if left.keeps_weights else ""
     if left.makes_weights:
         kept = " That code makes its weights anew."
     if left.code is not None:
-        why = f"would build {models} anew" if models else "cannot simply be repeated"
-        return f"Next: run the new cell, and not {cells}, which {why}.{kept}"
-    reload = "reload the module, and " if left.reload else ""
-    text = ", with the new text" if any(edit.cell in left.cells for edit in edited) else ""
+        why = "would start over" if left.goes_on_at else "cannot simply be repeated"
+        why = f"would build {models} anew" if models else why
+        return f"Next: run the new cell, and not {cells}, which {why}.{_loop(left)}{kept}"
+    command = reload_command(edits) if left.reload else None
+    reload = f"run {command}, and " if command else ""
+    edited = (edit.cell for edit in edits if edit.source != edit.original)
+    text = ", with the new text" if any(cell in left.cells for cell in edited) else ""
     caution = f" That builds {models} anew, so save trained weights first." if models else ""
-    return f"Next: {reload}run {cells or 'the code'} again{text}.{caution}{kept}"
+    return f"Next: {reload}run {cells or 'the code'} again{text}.{caution}{_loop(left)}{kept}"
+
+
+def _loop(left: NextRun) -> str:
+    if progress := left.goes_on_at:
+        said = f" It goes on at {quoted(f'{progress.variable} = {progress.value}')}"
+        if progress.scheduler:
+            said += f", since {quoted(progress.scheduler)} has counted a part of the failed pass"
+        return f"{said}."
+    if left.schedulers:
+        return f" The loop starts over, unlike {listing([*map(quoted, left.schedulers)])}."
+    return " The loop starts over." if left.starts_over else ""
 
 
 def printed_cell(edit: Edit) -> str:

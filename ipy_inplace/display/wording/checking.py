@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ipy_inplace.core.judgement import Judgement, Outcome
 from ipy_inplace.core.outcomes import Declined, OutOfTime
-from ipy_inplace.core.records import Edit
+from ipy_inplace.core.records import Edit, Fix
 from ipy_inplace.display.wording import endings, verdicts
 from ipy_inplace.display.wording.prose import listing, quoted
+from ipy_inplace.source.hunks import Hunk
 
 OFFER = "The error is gone. `%inplace check` tells whether your edit kept the gradients."
 NO_FAILURE = (
@@ -17,6 +18,10 @@ NO_FAILURE = (
     "check."
 )
 MAY_DIFFER = "The report's own fix changes the training too, so this may be what you want."
+CUTS_OLD_GRAPH = (
+    "It cuts off a graph that an earlier backward has used. The first loss is the same, and no "
+    "parameter has lost its gradient."
+)
 _DIFFERS = "It runs, but its gradients or effects are not those of the code that failed."
 _OUTCOMES = {
     Outcome.DIFFERS: _DIFFERS,
@@ -26,12 +31,40 @@ _OUTCOMES = {
     Outcome.SAME_AS_KEPT_GRAPH: "It runs, with the gradients of keeping the old graph. That proves "
     "little: the graph was probably not meant to be used twice.",
 }
-HEADLINES = {
+_HEADLINES = {
     "verified": "Your edit keeps the gradients",
     "differs": "Your edit does not compute what the failing code meant to",
     "runs": "Your edit runs, but could not be verified",
     "untested": "Your edit could not be checked",
 }
+
+
+def headline(fix: Fix) -> str:
+    if fix.changes_training:
+        return "Your edit changes the gradients, as the usual cure for this error does"
+    return _HEADLINES[fix.verdict]
+
+
+def left_aside(hunks: Iterable[Hunk]) -> str | None:
+    labels = [*dict.fromkeys(hunk.label for hunk in hunks)]
+    return f"Not compared: your other changes, at {listing(labels)}." if labels else None
+
+
+def offer(own: Fix, offered: Sequence[Fix]) -> str | None:
+    if own.verdict != "differs" or not offered or offered[0].verdict != "verified":
+        return None
+    return "`%inplace apply` puts the report's verified fix in the place of your edit."
+
+
+def old_code(holders: Sequence[str]) -> str | None:
+    if not holders:
+        return None
+    verb, them = ("has", "it") if len(holders) == 1 else ("have", "them")
+    return (
+        f"{listing([*map(quoted, holders)])} still {verb} the old code, and not the edit that was "
+        f"checked. Build {them} again from the new code before you train on; save trained weights "
+        "first."
+    )
 
 
 def no_edit(label: str) -> str:

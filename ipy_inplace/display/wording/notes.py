@@ -16,11 +16,13 @@ from ipy_inplace.core.outcomes import (
     Raised,
 )
 from ipy_inplace.core.places import source_label
-from ipy_inplace.core.records import Finding
+from ipy_inplace.core.records import Edit, Finding
 from ipy_inplace.display.wording import endings
 from ipy_inplace.display.wording.causes import snippet
 from ipy_inplace.display.wording.prose import counted, listing, quoted
 
+RERUNNING = "Re-running"
+TRYING_FIXES = "Trying fixes"
 LOOKING_FOR_A_FIX = "Looking for a fix…"
 CHECKING_MORE_STEPS = "Checking it on more steps, and looking for others…"
 INTERRUPTED = "Interrupted. The re-run was on a copy, which has been dropped."
@@ -57,8 +59,8 @@ _MATCHES = {
 }
 
 
-def progress(elapsed: float, budget: float) -> str:
-    return f"Re-running on a copy ({elapsed:.0f} s of at most {budget:g} s)…"
+def progress(doing: str, elapsed: float, budget: float) -> str:
+    return f"{doing} on a copy ({elapsed:.0f} s of at most {budget:g} s)…"
 
 
 def obstacle(what: Obstacle | Ending, budget: float, has_magics: bool) -> str:
@@ -102,9 +104,23 @@ def run_again(cells: Sequence[int | None]) -> str:
     return f"To find out, {first}run the cell again: this time it is tracked as it runs."
 
 
-RELOAD = (
-    "Import it again with `importlib.reload`, build what it makes anew, and run the code again."
-)
+def reload_command(modules: Iterable[str | None]) -> str | None:
+    names = list(dict.fromkeys(filter(None, modules)))
+    calls = "; ".join(f"importlib.reload({name})" for name in names)
+    return quoted(f"import importlib, {', '.join(names)}; {calls}") if names else None
+
+
+def reload(modules: Iterable[str | None]) -> str:
+    command = reload_command(modules)
+    first = f"Run {command}" if command else "Load the file again"
+    return f"{first}, build what it makes anew, and run the code again."
+
+
+def mended_on_disk(edits: Sequence[Edit]) -> str:
+    names = listing([*dict.fromkeys(quoted(edit.label) for edit in edits)])
+    return f"The fix is already in {names} on disk, but the kernel still runs the old code."
+
+
 TRACK_BY_HAND = (
     "Put `%%gradcheck` at the top of the cells from the forward pass on, and run them again."
 )

@@ -171,6 +171,9 @@ class Handler:
             budget = self._settings.budget if self._settings.replay else 0
             subject = Subject(run, recognised, tracker, checked)
             self.reporter.report(subject, budget, self._settings.allow, stop)
+        cleared = self.applier.note_run(run.source)
+        if cleared and not recognised and self.mode != "off":
+            self.reporter.new_output().offer_undo(cleared.fixes, cleared.number)
         if error is None and self.mode != "off":
             self.reporter.offer_check(run)
 
@@ -186,7 +189,9 @@ class Handler:
         for code, _ in instructions_of(recognised.outer.__traceback__):
             source, _ = sources.locate(code) or (None, None)
             if is_top_level(code) and source and source.cell:
-                return next(run for run in runs if run.source is source), recognised
+                failed = next(run for run in runs if run.source is source)
+                failed.failed = True
+                return failed, recognised
         # `%run` leaves its cell out of the traceback.
         magics = [run for run in runs if "%run" in run.source.text or "%time" in run.source.text]
         return (magics[-1], recognised) if magics else None

@@ -12,6 +12,7 @@ from ipy_inplace.source.text import Source
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
+    from ipy_inplace.source.notebook import Notebook
 _NOTED_CELLS = 100
 _NAME = re.compile(r"(?<![\w.])[^\W\d]\w*")
 _GLOBAL = re.compile(r"\bglobal\s+([\w, ]+)")
@@ -51,6 +52,11 @@ class CellHistory:
         if len(self.runs) > _NOTED_CELLS:
             self.runs[-_NOTED_CELLS - 1].forget()
         return run
+
+    def notebook(self) -> Notebook:
+        from ipy_inplace.source.notebook import Notebook
+
+        return Notebook([run.source for run in self.runs])
 
     def up_to(self, run: CellRun) -> list[CellRun]:
         return self.runs[: self.runs.index(run) + 1]

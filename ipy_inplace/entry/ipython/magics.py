@@ -14,11 +14,10 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import cell_magic, line_magic, magics_class
 
-from ipy_inplace.core.records import Edit, Handover
+from ipy_inplace.core.records import Edit, Fix, Handover
 from ipy_inplace.entry import latest
 from ipy_inplace.entry.ipython.handler import Handler
 from ipy_inplace.entry.ipython.settings import Settings
-from ipy_inplace.report import Report
 
 _USAGE = (
     "use %inplace [on | off | watch | apply [N] | undo | fix [N] | "
@@ -86,10 +85,10 @@ class InplaceMagics(Settings):
                 self._replay(*self._rerun_options(options))
             case ["check", *options]:
                 self.handler.check(*self._rerun_options(options))
-            case ["fix"] | ["fix", _] as words:
-                self._show_fix(*_chosen_fix(words))
-            case ["apply"] | ["apply", _] as words:
-                self._conclude(self.handler.applier.apply(*_chosen_fix(words)))
+            case ["fix" | "apply" as command]:
+                self._take_fix(command, 1)
+            case ["fix" | "apply" as command, number]:
+                self._take_fix(command, _positive(number, int, command))
             case ["undo"]:
                 self._conclude(self.handler.applier.undo())
             case _:
@@ -123,10 +122,20 @@ class InplaceMagics(Settings):
         else:
             self.handler.replay(*failure, budget, allow)
 
-    def _show_fix(self, report: Report, number: int) -> None:
+    def _take_fix(self, command: str, number: int) -> None:
+        offer = self.handler.applier.offer
+        if offer is None or not offer.fixes:  # as when Run All meets a command that was left in
+            print("There is no fix on offer, so nothing was changed.")
+        elif number > len(offer.fixes):
+            raise UsageError(f"there is no fix {number}: the last report has {len(offer.fixes)}")
+        elif command == "fix":
+            self._show_fix(offer.fixes[number - 1], number)
+        else:
+            self._conclude(self.handler.applier.apply(offer, number))
+
+    def _show_fix(self, fix: Fix, number: int) -> None:
         from ipy_inplace.display.wording import applying
 
-        fix = report.fixes[number - 1]
         print(f"Fix {number} ({fix.verdict}): {fix.title}.")
         for edit in fix.edits:
             if edit.file:
@@ -135,7 +144,7 @@ class InplaceMagics(Settings):
         print(applying.after_edit(fix))
 
     def _conclude(self, handover: Handover) -> None:
-        if not handover.is_done:
+        if handover.is_refusal:
             raise UsageError(handover.said)  # so that Run All does not go on as if it had worked
         print(handover.said)
         self._hand_over(handover.edits, handover.code)
@@ -152,16 +161,6 @@ class InplaceMagics(Settings):
             self.shell.set_next_input(code or edits[-1].source.rstrip("\n"), replace=False)
         if edits and not code:
             print(applying.new_cell(edits[-1]))
-
-
-def _chosen_fix(words: list[str]) -> tuple[Report, int]:
-    """For `fix` or `apply`, and perhaps a number."""
-    number = _positive(words[1], int, words[0]) if words[1:] else 1
-    report = latest.last_report()
-    if report is None or number > len(report.fixes):
-        have = f"the last report has {len(report.fixes)}" if report else "there is no report yet"
-        raise UsageError(f"there is no fix {number}: {have}")
-    return report, number
 
 
 def _positive(text: str, kind: Any, option: str) -> Any:

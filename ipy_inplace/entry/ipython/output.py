@@ -10,9 +10,12 @@ from typing import Any
 
 from IPython.core.getipython import get_ipython
 
+from ipy_inplace.core.records import Fix
 from ipy_inplace.display import story
-from ipy_inplace.display.button import OnButton
+from ipy_inplace.display.button import Buttons, UndoButton
 from ipy_inplace.display.text import render_text, text_blocks
+from ipy_inplace.display.widgets import refresh_buttons, widget_output
+from ipy_inplace.display.wording import applying
 from ipy_inplace.report import Report
 
 
@@ -23,9 +26,9 @@ class ReportOutput:
     it still reaches the user while the re-run's own output is captured.
     """
 
-    def __init__(self, widget: str, notebook: bool, on_button: OnButton | None = None) -> None:
+    def __init__(self, widget: str, notebook: bool, kernel: Buttons | None = None) -> None:
         shell = get_ipython() if notebook else None
-        self._target = _Notebook(shell.display_pub, widget, on_button) if shell else _Terminal()
+        self._target = _Notebook(shell.display_pub, widget, kernel) if shell else _Terminal()
         self._lock = threading.Lock()
         self._report = Report()
         self._finished = False
@@ -45,15 +48,21 @@ class ReportOutput:
         with self._lock:
             self._finished = True
             self._target.finish(replace(report, pending=None))
+        refresh_buttons()
 
     def aside(self, prose: str) -> None:
         """One quiet line, in place of a report."""
         self._target.aside(prose)
 
+    def offer_undo(self, fixes: tuple[Fix, ...], number: int) -> None:
+        """One quiet line with a button, for where running a cell again has cleared its report."""
+        if isinstance(self._target, _Notebook):
+            self._target.offer_undo(Report(fixes=fixes, has_magics=True), number)
+
 
 class _Notebook:
-    def __init__(self, publisher: Any, widget: str, on_button: OnButton | None) -> None:
-        self._publisher, self._on_button = publisher, on_button
+    def __init__(self, publisher: Any, widget: str, kernel: Buttons | None) -> None:
+        self._publisher, self._kernel = publisher, kernel
         self._widget = widget
         self._display_id = uuid.uuid4().hex
         self._shown = False
@@ -73,19 +82,24 @@ class _Notebook:
     def finish(self, report: Report) -> None:
         widget = self._widget if report.events or story.can_apply(report) else "off"
         self.show(report, widget)
-        if widget != "off":
-            from ipy_inplace.display.widgets import widget_output
+        self._add_widget(report, widget)
 
-            # A second output: in one bundle, a widget without a kernel would hide the report.
-            data, metadata = widget_output(report, widget, self._display_id, self._on_button)
+    def _add_widget(self, report: Report, widget: str) -> None:
+        """A second output: in one bundle, a widget without a kernel would hide the report."""
+        if widget != "off":
+            data, metadata = widget_output(report, widget, self._display_id, self._kernel)
             self._publisher.publish(data, metadata=metadata)
 
-    def aside(self, prose: str) -> None:
+    def aside(self, prose: str, undo: UndoButton | None = None) -> None:
         from ipy_inplace.display.html import render_aside
 
-        self._publisher.publish(
-            {"text/plain": prose, "text/html": render_aside(prose)}, metadata={}
-        )
+        html = render_aside(prose, undo)
+        self._publisher.publish({"text/plain": prose, "text/html": html}, metadata={})
+
+    def offer_undo(self, report: Report, number: int) -> None:
+        undo = UndoButton(report.fixes[number - 1], number, self._display_id)
+        self.aside(applying.is_at_work(number), undo if self._widget == "rich" else None)
+        self._add_widget(report, self._widget)
 
 
 class _Terminal:

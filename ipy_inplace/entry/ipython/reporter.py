@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from ipy_inplace.core.records import Finding
 from ipy_inplace.diagnosis.errors import Recognised
 from ipy_inplace.entry import latest
-from ipy_inplace.entry.ipython.applier import Applier
+from ipy_inplace.entry.ipython.applier import Applier, Offer
 from ipy_inplace.entry.ipython.history import CellHistory
 from ipy_inplace.entry.ipython.settings import Settings
 from ipy_inplace.entry.ipython.stop import StopButton
@@ -60,7 +60,7 @@ class Reporter:
     def new_output(self) -> ReportOutput:
         from ipy_inplace.entry.ipython.output import ReportOutput
 
-        return ReportOutput(self._settings.widget, self.in_notebook, self._applier.on_button)
+        return ReportOutput(self._settings.widget, self.in_notebook, self._applier)
 
     def report(
         self, subject: Subject, budget: float, allow: Sequence[str], stop: StopButton
@@ -125,6 +125,11 @@ class Reporter:
 
             names = partial_gradients(Failure(subject.error), self._shell.user_ns)
             report = replace(report, partial_gradients=names)
+        if self._baseline and (mended := self._baseline.mended_files(report)):
+            from ipy_inplace.display.wording import notes
+
+            said = notes.mended_on_disk(mended)
+            report = replace(report, advice=" ".join(filter(None, [said, report.advice])))
         return self._without_old_hazards(report, subject)
 
     def _without_old_hazards(self, report: Report, subject: Subject) -> Report:
@@ -163,10 +168,10 @@ class Reporter:
             return
         from ipy_inplace.display.wording import checking
 
-        revisions = baseline.revisions(self._history.runs)
+        revisions = baseline.revisions(self._history.notebook())
         offered = {edit.source.strip() for fix in baseline.report.fixes for edit in fix.edits}
         is_own = any(revision.text.strip() not in offered for revision in revisions)
-        if is_own and not self._applier.is_applied(baseline.report):
+        if is_own and not self._applier.applied_number(baseline.report.fixes):
             self._has_offered_check = True
             self.new_output().aside(checking.OFFER)
 
@@ -176,7 +181,7 @@ class Reporter:
         if (baseline := self._baseline) is None:
             print(checking.NO_FAILURE)
             return
-        if not (revisions := baseline.revisions(self._history.runs)):
+        if not (revisions := baseline.revisions(self._history.notebook())):
             print(checking.no_edit(baseline.cell.label))
             return
         from ipy_inplace.investigation.check import check
@@ -185,8 +190,9 @@ class Reporter:
         session = self._session(self._history.runs, budget, allow, output, stop)
         try:
             with stop.interruptible():
-                report = replace(check(session, baseline, revisions), has_magics=True)
-            latest.remember(report)
+                report, fixes = check(session, baseline, revisions)
+            self._applier.after_check = Offer(baseline.report, fixes)
+            latest.remember(report := replace(report, has_magics=True))
         except KeyboardInterrupt:
             report = Report(stopped=True, is_check=True)
         output.finish(report)

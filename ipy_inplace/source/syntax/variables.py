@@ -182,3 +182,19 @@ def _globals_of(node: ast.AST) -> set[str]:
     local.update(*map(bound_names, node.body if isinstance(node, FUNCTIONS) else ()))
     shared = {name for part in parts if isinstance(part, ast.Global) for name in part.names}
     return used_names(node) - (local - shared)
+
+
+def written_names(statement: ast.AST) -> set[str]:
+    """Return the names whose objects it may change, as `x.add_(1)` and `x[0] = 1` do."""
+    names = set()
+    for node in _at_once(statement, DEFINITIONS):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+            owner = getattr(node.value.func, "value", None)
+        elif isinstance(node, (ast.Attribute, ast.Subscript)) and isinstance(node.ctx, ast.Store):
+            owner = node
+        else:
+            continue
+        while isinstance(owner, (ast.Attribute, ast.Subscript)):
+            owner = owner.value
+        names |= {owner.id} if isinstance(owner, ast.Name) else set()
+    return names

@@ -1,16 +1,14 @@
-"""Turn edits into a fix that can be made by hand: the texts on screen, and the cells to re-run."""
+"""Which cells to run again after an edit that is made by hand."""
 
 from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import PurePath
 
 from ipy_inplace.apply.holdings import Holdings
-from ipy_inplace.core.records import Edit, Fix
-from ipy_inplace.source import versions
+from ipy_inplace.core.records import Edit
 from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.source.syntax.calls import called_name, is_method_call
 from ipy_inplace.source.syntax.statements import IMPORTS, top_statements
@@ -30,80 +28,7 @@ _SETS_UP = re.compile(
 )
 
 
-def planned_fix(
-    edited: Mapping[str, Source],
-    sources: SourceIndex,
-    graph_cells: Sequence[int | None],
-    edits_setup: bool,
-) -> Fix:
-    """Return a fix with its edits and the cells to re-run, but no verdict and no words yet."""
-    ran = [cell for cell in sources.cells if cell.cell in graph_cells]
-    graph = [versions.newest(sources.cells, cell) for cell in ran]
-    # Without cell ids, identical cells cannot be told apart, and were all edited.
-    twins = [cell.edited(edited[cell.key].text) for cell in ran if cell.key in edited]
-    edits = edits_on_screen([*edited.values(), *twins], sources.cells)
-    rerun = _cells_to_rerun(edited.values(), edits, graph, sources, edits_setup)
-    return Fix(
-        edits=edits,
-        rerun=cell_numbers(rerun),
-        rebuilds=_makes_weights(rerun, Holdings(sources.namespace)),
-        graph_cells=cell_numbers(graph),
-        edits_setup=edits_setup,
-    )
-
-
-def cell_numbers(cells: Iterable[Source]) -> tuple[int, ...]:
-    return tuple(sorted({cell.cell for cell in cells if cell.cell}))
-
-
-def models_built_by(cells: Iterable[Source], holdings: Holdings) -> list[str]:
-    made = (made_names(statement) for cell in cells for statement in top_statements(cell))
-    return list(dict.fromkeys(name for names in made for name in sorted(holdings.models(names))))
-
-
-def _makes_weights(cells: Iterable[Source], holdings: Holdings) -> bool:
-    """Whether a new variable has weights that it was not given, as `Trainer(model)` is."""
-    statements = (statement for cell in cells for statement in top_statements(cell))
-    names = ((made_names(statement), used_names(statement)) for statement in statements)
-    return any(holdings.weights(made) - holdings.weights(used) for made, used in names if made)
-
-
-def edits_on_screen(edited: Iterable[Source], cells: Sequence[Source]) -> tuple[Edit, ...]:
-    """Return one edit for each file, and for each cell one edit of its newest text."""
-    edits: dict[object, Edit] = {}
-    made: set[object] = set()
-    for version in edited:
-        if version.original is None:
-            continue
-        ran = version.original
-        shown = versions.newest(cells, ran) if ran.cell_id else ran
-        # A second merge would repeat the lines that it adds at the end.
-        if (change := (shown.file or shown.cell, ran.text, version.text)) in made:
-            continue
-        made.add(change)
-        edit = edits.get(shown.file or shown.cell) or _edit(shown, shown.text)
-        if ran.text != shown.text and all(ran.text != older.original for older in edit.older):
-            edit = replace(edit, older=(*edit.older, _edit(ran, version.text)))
-        text = versions.merged(ran.text, version.text, edit.source)
-        if text is not None and (ran is shown or Source(text).plain.tree):
-            edit = replace(edit, source=text)
-        edits[shown.file or shown.cell] = edit
-    return tuple(sorted(edits.values(), key=lambda edit: edit.cell or 0))
-
-
-def _edit(source: Source, text: str) -> Edit:
-    return Edit(
-        cell=source.cell,
-        file=source.file,
-        cell_id=source.cell_id,
-        encoding=source.encoding,
-        folders=source.folders,
-        original=source.text,
-        source=text,
-    )
-
-
-def _cells_to_rerun(
+def cells_to_rerun(
     edited: Collection[Source],
     edits: Sequence[Edit],
     graph: Sequence[Source],
@@ -111,10 +36,10 @@ def _cells_to_rerun(
     edits_setup: bool,
 ) -> list[Source]:
     """Return the edited cells, those that used the old code, and those of the graph."""
-    cells = versions.on_screen(sources.cells)
+    cells = sources.notebook.cells
     if not cells:
         return []
-    definitions, holdings = Definitions(cells), Holdings(sources.namespace)
+    definitions, holdings = sources.notebook.definitions, Holdings(sources.namespace)
     chosen = {*graph, *(cell for cell in cells if any(e.cell == cell.cell for e in edits))}
     needed = _needed(cells, graph, definitions)
     # A call finds the new function by itself. An instance, or a hook, keeps the old one.
@@ -188,3 +113,15 @@ def _sets_up(statement: ast.stmt) -> bool:
             statement.value
         )
     return isinstance(statement, (ast.For, ast.With)) and all(map(_sets_up, statement.body))
+
+
+def models_built_by(cells: Iterable[Source], holdings: Holdings) -> list[str]:
+    made = (made_names(statement) for cell in cells for statement in top_statements(cell))
+    return list(dict.fromkeys(name for names in made for name in sorted(holdings.models(names))))
+
+
+def makes_weights(cells: Iterable[Source], holdings: Holdings) -> bool:
+    """Whether a new variable has weights that it was not given, as `Trainer(model)` is."""
+    statements = (statement for cell in cells for statement in top_statements(cell))
+    names = ((made_names(statement), used_names(statement)) for statement in statements)
+    return any(holdings.weights(made) - holdings.weights(used) for made, used in names if made)
