@@ -11,6 +11,8 @@ from needs import require
 pytestmark = pytest.mark.slow
 
 SEED = int(os.environ.get("HISTORY_SEED", 0))
+# A counter in a module outlives the earlier runs, and chooses another writing line.
+DEPEND_ON_THE_PAST = {"step-counter-in-own-module"}
 OTHER_FAULT = "_u = torch.ones(2, requires_grad=True).exp()\n_u%s.add_(1)\n_u.sum().backward()"
 
 
@@ -18,6 +20,7 @@ def cases():
     paths = (path for path in sorted((CASES / "core").glob("*.py")) if ".fixed" not in path.name)
     headers = ((path, Notebook.read(path).header) for path in paths)
     failing = [p for p, h in headers if h["family"] == "saved" and "no-error" not in h["tags"]]
+    failing = [path for path in failing if path.stem not in DEPEND_ON_THE_PAST]
     chosen = failing if os.environ.get("ALL_CASES") else random.Random(SEED).sample(failing, 10)
     return [pytest.param(path, id=path.stem) for path in chosen]
 
@@ -67,6 +70,8 @@ def answer(kernel, folder, case, past=None, is_late=False):
         kernel.ok("%unload_ext ipy_inplace")
     if past:
         past()
+        for made in [path for path in folder.iterdir() if path.name not in case.files]:
+            made.rename(folder.parent / made.name)  # or a case could not make it again
     kernel.ok("%config InplaceMagics.replay = True" * (not is_late) + "\ntorch.manual_seed(0);")
     run_cells(kernel, case.cells)
     if is_late:

@@ -15,7 +15,7 @@ from ipy_inplace.reproduce.certainty import Certainty
 from ipy_inplace.reproduce.reproduction import Reproduction
 from ipy_inplace.reproduce.sighting import Faults
 from ipy_inplace.run.cell_snapshot import CellRun
-from ipy_inplace.run.cells import Cells, is_past, related_runs
+from ipy_inplace.run.cells import Cells, is_past, related_runs, since_last_start
 from ipy_inplace.run.execution import Edits
 from ipy_inplace.run.runner import Runner
 from ipy_inplace.source import versions
@@ -142,7 +142,7 @@ def _programs(runner: Runner, baseline: Baseline, edits: Edits) -> Iterator[Cell
 
     # The reference would get past an earlier failure, and the edited code would not.
     past = [run for run in history if is_past(run, baseline.notebook)]
-    related = related_runs(history, runner.namespace, past)
+    related = since_last_start(related_runs(history, runner.namespace, past), runner.namespace)
     edited = [run for run in history if run.source.key in edits and run not in past]
     *wider, narrowest = among([*related, *edited]), among(edited), among(())
     quick = [

@@ -27,7 +27,7 @@ from ipy_inplace.reproduce.fingerprint import FailureFingerprint
 from ipy_inplace.reproduce.reproduction import Reproduction
 from ipy_inplace.reproduce.sighting import Faults, Sighting
 from ipy_inplace.run.cell_snapshot import CellRun
-from ipy_inplace.run.cells import Cells, is_past, related_runs
+from ipy_inplace.run.cells import Cells, is_past, related_runs, since_last_start
 from ipy_inplace.run.execution import Program
 from ipy_inplace.run.runner import Runner
 from ipy_inplace.run.steps import Resumed, Step, steps_of
@@ -164,9 +164,11 @@ class Reproducer:
         return related_runs(history, self.runner.namespace, self._passed_over) if history else []
 
     def _whole_notebook(self) -> Cells:
-        """Return the related cells, less the earlier runs that are past."""
-        runs, depth, notebook = self._related(), self._first_depth(), self.runner.sources.notebook
-        return Cells((*(r for r in runs[:-depth] if not is_past(r, notebook)), *runs[-depth:]))
+        """Return the related cells, less the earlier runs that have no part in the present."""
+        runs, depth, runner = self._related(), self._first_depth(), self.runner
+        earlier = (run for run in runs[:-depth] if not is_past(run, runner.sources.notebook))
+        present = since_last_start([*earlier, *runs[-depth:]], runner.namespace)
+        return Cells(tuple(run for run in runs if run in present or run in runs[-depth:]))
 
     def _steps(self) -> Iterator[Step]:
         if failure := self.failure:

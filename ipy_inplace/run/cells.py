@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +14,7 @@ from ipy_inplace.run.cell_snapshot import CellRun
 from ipy_inplace.source.notebook import Notebook
 from ipy_inplace.source.ownership import is_users_module
 from ipy_inplace.source.syntax.statements import DEFINITIONS, IMPORTS, top_statements
+from ipy_inplace.source.syntax.variables import bound_names, read_first
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +65,22 @@ def is_past(run: CellRun, notebook: Notebook) -> bool:
     if notebook.newest(run.source).cell == run.source.cell:
         return run.failed
     return not all(isinstance(s, (*DEFINITIONS, *IMPORTS)) for s in top_statements(run.source))
+
+
+def since_last_start(runs: Sequence[CellRun], namespace: Mapping[str, object]) -> list[CellRun]:
+    """Return the runs without those at the beginning whose variables have all been made anew."""
+    held = [
+        {n for n in run.source.names & namespace.keys() if _can_hold_state(n, namespace)}
+        for run in runs
+    ]
+    touched = list(itertools.accumulate(held, operator.or_))
+    fresh: set[str] = set()
+    for start in range(len(runs) - 1, 0, -1):
+        body = top_statements(runs[start].source)
+        fresh = fresh.union(*map(bound_names, body)) - read_first(body)
+        if touched[start - 1] <= fresh:
+            return [run for n, run in enumerate(runs) if n >= start or not held[n]]
+    return list(runs)
 
 
 def _can_hold_state(name: str, namespace: Mapping[str, object]) -> bool:

@@ -83,8 +83,8 @@ def unrun_callers(edits: Edits, coverage: Coverage, sources: SourceIndex) -> lis
             for name in (qualified_name(original, old) if old else qualified_name(edited, new))[-1:]
         }
         for statement, number in original.statements.items():
-            # A model is called as an object, and its `forward` by no name.
-            if (name := getattr(original.scope(statement), "name", "")) in names - {"forward"}:
+            function = original.scope(statement)
+            if (name := getattr(function, "name", "")) in names and _is_called_by_name(function):
                 bodies[name].add(Statement(original.key, number))
     everything = _sources_in_use(coverage, sources) if bodies else []
     return [
@@ -95,6 +95,12 @@ def unrun_callers(edits: Edits, coverage: Coverage, sources: SourceIndex) -> lis
         if coverage.ran.isdisjoint(_lines(source, source.statement(node)))
         if not _is_library_call(sources.bound(source), node)
     ]
+
+
+def _is_called_by_name(function: ast.FunctionDef) -> bool:
+    """Torch itself calls a model's `forward`, and the `backward` of a custom Function."""
+    is_static = any(ast.unparse(each) == "staticmethod" for each in function.decorator_list)
+    return function.name != "forward" and not (function.name == "backward" and is_static)
 
 
 def _sources_in_use(coverage: Coverage, sources: SourceIndex) -> list[Source]:
