@@ -61,13 +61,16 @@ def code_without(
     cell: Source, skipped: Container[ast.stmt], edits: Iterable[Replacement] = ()
 ) -> str:
     """Return a cell's code with the edits, less its cell magics and the skipped statements."""
-    changes = [edit[1:] for edit in edits if edit.source is cell]
-    for statement in filter(skipped.__contains__, statements_of(cell)):
-        node = SourceNode(cell, statement)
-        _, start, end, rest = node.remove_lines() if node.has_own_lines else node.replace("pass")
-        for decorator in getattr(statement, "decorator_list", ())[:1]:
-            start = cell.offset((decorator.lineno, 0))
-        changes.append((start, end, rest))
+    changes = {edit[1:] for edit in edits if edit.source is cell}
+    body = statements_of(cell)
+    for statement in filter(skipped.__contains__, body):
+        first = min(part.lineno for part in (statement, *getattr(statement, "decorator_list", ())))
+        sharing = [s for s in body if s.lineno <= statement.end_lineno and first <= s.end_lineno]
+        if all(each in skipped for each in sharing):
+            end = cell.offset((sharing[-1].end_lineno + 1, 0))
+            changes.add((cell.offset((min(first, sharing[0].lineno), 0)), end, ""))
+        else:
+            changes.add(SourceNode(cell, statement).replace("pass")[1:])
     text = cell.text
     for start, end, rest in sorted(changes, reverse=True):
         text = text[:start] + rest + text[end:]

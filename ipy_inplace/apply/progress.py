@@ -75,10 +75,10 @@ def stop_of(
         if reached is not None and (progress := _progress(name, reached, call, used, holdings)):
             start, value = SourceNode(cell, call.args[0]), str(progress.value)
             edit = start.replace(value) if call.args[1:] else start.prefix(f"{value}, ")
-            feeds = _feeding(loop, _nodes_at(frames[0], sources), lines.after)
+            feeds = _feeding(loop, _statements_at(frames[0], sources), lines.after)
             return Stop(cell, loop, True, Resumption(progress, edit, feeds))
-    nodes = (node for frame in frames for node in _nodes_at(frame, sources))
-    return Stop(cell, loop, any(isinstance(node, LOOPS) for node in nodes))
+    around = (each for frame in frames for each in _statements_at(frame, sources))
+    return Stop(cell, loop, any(isinstance(each, LOOPS) for each in around))
 
 
 def _range_of(loop: ast.For) -> ast.Call | None:
@@ -113,10 +113,13 @@ def _value(node: ast.expr, namespace: Mapping[str, object]) -> int | None:
     return value if type(value) is int else None
 
 
-def _nodes_at(frame: Frame, sources: SourceIndex) -> list[Any]:
-    """Return what covers a frame's line, outermost first."""
+def _statements_at(frame: Frame, sources: SourceIndex) -> list[ast.stmt]:
+    """Return a frame's statement, and then those around it."""
     source = sources.file(frame.file) if frame.file else sources.notebook.run(frame.cell)
-    return source.nodes_on_line.get(frame.line, []) if source else []
+    span = (frame.line, frame.column), (frame.end_line, frame.end_column)
+    if source is None or (node := source.node_at(*span)) is None:
+        return []
+    return [each for each in (node, *source.ancestors(node)) if isinstance(each, ast.stmt)]
 
 
 def _progress(
@@ -148,14 +151,13 @@ def is_scheduler(value: object) -> bool:
     return issubclass(type(value), torch.optim.lr_scheduler.LRScheduler)
 
 
-def _feeding(loop: ast.stmt, failing: Sequence[ast.AST], notebook: Notebook) -> set[str]:
+def _feeding(loop: ast.stmt, failing: Sequence[ast.stmt], notebook: Notebook) -> set[str]:
     """Follow the variables of the failing statement back through the loop."""
     reached = notebook.definitions.reached
-    statements = [node for node in failing if isinstance(node, ast.stmt)]
     # A method is called by way of an instance, so any class may have a part in it.
     everything = (s for cell in notebook.cells for s in top_statements(cell))
     classes = [ast.Name(s.name, ast.Load()) for s in everything if isinstance(s, ast.ClassDef)]
-    wanted = set().union(*map(reached, [*map(head, statements[-1:]), *classes]))
+    wanted = set().union(*map(reached, [*map(head, failing[:1]), *classes]))
     parts = [head(node) for node in ast.walk(loop) if isinstance(node, ast.stmt)]
     while more := [part for part in parts if _changed_names(part) & wanted]:
         wanted.update(*map(reached, more))

@@ -56,10 +56,7 @@ def check(session: Session, baseline: Baseline, revisions: Sequence[Revision]) -
     now = Notebook([run.source for run in session.history])
     sources = SourceIndex([*baseline.notebook.runs, *baseline.later(now)], session.namespace)
     runner = replace(session, history=baseline.history()).runner(sources, None)
-    edits = tuple(
-        replace(edit_of(new, new.text), original=_before(old, new)) for old, _, new in revisions
-    )
-    fix = Fix(title=checking.title(edits), edits=tuple(dict.fromkeys(edits)))
+    fix = _as_fix(revisions)
     try:
         stale = _holders_of_old_code(baseline, revisions, now, sources)
         runner.stand_ins = _stand_ins(baseline, revisions, now, sources)
@@ -72,9 +69,11 @@ def check(session: Session, baseline: Baseline, revisions: Sequence[Revision]) -
         sources.close()
         release_memory()
     others = [hunk for hunk in trials.hunks if attempt and hunk not in attempt.hunks]
-    workarounds = [Workaround(old, new, with_hunks(old, others)) for old, _, new in revisions]
+    kept = [hunk for hunk in trials.hunks if hunk not in trials.workaround]
+    workarounds = [Workaround(old, new, with_hunks(old, kept)) for old, _, new in revisions]
     fixes = [in_place_of(each, workarounds, now) or each for each in baseline.report.fixes]
-    said = checking.left_aside(others), checking.offer(fix, baseline.report.fixes)
+    is_replaceable = fixes[:1] != [*baseline.report.fixes[:1]]
+    said = checking.left_aside(others), checking.offer(fix, fixes if is_replaceable else ())
     warnings = warning_of_changes(runner.sandbox, session), checking.old_code(stale)
     report = Report(
         findings=baseline.report.findings,
@@ -86,10 +85,13 @@ def check(session: Session, baseline: Baseline, revisions: Sequence[Revision]) -
     return Checked(report, tuple(fixes))
 
 
-def _before(old: Source, new: Source) -> str:
-    """Return the text of `new` without the edit."""
-    is_same = old.file or versions.is_same_cell(old, new)
-    return old.text if is_same else versions.carried_over(old, old.text, new)
+def _as_fix(revisions: Sequence[Revision]) -> Fix:
+    edits = []
+    for old, _, new in revisions:
+        is_same = old.file or versions.is_same_cell(old, new)
+        before = old.text if is_same else versions.carried_over(old, old.text, new)
+        edits.append(replace(edit_of(new, new.text), original=before))
+    return Fix(title=checking.title(edits), edits=tuple(dict.fromkeys(edits)))
 
 
 def _stand_ins(

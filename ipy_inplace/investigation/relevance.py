@@ -36,10 +36,15 @@ class Graph:
     def __init__(self, finding: Finding, sources: SourceIndex) -> None:
         self._innermost: set[_Code] = set()
         self._callers: set[_Code] = set()
+        self._drivers: set[_Code] = set()
+        """Those that lead to backward, like `trainer.fit(...)`. Their numbers are settings."""
         self._variables: dict[str, set[str]] = defaultdict(set)
         for site in filter(None, (finding.saved, finding.blamed, finding.needed)):
             frames = ((sources.source_of(frame), sources.node(frame)) for frame in site.own_frames)
-            self._add([(source, source.statement(node)) for source, node in frames if node])
+            stack = [(source, source.statement(node)) for source, node in frames if node]
+            self._add(stack)
+            if site is finding.needed:
+                self._drivers.update(_Code.of(*each) for each in stack)
 
     def add_run(self, operations: Operations, texts: Mapping[str, Source]) -> None:
         """`texts` are the cells and files as that run had them, by their keys."""
@@ -62,19 +67,18 @@ class Graph:
         return [hunk for hunk in hunks if hunk in found or _only_provides(hunk, used)]
 
     def _is_reached_by(self, hunk: Hunk) -> bool:
-        for source, statement in hunk.statements:
-            code, own = _Code.of(source, statement), head(statement)
-            if code in self._innermost:
-                return True
-            if hunk.is_setting:
-                continue
-            if code in self._callers or called_name(own) in _ON_GRADIENTS:
-                return True
-            # At the top level, what has no loop around it only sets things up.
-            is_in_step = bool(code.scope or source.loops(statement))
-            if is_in_step and (binds(own) | written_names(own)) & self._variables[code.scope]:
-                return True
-        return False
+        codes = {_Code.of(*each) for each in hunk.statements}
+        if hunk.is_setting:
+            return bool(codes & self._innermost) and not codes & self._drivers
+        is_on_stack = codes & (self._innermost | self._callers)
+        return bool(is_on_stack) or any(self._feeds_it(*each) for each in hunk.statements)
+
+    def _feeds_it(self, source: Source, statement: ast.stmt) -> bool:
+        own, scope = head(statement), _Code.of(source, statement).scope
+        # At the top level, what has no loop around it only sets things up.
+        is_in_step = bool(scope or source.loops(statement))
+        changes_input = (binds(own) | written_names(own)) & self._variables[scope]
+        return called_name(own) in _ON_GRADIENTS or (is_in_step and bool(changes_input))
 
 
 def _moves(hunk: Hunk, hunks: Sequence[Hunk]) -> bool:

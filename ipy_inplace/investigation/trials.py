@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -32,10 +32,14 @@ _BROKEN = (Outcome.STILL_FAILS, Outcome.RAISES, Outcome.EDIT_FAILS)
 
 
 class Attempt(NamedTuple):
-    hunks: Sequence[Hunk]
+    hunks: Collection[Hunk]
     bench: Bench
     trial: Trial
     judgement: Judgement
+
+    @property
+    def is_verified(self) -> bool:
+        return self.judgement.outcome is Outcome.VERIFIED
 
 
 class Trials:
@@ -48,6 +52,8 @@ class Trials:
             for old, text, new in revisions
             for hunk in hunks_between(old, replace(new, text=text, modules={}))
         ]
+        self.workaround: Collection[Hunk] = ()
+        """Those that were found to be the attempt to end the error."""
         self.ending: Declined | OutOfTime | None = None
         """What kept it from comparing."""
         self._ran: set[str] | None = None
@@ -61,24 +67,21 @@ class Trials:
 
     def _narrowed(self, whole: Attempt) -> Attempt:
         """Try only the hunks that reach the graph, and add others until the error is gone."""
-        found, graph = whole.bench.reproduction, self._graph(whole)
+        self.workaround = core = self._graph(whole).reaching(self.hunks)
+        if whole.trial.faults:
+            return whole
         runs = filter(None, (whole.bench.reference.run, whole.trial.run))
-        self._ran = {
-            s.key for run in runs for op in run.operations.log for s in op.place.statements
-        }
-        core = graph.reaching(self.hunks)
+        places = {operation.place for run in runs for operation in run.operations.log}
+        self._ran = {statement.key for place in places for statement in place.statements}
         rest = [hunk for hunk in self.hunks if hunk not in core and not hunk.is_setting]
         singles = ([*core, hunk] for hunk in rest[:_MOST_SINGLE_TRIES])
-        choices = dict.fromkeys(map(frozenset, (core, *singles, [*core, *rest], self.hunks)))
-        for hunks in map(list, choices):
-            texts = [
-                {k: e.text for k, e in each.items()}
-                for each in (self._edits(hunks), whole.trial.edits)
-            ]
-            attempt = whole if texts[0] == texts[1] else texts[0] and self._attempt(found, hunks)
-            if attempt and (whole.trial.faults or attempt.judgement.outcome not in _BROKEN):
-                outcomes = [each.judgement.outcome is Outcome.VERIFIED for each in (attempt, whole)]
-                return whole if outcomes == [False, True] else attempt
+        choices = map(frozenset, (core, *singles, [*core, *rest], self.hunks))
+        for hunks in filter(None, dict.fromkeys(choices)):
+            is_whole = _texts(self._edits(hunks)) == _texts(whole.trial.edits)
+            attempt = whole if is_whole else self._attempt(whole.bench.reproduction, hunks)
+            if attempt and attempt.judgement.outcome not in _BROKEN:
+                self.workaround = hunks
+                return whole if whole.is_verified and not attempt.is_verified else attempt
         return whole
 
     def _graph(self, whole: Attempt) -> Graph:
@@ -91,7 +94,7 @@ class Trials:
         graph.add_run(whole.trial.run.operations, texts | dict(whole.trial.edits))
         return graph
 
-    def _edits(self, hunks: Sequence[Hunk]) -> Edits:
+    def _edits(self, hunks: Collection[Hunk]) -> Edits:
         """The model may have been made from an earlier run of an edited cell, so edit that too."""
         edits = {}
         for old in dict.fromkeys(hunk.old for hunk in hunks):
@@ -113,6 +116,8 @@ class Trials:
         seen = run[faults]
         if not seen or not any(_is_same(first, each.finding) for each in seen.diagnosis.faults[:1]):
             return None
+        if seen.fingerprint and (raised := seen.diagnosis.faults[0].finding.needed):
+            self._runner.left_out.note_failure(raised.own_frames)
         calls = seen.backward_calls if seen.fingerprint else 1
         rest = calls, run.deviations, Certainty(True)
         found = Reproduction(
@@ -121,13 +126,17 @@ class Trials:
         alone = found.without_other_faults()
         return (alone and self._reproduce(alone)) or found
 
-    def _attempt(self, found: Reproduction, hunks: Sequence[Hunk]) -> Attempt | None:
+    def _attempt(self, found: Reproduction, hunks: Collection[Hunk]) -> Attempt | None:
         edits = self._edits(hunks)
         bench = Bench(self._runner, found, WIDE, planned=edits)
         if (trial := bench.try_edits(edits)) and (bench.reference.run or not bench.stopped_by):
             return Attempt(hunks, bench, trial, bench.judge(trial))
         self.ending = bench.stopped_by
         return None
+
+
+def _texts(edits: Edits) -> dict[str, str]:
+    return {key: edited.text for key, edited in edits.items()}
 
 
 def _programs(runner: Runner, baseline: Baseline, edits: Edits) -> Iterator[Cells]:

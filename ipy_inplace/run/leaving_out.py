@@ -48,14 +48,17 @@ class LeftOut:
     """The statements, for all runs of one investigation, so that they stay comparable."""
 
     def __init__(self, sources: SourceIndex, failing: Iterable[Frame]) -> None:
-        """`failing` are the user's frames in the traceback."""
         self.reasons: dict[StatementKey, Declined] = {}
         self._sources = sources
         self._failing: set[tuple[str, int]] = set()
         self._unreached: set[StatementKey] = set()
-        for frame in failing:
-            if node := sources.node(frame):
-                source = sources.source_of(frame)
+        self.note_failure(failing)
+
+    def note_failure(self, frames: Iterable[Frame]) -> None:
+        """Take the user's frames of the traceback, which are never left out."""
+        for frame in frames:
+            if node := self._sources.node(frame):
+                source = self._sources.source_of(frame)
                 self._failing.add((source.key, source.statement(node).lineno))
                 self._unreached.update(_key(source, n) for n in _other_work_after(source, node))
 

@@ -5,12 +5,10 @@ from __future__ import annotations
 import ast
 import itertools
 import linecache
-import os
 import re
 import sys
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -19,23 +17,22 @@ from ipy_inplace.core.places import Frame, Site
 from ipy_inplace.source.bytecode import (
     Instruction,
     is_top_level,
-    line_of,
     nested_code,
     offset_in,
     twin_in,
 )
+from ipy_inplace.source.library_frames import is_plumbing, library_frame
 from ipy_inplace.source.notebook import Notebook
 from ipy_inplace.source.ownership import (
     full_path,
     imported_files,
     is_library,
-    is_ours,
     module_globals,
     telling_folders,
     users_file,
 )
-from ipy_inplace.source.placement import Placement, align, code_lines
-from ipy_inplace.source.text import FUNCTIONS, Source, character_column
+from ipy_inplace.source.placement import Placement, align, is_definition_at, place_timed
+from ipy_inplace.source.text import Source, character_column
 
 _CELL_FILE = re.compile(r"ipykernel_\d+|ipython-input-")
 _TIMED_FILES = ("<timed exec>", "<timed eval>", "<magic-timeit>")
@@ -125,11 +122,9 @@ class SourceIndex:
 
         The whole source is compiled, since a method compiled alone would lose `super()`.
         """
-        source, placement = self.locate(code) or (None, None)
-        twin = self.twin(code, source) if source and not placement else code
-        if source is None or twin is None:
+        if (start := self._start(code)) is None:
             return None
-        line = placement.get(code.co_firstlineno, (0,))[0] if placement else twin.co_firstlineno
+        source, twin, line = start
         old, new = (
             [part for part in nested_code(whole) if part.co_qualname == twin.co_qualname]
             for whole in (self.compile(source), edited)
@@ -139,16 +134,22 @@ class SourceIndex:
 
     def definition(self, code: CodeType) -> tuple[Source, ast.FunctionDef | ast.Lambda] | None:
         """Return the `def` or `lambda` that a function of the user's was made from."""
-        source, placement = self.locate(code) or (None, None)
-        twin = self.twin(code, source) if source and not placement else code
-        if source is None or twin is None:
+        if (start := self._start(code)) is None:
             return None
-        line = placement.get(code.co_firstlineno, (0,))[0] if placement else twin.co_firstlineno
+        source, _, line = start
         for node in self.bound(source).nodes:
             is_lambda = isinstance(node, ast.Lambda) and code.co_name == "<lambda>"
-            if _defines(node, code.co_name, line) or (is_lambda and node.lineno == line):
+            if is_definition_at(node, code.co_name, line) or (is_lambda and node.lineno == line):
                 return source, node
         return None
+
+    def _start(self, code: CodeType) -> tuple[Source, CodeType, int] | None:
+        """Return a function's source, its code as that compiles it, and its first line there."""
+        source, placement = self.locate(code) or (None, None)
+        if source and placement:
+            return source, code, placement.get(code.co_firstlineno, (0,))[0]
+        twin = source and self.twin(code, source)
+        return (source, twin, twin.co_firstlineno) if source and twin else None
 
     def holds(self, module: ModuleType) -> bool:
         """Whether a module's file still has the code of the functions and classes in the module."""
@@ -196,13 +197,13 @@ class SourceIndex:
         outer: tuple[Source, int] | None = None
         for code, lasti in stack:
             installed = is_library(code.co_filename)
-            if installed and (not frames or _is_plumbing(code)):
+            if installed and (not frames or is_plumbing(code)):
                 continue
             located = None if installed else self.locate(code, during, outer)
             key = id(code), lasti, located and located[0]
             if key not in self._frames:
                 own = located and self._frame(*located, code, lasti)
-                self._frames[key] = code, _library_frame(code, lasti) if installed else own
+                self._frames[key] = code, library_frame(code, lasti) if installed else own
             if (frame := self._frames[key][1]) is None:
                 continue
             if located:
@@ -268,7 +269,7 @@ class SourceIndex:
         if is_library(name):
             return None
         if name in _TIMED_FILES:
-            return self._locate_timed(code, during, outer)
+            return place_timed(code, self._newest_first(during), outer, self.compile)
         if not _CELL_FILE.search(name) and (source := self.file(name)):
             return source, None
         if (name, during) not in self._placed:
@@ -282,36 +283,6 @@ class SourceIndex:
 
     def _newest_first(self, last: int | None) -> list[Source]:
         return [cell for cell in self._versions[::-1] if last is None or (cell.cell or 0) <= last]
-
-    def _locate_timed(
-        self, code: CodeType, during: int | None, outer: tuple[Source, int] | None
-    ) -> tuple[Source, Placement] | None:
-        """Locate code under `%time`.
-
-        It all has one file name, so its caller or its `def` must tell.
-        """
-        anonymous = code.co_name.startswith("<")
-        if code.co_filename == "<magic-timeit>" or (anonymous and "." in code.co_qualname):
-            return None
-        if anonymous and outer and outer[1] in outer[0].plain.timed:
-            source, line = outer
-            start = source.plain.timed[line]
-            return source, {1: (line, start, source.lines[line - 1][start:])}
-        cells = self._newest_first(during)
-        for cell in ([outer[0]] if outer else cells[:1]) if anonymous else cells:
-            if "%%time" not in cell.text or not cell.plain.headers:
-                continue
-            # IPython drops leading blank lines, but `%%gradcheck` leaves one in its place.
-            last = cell.plain.headers[-1]
-            body = [last] if "%%gradcheck" in cell.lines[last - 1] else code_lines(cell)
-            numbers = range(body[0], len(cell.lines) + 1) if body else range(0)
-            kept = [n for n in numbers if n not in cell.plain.continued]
-            placement = {i: (n, 0, cell.lines[n - 1]) for i, n in enumerate(kept, 1)}
-            first = placement.get(code.co_firstlineno, (0,))[0]
-            is_there = any(_defines(node, code.co_name, first) for node in cell.nodes)
-            if anonymous or (is_there and twin_in(self.compile(cell), code)):
-                return cell, placement
-        return None
 
     def _frame(
         self, source: Source, placement: Placement | None, code: CodeType, lasti: int
@@ -371,25 +342,3 @@ class SourceIndex:
 
 def _with_replaced(cell: Source) -> list[Source]:
     return [*_with_replaced(cell.replaces), cell] if cell.replaces else [cell]
-
-
-def _defines(node: ast.AST, name: str, first_line: int) -> bool:
-    return (
-        isinstance(node, FUNCTIONS)
-        and node.name == name
-        and first_line == min(part.lineno for part in (node, *node.decorator_list))
-    )
-
-
-def _is_plumbing(code: CodeType) -> bool:
-    return (
-        is_ours(code.co_filename)
-        or f"{os.sep}IPython{os.sep}" in code.co_filename
-        or code.co_name in ("_wrapped_call_impl", "_call_impl", "handle_torch_function")
-    )
-
-
-def _library_frame(code: CodeType, lasti: int) -> Frame:
-    line = line_of(code, lasti)
-    text = Source(linecache.getline(code.co_filename, line) or "\n", file=code.co_filename)
-    return replace(text.whole_line(1, code.co_qualname), line=line, end_line=line, library=True)

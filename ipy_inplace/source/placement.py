@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import ast
 import re
+from collections.abc import Callable, Sequence
+from types import CodeType
 
-from ipy_inplace.source.text import Source
+from ipy_inplace.source.bytecode import twin_in
+from ipy_inplace.source.text import FUNCTIONS, Source
 
 Placement = dict[int, tuple[int, int, str]]
 """For each line as it was compiled: the editor's line, the shift in columns, and the text."""
@@ -46,3 +49,44 @@ def align(compiled: list[str], cell: Source) -> Placement | None:
 
 def _same_magic(raw: str, compiled: str) -> bool:
     return all(word in compiled for word in re.findall(r"[A-Za-z_]\w*", raw))
+
+
+def place_timed(
+    code: CodeType,
+    cells: Sequence[Source],
+    outer: tuple[Source, int] | None,
+    compiled: Callable[[Source], CodeType],
+) -> tuple[Source, Placement] | None:
+    """Locate code under `%time`.
+
+    It all has one file name, so its caller or its `def` must tell. `cells` come newest first.
+    """
+    anonymous = code.co_name.startswith("<")
+    if code.co_filename == "<magic-timeit>" or (anonymous and "." in code.co_qualname):
+        return None
+    if anonymous and outer and outer[1] in outer[0].plain.timed:
+        source, line = outer
+        start = source.plain.timed[line]
+        return source, {1: (line, start, source.lines[line - 1][start:])}
+    for cell in ([outer[0]] if outer else cells[:1]) if anonymous else cells:
+        if "%%time" not in cell.text or not cell.plain.headers:
+            continue
+        # IPython drops leading blank lines, but `%%gradcheck` leaves one in its place.
+        last = cell.plain.headers[-1]
+        body = [last] if "%%gradcheck" in cell.lines[last - 1] else code_lines(cell)
+        numbers = range(body[0], len(cell.lines) + 1) if body else range(0)
+        kept = [n for n in numbers if n not in cell.plain.continued]
+        placement = {i: (n, 0, cell.lines[n - 1]) for i, n in enumerate(kept, 1)}
+        first = placement.get(code.co_firstlineno, (0,))[0]
+        is_there = any(is_definition_at(node, code.co_name, first) for node in cell.nodes)
+        if anonymous or (is_there and twin_in(compiled(cell), code)):
+            return cell, placement
+    return None
+
+
+def is_definition_at(node: ast.AST, name: str, first_line: int) -> bool:
+    return (
+        isinstance(node, FUNCTIONS)
+        and node.name == name
+        and first_line == min(part.lineno for part in (node, *node.decorator_list))
+    )

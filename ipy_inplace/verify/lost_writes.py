@@ -12,12 +12,12 @@ import bisect
 import math
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from ipy_inplace.core.judgement import LostWrite, Sight
 from ipy_inplace.torch_api.operations import REFILLS, plain_name
-from ipy_inplace.verify.alignment import Identity
+from ipy_inplace.verify.contents import Contents, bit_numbers, joined
 from ipy_inplace.verify.operations import Glimpse, Operation, Operations, Use
 from ipy_inplace.verify.pairing import Pairing
 from ipy_inplace.verify.regions import Region, overlap
@@ -43,25 +43,6 @@ class _Role(NamedTuple):
     """It is that very storage, made by the same operation, and so has the same layout."""
 
 
-@dataclass
-class _Contents:
-    """What has gone into a storage. A set of writes is a bit for each write to one storage."""
-
-    writes: dict[int, int] = field(default_factory=dict)
-    replaced: dict[tuple[Identity, bool], int] = field(default_factory=dict)
-    """New code stands in for the writes that were removed with it. This has, for its stretch and
-    whether it only copies, the time up to which it does."""
-
-    def add_writes(self, storage: int, bits: int) -> None:
-        self.writes[storage] = self.writes.get(storage, 0) | bits
-
-    def add(self, other: _Contents) -> None:
-        for storage, bits in other.writes.items():
-            self.add_writes(storage, bits)
-        for key, time in other.replaced.items():
-            self.replaced[key] = max(time, self.replaced.get(key, 0))
-
-
 class _Seen(Exception):
     def __init__(self, lost: LostWrite) -> None:
         self.lost = lost
@@ -80,11 +61,11 @@ class WriteFollower:
         self._reference, self._trial, self._pairing = reference, trial, pairing
         self._writes: dict[int, list[_Write]] = defaultdict(list)
         self._bits: dict[tuple[int, int], int] = {}
-        self._inherited: dict[int, _Contents] = defaultdict(_Contents)
+        self._inherited: dict[int, Contents] = defaultdict(Contents)
         """In the reference: the writes that edited statements have read on the way to a storage."""
-        self._inherited_at: dict[int, list[_Contents]] = {}
-        self._holds: dict[int, _Contents] = defaultdict(_Contents)
-        self._copied: dict[int, _Contents] = defaultdict(_Contents)
+        self._inherited_at: dict[int, list[Contents]] = {}
+        self._holds: dict[int, Contents] = defaultdict(Contents)
+        self._copied: dict[int, Contents] = defaultdict(Contents)
         """In the reference: the removed writes that only copied from a storage."""
         self._roles: dict[int, _Role] = {}
         self._followed: set[int] = set()
@@ -103,9 +84,9 @@ class WriteFollower:
         for time, operation in enumerate(self._reference.log):
             inherited = [self._inherited.get(use.storage) for use in operation.reads]
             if any(inherited):
-                self._inherited_at[time] = [_joined([each]) for each in inherited]
+                self._inherited_at[time] = [joined([each]) for each in inherited]
             if time not in self._pairing.paired or self._pairing.edited_stretch(operation):
-                passed_on = _joined(inherited)
+                passed_on = joined(inherited)
                 for use in operation.reads:
                     if bits := self._overlapping(use, self._before(use.storage, time)):
                         passed_on.add_writes(use.storage, bits)
@@ -193,8 +174,8 @@ class WriteFollower:
             for use in operation.made:
                 self._set_role(use.storage, _Role(role.storage, region))
 
-    def _held_by(self, uses: Iterable[Use]) -> _Contents:
-        return _joined(self._holds.get(use.storage) for use in uses)
+    def _held_by(self, uses: Iterable[Use]) -> Contents:
+        return joined(self._holds.get(use.storage) for use in uses)
 
     def _cast(self, storage: int, use: Use) -> None:
         """Give a storage that has no role yet the one in which it is used."""
@@ -216,12 +197,12 @@ class WriteFollower:
         reader: Operation,
         time: int,
         use: Use,
-        held: _Contents | None,
-        inherited: Iterable[_Contents],
+        held: Contents | None,
+        inherited: Iterable[Contents],
     ) -> None:
         if use.storage not in self._writes and not inherited:
             return
-        held, label = held or _Contents(), reader.place.label
+        held, label = held or Contents(), reader.place.label
         if write := self._missing(use, time, held, inherited):
             raise self._seen(write, Sight.READ, use.storage, label)
         later = held.writes.get(use.storage, 0) & ~self._before(use.storage, time)
@@ -269,11 +250,11 @@ class WriteFollower:
         region = use.region if role.is_same else role.region
         # What a storage inherits is known only for the end of the run.
         inherited = [self._inherited[role.storage]] if time == math.inf and role.is_same else []
-        held = self._holds.get(use.storage) or _Contents()
+        held = self._holds.get(use.storage) or Contents()
         return self._missing(Use(role.storage, region), time, held, inherited)
 
     def _missing(
-        self, use: Use, time: float, held: _Contents, inherited: Iterable[_Contents]
+        self, use: Use, time: float, held: Contents, inherited: Iterable[Contents]
     ) -> _Write | None:
         """Return a write that the reference has in these elements by then, and `held` has not."""
         absent = self._before(use.storage, time) & ~held.writes.get(use.storage, 0)
@@ -285,7 +266,7 @@ class WriteFollower:
                     return write
         return None
 
-    def _is_replaced(self, write: _Write, held: _Contents) -> bool:
+    def _is_replaced(self, write: _Write, held: Contents) -> bool:
         """Whether new code has done the job of a write that was removed.
 
         A computation does so in the write's own place. For an assignment a copy will do there, or
@@ -312,10 +293,10 @@ class WriteFollower:
             return bits
         writes = self._writes[use.storage]
         self._tests += bits.bit_count()
-        return sum(1 << n for n in _numbers(bits) if overlap(use.region, writes[n].region))
+        return sum(1 << n for n in bit_numbers(bits) if overlap(use.region, writes[n].region))
 
     def _each(self, storage: int, bits: int) -> Iterator[_Write]:
-        return (self._writes[storage][number] for number in _numbers(bits))
+        return (self._writes[storage][number] for number in bit_numbers(bits))
 
     def _seen(
         self,
@@ -327,21 +308,6 @@ class WriteFollower:
     ) -> _Seen:
         name = self._reference.names.get(storage)
         return _Seen(LostWrite(write.operation.place.label, sight, reader, name, may_be_graph))
-
-
-def _joined(parts: Iterable[_Contents | None]) -> _Contents:
-    whole = _Contents()
-    for part in parts:
-        if part:
-            whole.add(part)
-    return whole
-
-
-def _numbers(bits: int) -> Iterator[int]:
-    while bits:
-        lowest = bits & -bits
-        yield lowest.bit_length() - 1
-        bits ^= lowest
 
 
 def _upcoming(times: Sequence[int | None], end: int) -> list[int]:

@@ -86,3 +86,16 @@ def test_run_all_does_not_train_in_the_cell_to_go_on_with_as_well(shell):
     assert shell.run(code).success
     assert shell.printed.startswith("Skipped: no training from In[4]")
     assert len(shell.variables["history"]) == 8
+
+
+def test_a_state_that_holds_the_failed_graph_starts_anew_and_the_history_does_not(shell):
+    loop = """losses = []; best = 9
+state = None
+for t in range(4):
+    out, state = rnn(torch.ones(2, 1, 3), state)
+    loss = out.sum()
+    loss.backward(); losses.append(loss)"""
+    applied(shell, "rnn = nn.GRU(3, 2)", loop)
+    assert code_to_go_on(shell).startswith("state = None\nfor t in range(1, 4):")
+    assert shell.run(shell.ipython.rl_next_input).success
+    assert len(shell.variables["losses"]) == 4

@@ -75,6 +75,13 @@ def test_a_change_of_the_setup_is_compared_if_it_ends_the_error(shell):
     assert checked(shell) == "verified"
 
 
+def test_a_number_on_the_line_that_leads_to_backward_is_a_setting(shell):
+    loop = "[model(x).sum().backward() for _ in range(%d)];"
+    run_all(shell, loop=loop % 2)
+    run_all(shell, NET.replace(WRITE, RIGHT), loop=loop % 3)
+    assert checked(shell) == "verified"
+
+
 def test_check_says_that_the_live_model_has_other_code(shell):
     run_all(shell)
     run_all(shell, NET.replace(WRITE, WRONG))

@@ -191,7 +191,8 @@ class Reporter:
         try:
             with stop.interruptible():
                 report, fixes = check(session, baseline, revisions)
-            self._applier.after_check = Offer(baseline.report, fixes)
+            # The user's own runs have dealt with the gradients that the failure left.
+            self._applier.after_check = Offer(replace(baseline.report, partial_gradients=()), fixes)
             latest.remember(report := replace(report, has_magics=True))
         except KeyboardInterrupt:
             report = Report(stopped=True, is_check=True)
