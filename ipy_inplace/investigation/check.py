@@ -22,7 +22,7 @@ from ipy_inplace.run.execution import StandIns
 from ipy_inplace.sandbox.copy.capacity import release_memory
 from ipy_inplace.source import versions
 from ipy_inplace.source.bytecode import does_the_same, nested_code
-from ipy_inplace.source.hunks import with_hunks
+from ipy_inplace.source.hunks import Hunk, with_hunks
 from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.source.notebook import Notebook
 from ipy_inplace.source.ownership import is_users_function
@@ -56,19 +56,20 @@ def check(session: Session, baseline: Baseline, revisions: Sequence[Revision]) -
     now = Notebook([run.source for run in session.history])
     sources = SourceIndex([*baseline.notebook.runs, *baseline.later(now)], session.namespace)
     runner = replace(session, history=baseline.history()).runner(sources, None)
-    fix = _as_fix(revisions)
     try:
         stale = _holders_of_old_code(baseline, revisions, now, sources)
         runner.stand_ins = _stand_ins(baseline, revisions, now, sources)
         trials = Trials(runner, baseline, revisions)
-        if attempt := trials.best():
+        attempt = trials.best()
+        others = [hunk for hunk in trials.hunks if attempt and hunk not in attempt.hunks]
+        fix = _as_fix(revisions, others)
+        if attempt:
             fix = _with_verdict(fix, attempt, baseline)
         else:
             fix = replace(fix, check=checking.not_compared(trials.ending, runner.budget.seconds))
     finally:
         sources.close()
         release_memory()
-    others = [hunk for hunk in trials.hunks if attempt and hunk not in attempt.hunks]
     kept = [hunk for hunk in trials.hunks if hunk not in trials.workaround]
     workarounds = [Workaround(old, new, with_hunks(old, kept)) for old, _, new in revisions]
     fixes = [in_place_of(each, workarounds, now) or each for each in baseline.report.fixes]
@@ -85,12 +86,14 @@ def check(session: Session, baseline: Baseline, revisions: Sequence[Revision]) -
     return Checked(report, tuple(fixes))
 
 
-def _as_fix(revisions: Sequence[Revision]) -> Fix:
+def _as_fix(revisions: Sequence[Revision], left_aside: Sequence[Hunk]) -> Fix:
+    """Return the user's edit. The changes that were left aside show as no part of it."""
     edits = []
-    for old, _, new in revisions:
-        is_same = old.file or versions.is_same_cell(old, new)
-        before = old.text if is_same else versions.carried_over(old, old.text, new)
-        edits.append(replace(edit_of(new, new.text), original=before))
+    for old, text, new in revisions:
+        if (before := with_hunks(old, left_aside)).strip() != text.strip():
+            is_same = old.file or versions.is_same_cell(old, new)
+            before = before if is_same else versions.carried_over(old, before, new)
+            edits.append(replace(edit_of(new, new.text), original=before))
     return Fix(title=checking.title(edits), edits=tuple(dict.fromkeys(edits)))
 
 

@@ -51,7 +51,7 @@ def test_other_changes_are_listed_and_do_not_decide(shell):
     assert run_all(shell, NET.replace(WRITE, RIGHT) + METHOD, make, loop)
     assert checked(shell) == "verified"
     assert "at In[6]:11, In[7]:3, In[8]:1, In[8]:2 and In[8]:7" in shell.report.notes[0]
-    assert shell.report.warning is None
+    assert (shell.report.fixes[0].title, shell.report.warning) == ("Your edit of In[6]", None)
 
 
 @pytest.mark.parametrize(
