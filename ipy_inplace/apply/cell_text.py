@@ -63,10 +63,12 @@ def code_without(
     """Return a cell's code with the edits, less its cell magics and the skipped statements."""
     changes = {edit[1:] for edit in edits if edit.source is cell}
     body = statements_of(cell)
-    for statement in filter(skipped.__contains__, body):
+    # Such an import is in force already, and may not stand under the guard.
+    dropped = [s for s in body if s in skipped or getattr(s, "module", None) == "__future__"]
+    for statement in dropped:
         first = min(part.lineno for part in (statement, *getattr(statement, "decorator_list", ())))
         sharing = [s for s in body if s.lineno <= statement.end_lineno and first <= s.end_lineno]
-        if all(each in skipped for each in sharing):
+        if all(each in dropped for each in sharing):
             end = cell.offset((sharing[-1].end_lineno + 1, 0))
             changes.add((cell.offset((min(first, sharing[0].lineno), 0)), end, ""))
         else:

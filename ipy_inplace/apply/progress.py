@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,16 +16,18 @@ from ipy_inplace.apply.holdings import Holdings
 from ipy_inplace.core.outcomes import Progress
 from ipy_inplace.core.places import Frame
 from ipy_inplace.core.records import Finding
+from ipy_inplace.diagnosis.lookup import values_of
 from ipy_inplace.run.cell_snapshot import CellRun
 from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.source.notebook import Notebook
 from ipy_inplace.source.syntax.calls import called_name
 from ipy_inplace.source.syntax.editing import Replacement, SourceNode
 from ipy_inplace.source.syntax.statements import head, top_statements
-from ipy_inplace.source.syntax.variables import bound_names, used_names, written_names
+from ipy_inplace.source.syntax.variables import bound_names, made_names, used_names, written_names
 from ipy_inplace.source.text import LOOPS, Source
 
 _RANGES = ("range", "trange")
+_ARITHMETIC = {ast.Add: operator.add, ast.Sub: operator.sub}
 
 
 class Resumption(NamedTuple):
@@ -65,13 +68,14 @@ def stop_of(
     run = next(run for run in runs if run.source.cell == frames[0].cell)
     if not run.failed:  # a silent fault has let it run to its end
         return Stop(cell, loop)
-    if run.source is cell and isinstance(loop, ast.For) and (call := _range_of(loop)):
+    later, used = runs[runs.index(run) + 1 :], lines.after.definitions.reached(loop)
+    is_as_left = run.source is cell and not _trains_or_rebuilds(later, holdings.models(used))
+    if is_as_left and isinstance(loop, ast.For) and (call := _range_of(loop)):
         name, namespace = ast.unparse(loop.target), holdings.namespace
-        reached = _value_after(run, runs, name, namespace)
+        reached = _value_before(later, name, namespace)
         first = _value(call.args[0], namespace) if call.args[1:] else 0
         if reached is not None and reached == first:
             return Stop(cell, loop)
-        used = lines.after.definitions.reached(loop)
         if reached is not None and (progress := _progress(name, reached, call, used, holdings)):
             start, value = SourceNode(cell, call.args[0]), str(progress.value)
             edit = start.replace(value) if call.args[1:] else start.prefix(f"{value}, ")
@@ -98,19 +102,27 @@ def _range_of(loop: ast.For) -> ast.Call | None:
     return call if is_steady else None
 
 
-def _value_after(
-    failed: CellRun, runs: Sequence[CellRun], name: str, namespace: Mapping[str, object]
+def _trains_or_rebuilds(runs: Sequence[CellRun], models: set[str]) -> bool:
+    body = (statement for run in runs for statement in top_statements(run.source))
+    return any(made_names(each) & models or ".backward(" in ast.unparse(each) for each in body)
+
+
+def _value_before(
+    runs: Sequence[CellRun], name: str, namespace: Mapping[str, object]
 ) -> int | None:
-    """Return a counter as the failure left it, although later cells may have bound it anew."""
-    later = (run for run in runs[runs.index(failed) + 1 :] if name in run.source.names)
-    user = next(later, None)
+    """Return a counter as it was before the runs, which may have bound it anew."""
+    user = next((run for run in runs if name in run.source.names), None)
     value = (user.bindings(namespace, {}) if user else namespace).get(name)
     return value if type(value) is int else None
 
 
 def _value(node: ast.expr, namespace: Mapping[str, object]) -> int | None:
-    value = namespace.get(node.id) if isinstance(node, ast.Name) else getattr(node, "value", None)
-    return value if type(value) is int else None
+    """Return a bound such as `config.epochs + 1`, if that takes no call of the user's code."""
+    if isinstance(node, ast.BinOp) and (operation := _ARITHMETIC.get(type(node.op))):
+        left, right = _value(node.left, namespace), _value(node.right, namespace)
+        return None if left is None or right is None else operation(left, right)
+    values = [node.value] if isinstance(node, ast.Constant) else [*values_of(node, namespace)]
+    return values[0] if len(values) == 1 and type(values[0]) is int else None
 
 
 def _statements_at(frame: Frame, sources: SourceIndex) -> list[ast.stmt]:
@@ -138,7 +150,7 @@ def _progress(
 
 def _has_begun_pass(passes: range, reached: int, value: Any) -> bool:
     """Whether it is a scheduler that would run out of steps if the failed pass ran again."""
-    if not is_scheduler(value) or not (total := vars(value).get("total_steps")):
+    if not is_running_scheduler(value) or not (total := vars(value).get("total_steps")):
         return False
     # A range that starts later is the rest of one that was counted from 0 or from 1.
     counts = [len(passes)] if passes.start <= 1 else [passes.stop, passes.stop - 1]
@@ -147,8 +159,9 @@ def _has_begun_pass(passes: range, reached: int, value: Any) -> bool:
     return bool(0 < missing <= each)
 
 
-def is_scheduler(value: object) -> bool:
-    return issubclass(type(value), torch.optim.lr_scheduler.LRScheduler)
+def is_running_scheduler(value: object) -> bool:
+    is_scheduler = issubclass(type(value), torch.optim.lr_scheduler.LRScheduler)
+    return is_scheduler and vars(value).get("last_epoch", 0) > 0
 
 
 def _feeding(loop: ast.stmt, failing: Sequence[ast.stmt], notebook: Notebook) -> set[str]:

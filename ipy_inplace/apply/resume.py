@@ -10,7 +10,7 @@ from ipy_inplace.apply.by_hand import models_built_by
 from ipy_inplace.apply.cell_text import LineMap, cell_to_go_on, code_without, statements_of
 from ipy_inplace.apply.holdings import Holdings
 from ipy_inplace.apply.plan import cell_numbers
-from ipy_inplace.apply.progress import Stop, is_scheduler
+from ipy_inplace.apply.progress import Stop, is_running_scheduler
 from ipy_inplace.apply.skipping import Unfinished, skipped_statements
 from ipy_inplace.core.outcomes import NextRun
 from ipy_inplace.core.records import Finding, Fix
@@ -61,7 +61,7 @@ def next_run(
     if going_on:
         left = replace(left, goes_on_at=going_on.progress)
     elif stop and stop.is_in_loop:
-        schedulers = holdings.holding(reached - rebound, is_scheduler)
+        schedulers = holdings.holding(reached - rebound, is_running_scheduler)
         left = replace(left, starts_over=True, schedulers=tuple(sorted(schedulers)))
     cuts = holdings.clean_up(reached - rebound, "\n".join(edit.source for edit in fix.edits))
     if not (skipped or cuts or going_on):

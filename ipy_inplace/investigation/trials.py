@@ -161,7 +161,7 @@ def _programs(runner: Runner, baseline: Baseline, edits: Edits) -> Iterator[Cell
 
 
 def _is_same(first: Finding, second: Finding) -> bool:
-    """Whether two findings blame the same code. A reverted function stands in another cell."""
+    """Whether two findings blame the same code, in whichever run of its cell."""
     lines = (finding.blamed for finding in (first, second))
     ours, theirs = (line and line.code for line in lines)
     is_alike = first.cause.family is second.cause.family

@@ -164,7 +164,6 @@ def test_loaded_after_the_failure(bare):
         "%inplace replay --budget soon",
         "%inplace replay --budget -1",
         "%inplace fix 0",
-        "%inplace fix",
         "%%gradcheck --lenient\nran = True",
     ],
 )

@@ -19,9 +19,11 @@ from sample_reports import decoder_report
 from ipy_inplace.core.records import Handover
 from ipy_inplace.display import widgets
 from ipy_inplace.display.basic import BasicTable
+from ipy_inplace.display.button import ButtonState
 from ipy_inplace.entry.ipython import output
 from ipy_inplace.entry.ipython.output import ReportOutput
 from ipy_inplace.report import Report
+from ipy_inplace.run.budget import Budget
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
@@ -114,11 +116,16 @@ def test_the_basic_table_filters_and_pages():
 def test_the_basic_table_applies_the_first_fix_and_shows_the_new_text():
     report, asked = replace(decoder_report(), has_magics=True), []
 
-    def on_button(fixes, number, is_undo, texts):
-        asked.append((number, is_undo))
-        return Handover("Done.", is_done=True, edits=fixes[0].edits)
+    class Kernel:
+        def state(self, fixes):
+            return ButtonState(applied=len(asked) % 2)
 
-    table = BasicTable(report, on_button)
+        def click(self, fixes, number, is_undo):
+            asked.append((number, is_undo))
+            table.show_buttons()
+            return Handover("Done.", edits=fixes[0].edits)
+
+    table = BasicTable(report, Kernel())
     table.apply.click()
     shown = BeautifulSoup(table.outcome.value, "html.parser").pre.get_text()
     assert (table.apply.description, shown) == ("Undo", report.fixes[0].edits[0].source)
@@ -168,3 +175,12 @@ def test_a_huge_report_adds_under_200_kb_with_widget_state_saved(kind):
     model = notebook.cells[0].outputs[1].data[WIDGET]["model_id"]
     assert model in json.dumps(notebook.metadata.widgets)
     assert len(nbformat.writes(notebook).encode()) < 200_000
+
+
+def test_the_status_tells_the_rerun_from_the_search_for_fixes(shell, monkeypatch):
+    shown = []
+    monkeypatch.setattr(ReportOutput, "progress", lambda _, prose: shown.append(prose))
+    monkeypatch.setattr(Budget, "elapsed", 2)  # a quick diagnosis shows no status
+    shell.run("y = torch.ones(2, requires_grad=True).exp()\ny += 1\ny.sum().backward()")
+    doing = [prose.partition(" on a copy")[0] for prose in shown]
+    assert list(dict.fromkeys(doing)) == ["Re-running", "Trying fixes"]

@@ -80,7 +80,7 @@ def test_diff_of_a_file_is_one_that_git_applies(shell, tmp_path, text):
     shell.run(WEIGHT + "\nfrom layers import f", "f(w).sum().backward()")
     shell.run("%inplace fix 1")
     assert module.read_bytes() == text
-    diff = shell.printed[shell.printed.index("--- ") : shell.printed.index("Then reload")]
+    diff = shell.printed[shell.printed.index("--- ") : shell.printed.index("Then run")]
     subprocess.run(["git", "apply"], input=diff.encode(), check=True)
     assert module.read_bytes() == text.replace(b"y += 1", b"y = y + 1")
 

@@ -45,10 +45,17 @@ def test_it_goes_on_from_the_epoch_with_its_history(shell, passes, is_one_cell):
     assert shell.variables["history"][0] is first
 
 
-def test_a_pass_that_the_schedule_has_partly_counted_is_not_repeated(shell):
-    said = applied(shell, STEP, MAKE, LOOP % ("range(8)", 1))
+@pytest.mark.parametrize("passes", ["range(8)", "range(1, config['epochs'] + 1)"])
+def test_a_pass_that_the_schedule_has_partly_counted_is_not_repeated(shell, passes):
+    loop = "from __future__ import annotations\n" + LOOP % (passes, 1)
+    said = applied(shell, "config = {'epochs': 8}", STEP, MAKE, loop)
     assert "`epoch = 6`, since `schedule` has counted a part" in said
     assert shell.run(shell.ipython.rl_next_input).success
+
+
+def test_a_model_that_was_built_anew_since_starts_over(shell):
+    shell.run(STEP, MAKE, LOOP % ("range(8)", 0), MAKE, "%inplace apply")
+    assert "Next: run In[4] again. The loop starts over." in shell.printed
 
 
 @pytest.mark.parametrize(

@@ -111,7 +111,7 @@ class Applier:
         from ipy_inplace.source.versions import is_same_cell
 
         for label, failed in list(going_on.interrupted.items()):
-            if is_same_cell(failed, cell):
+            if is_same_cell(failed, cell) and f'resumes("{label}")' not in cell.text:
                 del going_on.interrupted[label]
         for last in self._at_work[-1:]:
             if last.report_cell and is_same_cell(last.report_cell, cell):
