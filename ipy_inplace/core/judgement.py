@@ -36,6 +36,8 @@ class Outcome(Enum):
     """All that was compared is equal, but not everything that the edit touches was."""
     NOT_REACHED = auto()
     """All that was compared is equal, but some code that the edit bears on did not run."""
+    OTHER_LAST_PASS = auto()
+    """All else is equal, but a loop ends on another pass, and its variables could be read."""
     ALL_ZERO = auto()
 
 

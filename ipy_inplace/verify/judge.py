@@ -71,7 +71,7 @@ def judge(reference: Reference, trial: Trial, noise: Noise = QUIET) -> Judgement
     if doubt := _doubt(reference.run, reference.unseen_write, trial, noise):
         return doubt
     if any(displaced.values()):
-        return judgement(Outcome.NOT_FOLLOWED)
+        return judgement(Outcome.OTHER_LAST_PASS)
     if not comparison.gradients:
         return judgement(Outcome.ALL_ZERO)
     return judgement(Outcome.VERIFIED, comparison=comparison)

@@ -67,7 +67,9 @@ def test_a_reversed_loop_is_not_verified_if_its_variable_could_be_read_afterward
     cells = {function % "": "verified", function % "print(loss.item())": "runs", step: "runs"}
     for cell, verdict in cells.items():
         shell.run(NETS, UPDATE, cell)
-        assert [f.verdict for f in shell.report.fixes if "reverse" in f.title] == [verdict]
+        (fix,) = (f for f in shell.report.fixes if "reverse" in f.title)
+        assert fix.verdict == verdict
+        assert ("ends on another pass" in fix.check) == (verdict == "runs")
 
 
 def test_a_helper_with_a_caller_that_did_not_run_keeps_its_backward(shell):

@@ -30,6 +30,8 @@ _UNPROVEN = {
     "followed.",
     Outcome.NOT_REACHED: "The gradients are equal as far as it ran, but the edit bears on "
     "{places}, which did not run on the copy.",
+    Outcome.OTHER_LAST_PASS: "The gradients are equal, but the loop now ends on another pass. That "
+    "matters if you use its variables after it.",
     Outcome.ALL_ZERO: "The fixed code runs on, but all gradients are zero or NaN, which proves "
     "nothing.",
 }
