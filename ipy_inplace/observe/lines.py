@@ -132,18 +132,21 @@ def _global_tracer() -> Callable[[FrameType, str, Any], Any]:
 
     def on_call(frame: FrameType, event: str, argument: Any) -> Any:
         # First, since `id` and `f_code` both raise audit events.
-        if frame.f_globals.get("__name__") in quiet_modules:
+        if (module := frame.f_globals.get("__name__")) in quiet_modules:
             return None
         key = id(frame.f_code)
         if key in library_code:
             return None
         if key in own_code:
             return _LocalTracer(_on_event)
+        if str(module).startswith("namedtuple_") and "_tuple_new" in frame.f_globals:
+            library_code[key] = frame.f_code  # a constructor that Python generated
+            return None
         frame.f_trace = _LocalTracer(_on_event)
         answers = [listener(frame) for listener in _listeners.calls]
         if is_library(frame.f_code.co_filename):
             if all(answers) and frame.f_globals.get("__file__") == frame.f_code.co_filename:
-                quiet_modules.add(frame.f_globals.get("__name__"))
+                quiet_modules.add(module)
             library_code[key], frame.f_trace = frame.f_code, None
         else:
             own_code[key] = frame.f_code

@@ -35,6 +35,7 @@ class _Traits(NamedTuple):
     is_unversioned: bool
     makes_leaf: bool
     detaches: bool
+    is_uninitialised: bool
     reads_values: bool
 
 
@@ -49,6 +50,7 @@ def _traits_of(func: Any) -> tuple[_Traits, bool]:
         bool(operations.UNVERSIONED.fullmatch(name)),
         name in ("requires_grad_", "requires_grad ="),
         name == "detach_",
+        name in ("empty", "empty_like", "new_empty"),
         operations.reads_values(func),
     )
     return traits, not any(traits[1:-1])
@@ -125,6 +127,8 @@ class TrackingMode(TorchFunctionMode):
     ) -> list[torch.Tensor]:
         """Log what the operation did, and return the tensors that it wrote to."""
         tracker, written = self.tracker, []
+        if traits.is_uninitialised and tracker.zeroes_new_memory:
+            result.data.zero_()
         if targets:
             stack = tracker.stacks.take(caller)
             written = tracker.after_writes(targets, traits.name, stack, traits.is_unversioned)

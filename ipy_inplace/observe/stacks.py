@@ -13,6 +13,7 @@ from ipy_inplace.source.bytecode import Instruction, line_of
 from ipy_inplace.source.ownership import is_ours
 
 _MOST_STACKS = 50_000
+_address = object.__hash__  # as `id`, but without the audit event that makes it slow in a re-run
 
 
 class Stack:
@@ -84,7 +85,7 @@ class Stacks:
         key: list[int] = []
         frame, outermost = innermost, self.outermost
         while frame is not None and (code := frame.f_code) is not outermost:
-            key += (id(code), frame.f_lasti)
+            key += (_address(code), frame.f_lasti)
             frame = frame.f_back
         if caller := self._callers.get(get_ident(), self._backward):
             key.append(id(caller))

@@ -89,6 +89,8 @@ class Tracker:
         """Told of each operation that may read values, and of an optimizer's step as a whole."""
         self.on_each_thread: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
         """Entered for the work that tracked code gives to another thread."""
+        self.zeroes_new_memory = False
+        """For runs that are compared, which what `torch.empty` finds there would set apart."""
         self.being_written: set[int] = set()
         """The storages that the running operation may write to."""
         self.missing: dict[str, str] = {}

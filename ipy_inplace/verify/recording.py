@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.overrides import TorchFunctionMode
 
 from ipy_inplace.core.places import Site
 from ipy_inplace.diagnosis.names import LiveNames, reachable
@@ -115,12 +114,12 @@ class Gradients(Observer[Recording]):
         self._frames: dict[str, FrameType] = {}
         self._served: dict[str, set[frozenset[int]]] = defaultdict(set)
         """For each function, the parameters that its calls' first backward reached."""
+        live.tracker.zeroes_new_memory = True
         try:
             with (
                 around_backward(self._backward),
                 register_optimizer_step_pre_hook(self._before_step),
                 lines.on_every_thread(self._on_line),
-                _ZeroedEmpty(),
             ):
                 yield
         except BaseException:
@@ -279,16 +278,3 @@ def _identity(leaf: torch.Tensor) -> tuple[tuple[int, ...], float]:
     """Return what tells leaves apart across runs, in which they are different objects."""
     flat = leaf.detach().flatten() if leaf.layout is torch.strided else torch.zeros(0)
     return tuple(leaf.shape), float(flat[:64].abs().sum())
-
-
-class _ZeroedEmpty(TorchFunctionMode):
-    """Uninitialised memory would make two runs differ."""
-
-    _EMPTY = frozenset({torch.empty, torch.empty_like, torch.Tensor.new_empty})
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func in self._EMPTY:
-            with unobserved():
-                result.data.zero_()
-        return result

@@ -43,6 +43,14 @@ def test_fix_that_loses_an_update_of_state_is_not_verified(shell):
     assert not any("bank = bank" in source for source in sources)
 
 
+@pytest.mark.parametrize("make", ["torch.empty(4)", "torch.empty_like(w)", "w.new_empty(4)"])
+def test_compared_runs_find_zeros_in_uninitialised_memory(shell, make):
+    # The dropped tensor leaves its ones in the memory that the next one is likely to get.
+    scratch = f"torch.ones(4)\nscratch = {make}\n"
+    shell.run(WEIGHT, scratch + "y = w.exp(); y += 1\n(y * scratch).sum().backward()")
+    assert "all gradients are zero" in shell.report.fixes[0].check
+
+
 def test_all_zero_gradients_prove_nothing(shell):
     shell.run(WEIGHT, "y = w.exp()\ny *= 0\ny.sum().backward()")
     assert [fix.verdict for fix in shell.report.fixes][:1] == ["runs"]
