@@ -138,6 +138,7 @@ def test_nothing_is_loaded_from_the_network(notebook, table, server):
     assert [url for url in fetched if not url.startswith(server.url)] == []
 
 
+@pytest.mark.slow
 def test_100_000_rows_with_the_kernel_busy_and_after_a_reload(open_notebook, server, expect):
     show = "ReportOutput('rich', True).finish(replace(decoder_report(25_000), dropped_events=7))"
     wait = "import os, time\nwhile not os.path.exists('go-on'): time.sleep(0.1)"

@@ -93,6 +93,7 @@ def test_missing_core_name_is_one_line_and_the_cell_runs(shell, monkeypatch):
 @pytest.mark.parametrize(
     ("link", "values"), [("y = y + 1", False), ("y = y + 1", True), ("y[:1] += w[:1]", True)]
 )
+@pytest.mark.slow
 def test_deep_graph_can_be_freed_after_it_was_read(link, values):
     code = f"""if True:
         import torch

@@ -287,6 +287,7 @@ def interrupt_after(gate, delay):
 
 
 @pytest.mark.skipif(os.name == "nt", reason="needs signals")
+@pytest.mark.slow
 def test_an_interrupt_at_a_random_moment_restores_everything(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     notebook = Notebook("a = []; model = nn.Linear(2, 2)")
