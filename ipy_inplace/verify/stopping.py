@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ipy_inplace.observe.log import origin_of
 from ipy_inplace.observe.stacks import Stack
-from ipy_inplace.source.bytecode import line_of
+from ipy_inplace.source.bytecode import Instruction, line_of
 from ipy_inplace.source.ownership import is_library
 from ipy_inplace.torch_api.nodes import Node
 
@@ -63,8 +63,8 @@ class StopRule:
         self._next: dict[_Call | None, _Call] = {}
         self._latest: _Call | None = None
         self._forward: set[Stack] = set()
-        self._forward_lines: set[tuple[int, int]] = set()
-        """Empty until the last iteration's backward calls are done."""
+        self._forward_lines: dict[tuple[int, int], int] = {}
+        """The last forward instruction on each. Empty until the last backward call is done."""
 
     def allows_backward(self, stack: Stack, parameters: frozenset[int]) -> bool:
         """Count a backward call, or return False if the run has to stop before it."""
@@ -77,7 +77,7 @@ class StopRule:
             self._repeats[call] += 1
             self._deadline = min(self._deadline, time.monotonic() + self._window.seconds)
         self._next[self._latest], self._latest = call, call
-        self._forward_lines = set()
+        self._forward_lines = {}
         return True
 
     def note_graph(self, nodes: Iterable[Node]) -> None:
@@ -91,12 +91,16 @@ class StopRule:
             is_first = self._window == Window() and self._calls >= self._failing_call
             is_last = self._has_enough(expected) if expected else is_first
         if is_last and self._latest:
-            lines = (_own_line(stack, self._latest[0]) for stack in self._forward)
-            self._forward_lines = set(filter(None, lines))
+            own = filter(None, (_own_call(stack, self._latest[0]) for stack in self._forward))
+            self._forward_lines = {
+                (id(code), line_of(code, lasti)): lasti
+                for code, lasti in sorted(own, key=lambda instruction: instruction[1])
+            }
 
     def allows_line(self, frame: FrameType) -> bool:
+        """A loop returns to its head for each pass, but not to the operations that stand there."""
         lines = self._forward_lines
-        return not lines or (id(frame.f_code), frame.f_lineno) not in lines
+        return not lines or frame.f_lasti > lines.get((id(frame.f_code), frame.f_lineno), -1)
 
     def _has_enough(self, next_call: _Call) -> bool:
         if self._end:
@@ -113,9 +117,9 @@ class StopRule:
         return next_call == first or self._repeats[next_call] >= 2 * (iterations + further_calls)
 
 
-def _own_line(forward: Stack, backward: Stack) -> tuple[int, int] | None:
-    """Return the user's first line on the way to a forward operation that backward is not under."""
+def _own_call(forward: Stack, backward: Stack) -> Instruction | None:
+    """Return the user's first call on the way to a forward operation that backward is not under."""
     pairs = itertools.zip_longest(forward.instructions, backward.instructions)
     apart = (ours for ours, _ in itertools.dropwhile(lambda pair: pair[0] == pair[1], pairs))
     own = (each for each in apart if each and not is_library(each[0].co_filename))
-    return next(((id(code), line_of(code, lasti)) for code, lasti in own), None)
+    return next(own, None)

@@ -60,6 +60,15 @@ def test_losses_that_need_each_others_weights_get_the_floor_below_a_plain_edit(s
     assert found == [("runs", False), ("verified", True)]
 
 
+def test_a_loop_whose_head_computes_the_losses_is_followed_to_its_last_step(shell):
+    pairs = "((critic_opt, out.square().mean()), (actor_opt, out.abs().mean()))"
+    update = "opt.zero_grad()\nloss.backward(retain_graph=True)\nopt.step()"
+    step = f"out = critic(actor(x))\nfor opt, loss in {pairs}:\n{textwrap.indent(update, '    ')}"
+    shell.run(NETS, "for _ in range(2):\n" + textwrap.indent(step, "    "))
+    fix = shell.report.fixes[0]
+    assert (fix.verdict, "steps after the loop" in fix.title) == ("verified", True)
+
+
 def test_a_reversed_loop_is_not_verified_if_its_variable_could_be_read_afterwards(shell):
     loop = "for opt, loss in [(critic_opt, critic_loss), (actor_opt, actor_loss)]:\n"
     step = f"{LOSSES}{loop}    update(opt, loss)\n"
