@@ -142,7 +142,7 @@ def main() -> Any:
                 raise
             finally:
                 if script:
-                    script.note_time()
+                    script.note_cost()
     except BaseException:
         if not error_text:
             raise

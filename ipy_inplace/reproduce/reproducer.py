@@ -40,6 +40,7 @@ _STEP_BACKWARDS = 16
 _LAST_RESORT_PASSES = 2000
 _MOST_ERRORS = 5
 _SETUP_SECONDS = 1.0
+_SETUP_BYTES = 3 << 30
 _RUNS_PER_SEARCH = 10
 """About how often a program is run in the search for a fix."""
 
@@ -105,7 +106,9 @@ class Reproducer:
         assert self.best is not None
         share = self.runner.budget.seconds / _RUNS_PER_SEARCH
         of_graph = Cells(tuple(self._related()[-self._first_depth() :]))
-        programs = [of_graph] if self.is_large else [self._whole_notebook(), of_graph]
+        whole = self._whole_notebook()
+        is_heavy = self.is_large or whole.growth - of_graph.growth > _SETUP_BYTES
+        programs = [of_graph] if is_heavy else [whole, of_graph]
         for cells in programs if of_graph.runs else ():
             found = self._cells(cells, share) if cells.seconds <= self._slow else None
             found = found and self._alone(found, share)

@@ -5,6 +5,8 @@ This runs for every cell, so it imports nothing heavy and never walks the namesp
 
 from __future__ import annotations
 
+import functools
+import os
 import random
 import sys
 import time
@@ -12,6 +14,8 @@ import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+import psutil
 
 from ipy_inplace.source.text import Source
 
@@ -21,6 +25,14 @@ _SMALL_BYTES = 1 << 20
 _SMALL_LENGTH = 64
 _SECONDS_PER_MODULE = 0.02
 """To import one, at most, from a slow disk."""
+
+
+_process = functools.cache(psutil.Process)
+
+
+def memory_in_use() -> int:
+    """Return how many bytes of the host's memory this process has."""
+    return _process(os.getpid()).memory_info().rss
 
 
 @dataclass(frozen=True)
@@ -70,6 +82,8 @@ class CellRun:
     """The sequence number of the first autograd node that it could make."""
     seconds: float | None = None
     """How long it would take again, as far as is known."""
+    growth: int | None = None
+    """How many bytes the process grew by while it ran, if that is known."""
     failed: bool = False
     _plain: dict[str, object] = field(default_factory=dict)
     _weak: dict[str, weakref.ref[object]] = field(default_factory=dict)
@@ -79,13 +93,14 @@ class CellRun:
     """By id, with a copy: any reference to an array would make `resize` refuse it."""
     _during: list[object] = field(default_factory=list)
     _started: float = field(default_factory=time.monotonic)
+    _memory: int = 0
     _modules: int = field(default_factory=sys.modules.__len__)
 
     @classmethod
     def before(
         cls, source: Source, names: Iterable[str], namespace: Mapping[str, object]
     ) -> CellRun:
-        run = cls(source, RandomStates.now(), _next_node())
+        run = cls(source, RandomStates.now(), _next_node(), _memory=memory_in_use())
         torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
         for name in names:
             value: Any = namespace.get(name, UNBOUND)
@@ -100,13 +115,13 @@ class CellRun:
                 run._weak[name] = weakref.ref(value)
         return run
 
-    def note_time(self) -> None:
-        """Note how long the cell would take again, now that its imports are cached."""
+    def note_cost(self) -> None:
+        """Note the memory and time that the cell would take again, with its imports cached."""
+        self.growth = max(0, memory_in_use() - self._memory)
         importing = max(0, len(sys.modules) - self._modules) * _SECONDS_PER_MODULE
         self.seconds = max(0, time.monotonic() - self._started - importing)
 
     def _note_tensor(self, name: str, tensor: Any) -> None:
-
         from ipy_inplace.torch_api.tensors import storage_of, unobserved
 
         with unobserved():

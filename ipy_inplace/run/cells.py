@@ -29,6 +29,11 @@ class Cells:
         return sum(run.seconds or 0 for run in self.runs)
 
     @property
+    def growth(self) -> int:
+        """How many bytes they took, as far as that was noted."""
+        return sum(run.growth or 0 for run in self.runs)
+
+    @property
     def extent(self) -> Extent:
         return Extent(Part.CELLS, tuple(run.source.label for run in self.runs))
 

@@ -27,8 +27,10 @@ from ipy_inplace.observe.tracker import Tracker
 from ipy_inplace.observe.tracking import track
 from ipy_inplace.run.budget import Budget
 from ipy_inplace.run.cell_snapshot import CellRun
+from ipy_inplace.run.cells import Cells
 from ipy_inplace.run.execution import NO_EDITS, Edits, Execution, Program, StandIns
 from ipy_inplace.run.leaving_out import LeftOut
+from ipy_inplace.run.room import too_large
 from ipy_inplace.sandbox.outcomes import OutOfTimeError, RefusedError
 from ipy_inplace.sandbox.run import OnCopy, Sandbox
 from ipy_inplace.sandbox.unwinding import ENTRY
@@ -111,6 +113,9 @@ class Runner:
         With `may_end_early`, a refusal that cannot be left out ends the run as if it had finished.
         So a library's loop runs up to where it saves a checkpoint.
         """
+        runs = program.runs if isinstance(program, Cells) else ()
+        if runs and (largest := too_large(runs, self.history, self.sources.notebook)):
+            return Run(Declined(Reason(Refusal.OUT_OF_MEMORY)), last_cell=largest)
         sandbox = self.sandbox
         deadline = self.budget.elapsed + min(self.budget.remaining, limit or self.budget.seconds)
         reasons, outermost = dict(self.left_out.reasons), False

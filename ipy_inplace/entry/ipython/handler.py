@@ -138,7 +138,7 @@ class Handler:
         number = getattr(result, "execution_count", None)
         if number and number != run.source.cell and result.info.store_history:
             run.source = replace(run.source, cell=number)
-        run.note_time()
+        run.note_cost()
         run.failed = error is not None
         try:
             with own_errors_as_one_line("finish its report"):
