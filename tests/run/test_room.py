@@ -1,5 +1,6 @@
 """A re-run must not fill the host's memory, since that kills the kernel."""
 
+import gc
 import textwrap
 
 import pytest
@@ -25,6 +26,7 @@ def spy_on_cells(monkeypatch):
 
 
 def leave_free(monkeypatch, mebibytes):
+    gc.collect()  # or the data of an earlier test, freed during a cell, would hide its growth
     monkeypatch.setattr(room, "free_bytes", lambda device: mebibytes << 20)
 
 
