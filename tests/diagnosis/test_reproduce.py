@@ -78,7 +78,7 @@ def test_the_time_of_its_imports_does_not_keep_a_cell_from_being_run_again(monke
     for number in range(500):
         monkeypatch.setitem(sys.modules, f"big.part{number}", sys)
     monkeypatch.setattr("time.monotonic", lambda: 12)
-    run.note_time()
+    run.note_cost()
     assert run.seconds == 2
 
 
