@@ -90,7 +90,7 @@ class Tracker:
         self.on_each_thread: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
         """Entered for the work that tracked code gives to another thread."""
         self.zeroes_new_memory = False
-        """For runs that are compared, which what `torch.empty` finds there would set apart."""
+        """For runs that are compared: what `torch.empty` leaves there would make them differ."""
         self.being_written: set[int] = set()
         """The storages that the running operation may write to."""
         self.missing: dict[str, str] = {}
