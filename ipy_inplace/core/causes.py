@@ -32,6 +32,8 @@ class Cause:
     reuses_graph: ClassVar[bool] = False
     """Backward goes through a graph that an earlier backward has been through."""
     needs_gradient_checks: ClassVar[bool] = False
+    shows_in_gradients: ClassVar[bool] = False
+    """The picture of the gradients helps to see it."""
     can_be_rerun: ClassVar[bool] = True
 
     @property
@@ -221,6 +223,7 @@ class MissingPath(GradientFault):
     """No path leads from the loss to a tensor that should get a gradient."""
 
     kind = "cut"
+    shows_in_gradients = True
 
 
 class CutBy(Enum):
@@ -279,6 +282,7 @@ class Nonfinite(GradientFault):
     """Without an `operation`, its birth was not seen."""
 
     kind = "nonfinite"
+    shows_in_gradients = True
     can_be_rerun = False  # the weights that made it are gone
 
     operation: str | None = None

@@ -16,6 +16,9 @@ from ipy_inplace.core.places import Site, source_label
 Evidence = Literal["observed", "reproduced", "graph"]
 Verdict = Literal["verified", "runs", "untested", "differs"]
 EventName = Literal["made", "view", "saved", "written", "gap", "backward", "needed"]
+ParameterState = Literal[
+    "trains", "frozen", "no gradient", "not stepped", "not moving", "non-finite"
+]
 
 
 @dataclass(frozen=True)
@@ -189,6 +192,26 @@ class Event(NamedTuple):
     """The save, the write or the need of a finding or hazard."""
 
 
+class ParameterStep(NamedTuple):
+    """What one training step did to one parameter. None stands for what was not there to read."""
+
+    state: ParameterState
+    gradient_norm: float | None = None
+    update_ratio: float | None = None
+    """The norm of the change, over the norm of the weights."""
+
+
+@dataclass(frozen=True)
+class GradientHistory:
+    """The parameters of one run, step by step. A long run is thinned to at most 200 steps."""
+
+    steps: tuple[int, ...] = ()
+    """The numbers of the steps that were kept, counted from 1."""
+    total_steps: int = 0
+    parameters: dict[str, tuple[ParameterStep | None, ...]] = field(default_factory=dict)
+    """By the user's name, one entry for each of `steps`; None where it had no part in that step."""
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
 class ReportData:
     """The fields of a `Report`, which is all that the renderers need of it."""
@@ -211,6 +234,7 @@ class ReportData:
     """Prose: what is still being worked on."""
     events: tuple[Event, ...] = ()
     dropped_events: int = 0
+    gradient_history: GradientHistory = GradientHistory()
     sources: dict[str, dict[int, str]] = field(default_factory=dict)
     """The lines around the sites in `events`, by number, under `In[3]` or a file's path."""
     changed_files: tuple[str, ...] = ()
