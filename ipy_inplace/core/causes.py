@@ -34,6 +34,8 @@ class Cause:
     needs_gradient_checks: ClassVar[bool] = False
     shows_in_gradients: ClassVar[bool] = False
     """The picture of the gradients helps to see it."""
+    keeps_gradients: ClassVar[bool] = False
+    """The gradients are right in spite of it, so a fix has to leave them as they are."""
     can_be_rerun: ClassVar[bool] = True
 
     @property
@@ -238,6 +240,22 @@ class CutBy(Enum):
     LEFT_OFF = auto()
     STEP_FUNCTION = auto()
     FREEZE = auto()
+    SAMPLE = auto()
+    """`sample` of a distribution that has `rsample`."""
+    GATHER = auto()
+    FLAT = auto()
+    """The graph is whole, but the operation's derivative is zero everywhere."""
+
+
+class Lost(Enum):
+    """What a cut costs the training."""
+
+    PARAMETERS = auto()
+    ALL_BUT_PENALTY = auto()
+    """Its parameters get a gradient only from terms that no data reaches."""
+    LATER_STEPS = auto()
+    TERM = auto()
+    """Other terms of the loss may feed the same parameters."""
 
 
 @dataclass(frozen=True)
@@ -261,6 +279,7 @@ class Cut(MissingPath):
     """The labels of further lines that cut a path to the same loss."""
     resume_at: Frame | None = None
     """For grad mode that was left off, where the forward pass begins."""
+    lost: Lost = Lost.PARAMETERS
 
 
 class Unused(Enum):

@@ -20,7 +20,11 @@ class Outcome(Enum):
     RAISES = auto()
     """It meets some other error, which the reference does not."""
     STILL_CUT = auto()
-    """No parameter has gained a gradient."""
+    """The gradients are as they were, or the run was too short to show the fault."""
+    MENDED = auto()
+    """The check that found the fault does not find it, in a run as long as one in which it does."""
+    MENDED_ALIKE = auto()
+    """The same, and the losses and gradients are as they were."""
     NO_REFERENCE = auto()
     SAME_LOSS = auto()
     """There is no reference gradient, but the loss is that of the code as written."""

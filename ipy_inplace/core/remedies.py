@@ -40,6 +40,7 @@ class Remedy(Enum):
     WRITABLE_VIEWS = auto()
     NEW_GRADIENT = auto()
     COPY_GRADIENT = auto()
+    DETACH_KEPT = auto()
 
 
 class Alteration(Enum):
@@ -80,17 +81,23 @@ class Alteration(Enum):
     LEAVE_NO_GRAD = auto()
     DROP_NO_GRAD_DECORATOR = auto()
     GRAD_MODE_ON = auto()
+    RSAMPLE = auto()
+    STRAIGHT_THROUGH = auto()
+    CLEAR_GRADIENTS = auto()
+    CLEAR_IN_TIME = auto()
+    DROP_CLEARING = auto()
 
 
 _REARRANGING = (
     *(Remedy.OWN_PARAMETERS_ONLY, Remedy.DETACH_CONSTANT, Remedy.WRITE_AFTER_BACKWARD),
     *(Remedy.SWAP_UPDATES, Remedy.REVERSE_LOOP, Remedy.STEPS_AFTER_LOOP, Remedy.KEEP_GRAPH),
+    Remedy.DETACH_KEPT,
 )
 _ON_THE_SPOT = (
     *(Alteration.END_ALIAS, Alteration.NO_BROADCAST, Alteration.INITIALISE_WITHOUT_GRAD),
     *(Alteration.UNEVEN_VIEWS, Alteration.DROP_CUT, Alteration.USE_TENSOR, Alteration.PASS_KEYWORD),
     *(Alteration.STACK_TENSORS, Alteration.LEAVE_NO_GRAD, Alteration.DROP_NO_GRAD_DECORATOR),
-    Alteration.GRAD_MODE_ON,
+    *(Alteration.GRAD_MODE_ON, Alteration.RSAMPLE, Alteration.STRAIGHT_THROUGH),
 )
 _AT_SAVE = (Remedy.COPY_FOR_VIEW, Remedy.SAVE_COPY, Remedy.COPY_RESULT, Remedy.KEEP_COPIES)
 

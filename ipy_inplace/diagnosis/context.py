@@ -37,6 +37,8 @@ class Fault:
     """One pair of a save and a write, with what the wording and the fixes need to know."""
 
     finding: Finding
+    calls_to_show: int = 1
+    """For a fault that raises nothing: how many backward calls the run had made when it showed."""
     slot: str | None = None
     is_parameter: bool = False
     outlived_backward: bool = False

@@ -4,16 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Protocol
 
 from ipy_inplace.core.causes import MissingPath, Overwrite, SecondBackward
-from ipy_inplace.core.records import Event, Evidence, Finding
+from ipy_inplace.core.records import Event, Evidence, Finding, GradientHistory
 from ipy_inplace.diagnosis import causes, refused, silent, stale, trace
 from ipy_inplace.diagnosis.context import DiagnosisContext, Fault
 from ipy_inplace.diagnosis.failure import Failure
-from ipy_inplace.diagnosis.gradients.faults import fault_of_cut, faults_and_hazards
 from ipy_inplace.observe.tracker import OverwriteError, Tracker
 from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.torch_api.tensors import unobserved
+
+
+class Conclusions(NamedTuple):
+    faults: list[Fault]
+    hazards: list[Fault]
+    history: GradientHistory
+
+
+class GradientChecks(Protocol):
+    """What the checks of a run, in `checks/`, add to its diagnosis."""
+
+    def fault_of_missing_path(self, context: DiagnosisContext, failure: Failure) -> Fault: ...
+
+    def conclusions(self, context: DiagnosisContext, has_failed: bool) -> Conclusions: ...
 
 
 @dataclass
@@ -24,6 +38,7 @@ class Diagnosis:
     hazards: list[Fault] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     dropped_events: int = 0
+    history: GradientHistory = field(default_factory=GradientHistory)
 
     @property
     def is_complete(self) -> bool:
@@ -36,8 +51,9 @@ def diagnose(
     sources: SourceIndex,
     namespace: Mapping[str, object],
     cell: int | None,
-    tracker: Tracker | None = None,
-    evidence: Evidence = "graph",
+    tracker: Tracker | None,
+    checks: GradientChecks,
+    evidence: Evidence,
     *,
     with_trace: bool = True,
     with_hazards: bool = False,
@@ -45,7 +61,8 @@ def diagnose(
     with unobserved():
         scopes = [namespace, *(failure.own_locals if failure else ())]
         context = DiagnosisContext(sources, scopes, tracker, evidence, cell)
-        faults = (_faults_of(context, failure) if failure else []) + silent.silent_faults(context)
+        faults = _faults_of(context, failure, checks) if failure else []
+        faults += silent.silent_faults(context)
         hazards = stale.hazards(context) if with_hazards else []
         if (
             failure
@@ -55,26 +72,27 @@ def diagnose(
         ):
             for fault in faults:
                 fault.backward_call = context.site(calls[-1])
-        checked, doubts = faults_and_hazards(context, has_failed=failure is not None)
+        checked, doubts, history = checks.conclusions(context, has_failed=failure is not None)
         faults, hazards = faults + checked, hazards + (doubts if with_hazards else [])
         for fault in (*faults, *hazards):
             if isinstance(fault.cause, Overwrite):
                 fault.cause = causes.cause_of_overwrite(fault, sources)
         known = {_cause_key(fault) for fault in faults}
         diagnosis = Diagnosis(faults, [h for h in hazards if _cause_key(h) not in known])
+        diagnosis.history = history
         if tracker and with_trace:
             everything = [*faults, *diagnosis.hazards]
             diagnosis.events, diagnosis.dropped_events = trace.events(context, everything, failure)
         return diagnosis
 
 
-def _faults_of(context: DiagnosisContext, failure: Failure) -> list[Fault]:
+def _faults_of(context: DiagnosisContext, failure: Failure, checks: GradientChecks) -> list[Fault]:
     if isinstance(failure.error, OverwriteError):
         return [silent.fault_of_strict_stop(context, failure.error.save)]
     if isinstance(failure.cause, Overwrite):
         return stale.faults_of_failure(context, failure)
     if isinstance(failure.cause, MissingPath):
-        return [fault_of_cut(context, failure)]
+        return [checks.fault_of_missing_path(context, failure)]
     if isinstance(failure.cause, SecondBackward):
         return [refused.fault_of_second_backward(context, failure)]
     return [refused.fault_of_refusal(context, failure)]

@@ -8,18 +8,23 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ipy_inplace.torch_api.parts import module_members
 from ipy_inplace.torch_api.state import version_counter
-from ipy_inplace.torch_api.tensors import base_of, storage_of
+from ipy_inplace.torch_api.tensors import base_of, grad_fn_of, storage_of
 
 _MOST_OBJECTS = 30_000
 _MOST_ITEMS = 200
 _DEEPEST = 12
 _HIDDEN = re.compile(r"In|Out|exit|quit|_+|__\w+|_i*\d*|_[iod]h")  # IPython's own
+
+
+class HeldTensors(NamedTuple):
+    optimizer: torch.optim.Optimizer
+    leaves: list[torch.Tensor]
 
 
 class LiveNames:
@@ -29,13 +34,47 @@ class LiveNames:
         self.scopes = list(scopes)
 
     @cached_property
+    def values(self) -> list[tuple[str, Any]]:
+        return list(reachable(self.scopes))
+
+    @cached_property
     def tensors(self) -> list[tuple[str, torch.Tensor]]:
         """Shortest paths first."""
         found: dict[int, tuple[str, Any]] = {}
-        for path, value in reachable(self.scopes):
+        for path, value in self.values:
             if issubclass(type(value), torch.Tensor):
                 found.setdefault(id(value), (path, value))
         return list(found.values())
+
+    @cached_property
+    def leaves(self) -> dict[str, torch.Tensor]:
+        """The parameters, and the other leaves that require grad, model by model.
+
+        `model.fc.weight` says more than `params[0]`, so a path of attributes goes first.
+        """
+        found: dict[int, tuple[str, torch.Tensor]] = {}
+        tensors = [pair for pair in self.values if issubclass(type(pair[1]), torch.Tensor)]
+        for path, tensor in sorted(tensors, key=lambda pair: "[" in pair[0] or "." not in pair[0]):
+            is_trainable = tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
+            if is_trainable and grad_fn_of(tensor) is None:
+                found.setdefault(id(tensor), (path, tensor))
+        met = {path: position for position, (path, _) in enumerate(self.values)}
+
+        def order(pair: tuple[str, torch.Tensor]) -> list[int]:
+            ends = [step.start() for step in re.finditer(r"[.\[]|$", pair[0])]
+            return [met.get(pair[0][:end], 0) for end in ends]
+
+        return dict(sorted(found.values(), key=order))
+
+    @cached_property
+    def optimizers(self) -> dict[str, HeldTensors]:
+        found: dict[int, tuple[str, HeldTensors]] = {}
+        for path, value in self.values:
+            if issubclass(type(value), torch.optim.Optimizer):
+                groups = vars(value).get("param_groups", ())
+                held = HeldTensors(value, [p for each in groups for p in each["params"]])
+                found.setdefault(id(value), (path, held))
+        return dict(found.values())
 
     @cached_property
     def _by_storage(self) -> dict[int, list[tuple[str, torch.Tensor]]]:

@@ -59,7 +59,8 @@ class Section:
 
 def stages(finding: Finding) -> list[Section]:
     """The stages in the order in which they happened. One that was not observed has no lines."""
-    if label := _CULPRIT_LABELS.get(finding.cause.family):
+    if finding.cause.has_one_line:
+        label = _CULPRIT_LABELS.get(finding.cause.family, "Cause")
         blamed = _stage(
             "written", label, finding.culprit, "", _way([], finding.culprit, finding.needed)
         )

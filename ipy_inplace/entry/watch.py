@@ -17,6 +17,7 @@ from ipy_inplace.run.cell_snapshot import CellRun
 from ipy_inplace.source.ownership import working_folder
 
 if TYPE_CHECKING:
+    from ipy_inplace.checks.suite import Checks
     from ipy_inplace.observe.tracker import Tracker
 
 BUDGET = 30.0
@@ -45,6 +46,7 @@ class Watch:
         self._namespace = namespace
         self._strict, self._gradients = strict, gradients
         self._tracker: Tracker | None = None
+        self._checks: Checks | None = None
         self._tracking = contextlib.ExitStack()
 
     def __enter__(self) -> Watch:
@@ -52,13 +54,14 @@ class Watch:
             raise RuntimeError("this watch() is already running")
         self._line = sys._getframe(1).f_lineno
         with own_errors_as_one_line("start tracking"):
+            from ipy_inplace.checks.suite import Checks
             from ipy_inplace.observe.tracker import Tracker
             from ipy_inplace.observe.tracking import track
 
             tracker = Tracker()
-            tracking = track(tracker, values=True, strict=self._strict, gradients=self._gradients)
-            self._tracking.enter_context(tracking)
-            self._tracker = tracker
+            self._tracking.enter_context(track(tracker, values=True, strict=self._strict))
+            self._tracker, self._checks = tracker, Checks(tracker if self._gradients else None)
+            self._tracking.enter_context(self._checks.listening())
         return self
 
     def __exit__(
@@ -68,12 +71,14 @@ class Watch:
         traceback: TracebackType | None,
     ) -> None:
         self._tracking.close()
-        tracker, self._tracker = self._tracker, None
-        if tracker is not None:
-            with own_errors_as_one_line("write its report"):
-                self._conclude(tracker, error, sys._getframe(1))
+        tracker, checks, self._tracker, self._checks = self._tracker, self._checks, None, None
+        if tracker is not None and checks is not None:
+            with own_errors_as_one_line("write its report"), contextlib.closing(checks):
+                self._conclude(tracker, checks, error, sys._getframe(1))
 
-    def _conclude(self, tracker: Tracker, error: BaseException | None, caller: FrameType) -> None:
+    def _conclude(
+        self, tracker: Tracker, checks: Checks, error: BaseException | None, caller: FrameType
+    ) -> None:
         from ipy_inplace.entry.ipython.history import runs_of_current_shell
         from ipy_inplace.investigation.investigate import investigate
         from ipy_inplace.investigation.session import Session
@@ -89,7 +94,7 @@ class Watch:
             session = replace(session, namespace=caller.f_globals, budget=BUDGET)
             session = replace(session, block=(caller, self._line))
         *_, (report, _) = investigate(
-            session, recognised, tracker, checked=True, ended_well=error is None
+            session, recognised, tracker, checks, checked=True, ended_well=error is None
         )
         self.report = replace(report, rank=process_rank())
         latest.remember(self.report)
@@ -109,8 +114,7 @@ def watch(*, strict: bool = False, gradients: bool = False, fix: bool = False) -
 
     An in-place error leaves the block with the report attached as a note. With `strict`, the
     write itself raises. With `fix`, the failing step is run again on a copy, to check fixes.
-    With `gradients`, it also looks for cut graphs, non-finite gradients, wrong derivatives and
-    writes to shared gradients.
+    With `gradients`, it runs all the checks of `%%gradcheck`.
     """
     return Watch(strict, gradients=gradients, fix=fix)
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 from ipy_inplace.core import causes
 from ipy_inplace.core.causes import CutBy, ViewOrigin
 from ipy_inplace.core.own_errors import own_errors_as_one_line
+from ipy_inplace.core.training import ClearedTooSoon, GraphsPileUp, NotCleared
 from ipy_inplace.diagnosis.context import Fault
 from ipy_inplace.fixes.context import Candidate, FixContext
 from ipy_inplace.fixes.rules import (
@@ -23,6 +24,7 @@ from ipy_inplace.fixes.rules import (
     routes,
     save,
     steps,
+    training,
     turns,
     views,
     write,
@@ -95,6 +97,8 @@ _CUTS: dict[CutBy, list[Rule]] = {
     CutBy.CHECKPOINT: [gradients.set_keyword],
     CutBy.GRADIENT: [gradients.set_keyword],
     CutBy.NO_GRAD: [gradients.leave_no_grad],
+    CutBy.SAMPLE: [gradients.draw_with_graph],
+    CutBy.FLAT: [gradients.pass_straight_through],
     CutBy.LEFT_OFF: [gradients.turn_grad_mode_on],
 }
 _CRUTCHES = (".data", ".contiguous()")
@@ -107,6 +111,12 @@ def rules_for(fault: Fault) -> list[Rule]:
             return _CUTS.get(by, [])
         case causes.SharedGradientWrite():
             return [gradients.new_gradient]
+        case NotCleared():
+            return [training.clear_gradients]
+        case ClearedTooSoon():
+            return [training.clear_in_time]
+        case GraphsPileUp(is_doubtful=False):
+            return [training.detach_what_is_kept]
         case _ if fault.cause.has_one_line:
             return []
         case causes.OldGraph() | causes.SecondBackward(in_every_step=True):

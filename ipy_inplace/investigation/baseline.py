@@ -31,7 +31,10 @@ class Revision(NamedTuple):
 class Baseline:
     """Texts and a report, but none of the user's objects."""
 
-    def __init__(self, runs: Sequence[CellRun], report: ReportData, last: Baseline | None) -> None:
+    def __init__(
+        self, runs: Sequence[CellRun], report: ReportData, last: Baseline | None, has_raised: bool
+    ) -> None:
+        self.has_raised = has_raised
         self.report = replace(report, events=(), sources={})
         self.cell = runs[-1].source
         self._runs = [(run, run.source) for run in runs]

@@ -7,14 +7,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ipy_inplace.apply.plan import planned_fix
+from ipy_inplace.core.coverage import Compared, Coverage, Gap, Limit
 from ipy_inplace.core.outcomes import Declined, Ending, Obstacle, OutOfTime
 from ipy_inplace.core.records import Finding, Fix, GradientError
 from ipy_inplace.core.remedies import Action
 from ipy_inplace.diagnosis.context import Fault
 from ipy_inplace.diagnosis.diagnose import Diagnosis, folded
-from ipy_inplace.diagnosis.gradients.derivatives import Derivatives
-from ipy_inplace.diagnosis.gradients.faults import checks_of
-from ipy_inplace.display.wording import gradients, notes, remedies, verdicts
+from ipy_inplace.display.wording import coverage, notes, remedies, verdicts
 from ipy_inplace.display.wording.causes import wording
 from ipy_inplace.display.wording.findings import explained
 from ipy_inplace.fixes.proposal import Proposal
@@ -38,6 +37,7 @@ class ReportBuilder:
         diagnosis: Diagnosis,
         sources: SourceIndex,
         tracker: Tracker | None,
+        covered: Sequence[Coverage],
         ended_well: bool,
     ) -> None:
         self.diagnosis = diagnosis
@@ -53,10 +53,10 @@ class ReportBuilder:
         self._notes: list[str] = []
         self._rerun_notes: list[str] = []
         self._no_fix: list[str] = []
-        self._tally = tracker.tally if tracker else Counter()
-        checks = checks_of(tracker)
-        self._backwards = checks.nonfinite.checked if checks else None
-        self._right_functions: list[str] = []
+        tally = tracker.tally if tracker else Counter()
+        self._covered = covered or [Compared(tally["saved"], tally["written"])]
+        if Gap(Limit.UNWATCHED_GRAPH) in covered:
+            self._notes.append(coverage.WATCH_THE_FORWARD_PASS)
         if tracker:
             self._notes += [notes.not_tracked(*missing) for missing in tracker.missing.items()]
             self._notes += [notes.tracking_error(tracker.own_error)] if tracker.own_error else []
@@ -86,15 +86,6 @@ class ReportBuilder:
             finding = replace(theirs, needed=ours.needed, backward=ours.backward)
             faults = [replace(first, finding=finding), *others]
             self.diagnosis = replace(found.diagnosis, faults=faults, hazards=seen.hazards)
-
-    def add_derivatives(self, found: Derivatives) -> None:
-        self.diagnosis.faults += found.faults
-        self.diagnosis.hazards += found.hazards
-        self._right_functions = found.right
-        self._notes += gradients.derivative_notes(found.surrogates, found.unchecked)
-
-    def note_uncalled(self, functions: Sequence[str]) -> None:
-        self._notes.append(gradients.not_compared(functions, "nothing was re-run"))
 
     def note_no_match(self, reproducer: Reproducer) -> None:
         """Note that no re-run is known to have had the user's fault, and what they had instead."""
@@ -152,9 +143,10 @@ class ReportBuilder:
             fixes=tuple(self.fixes),
             warning=self.warning,
             advice=None if is_searching or self.fixes else self._advice(),
-            all_clear=self._all_clear() if is_clear else None,
+            all_clear=coverage.all_clear(self._covered) if is_clear else None,
             notes=(
                 *self._rerun_notes,
+                *(() if is_clear else coverage.not_checked(self._covered)),
                 *self._notes,
                 *changed,
                 *(self._no_fix if self.fixes else ()),
@@ -164,6 +156,7 @@ class ReportBuilder:
             events=tuple(diagnosis.events),
             changed_files=tuple(sorted(sources.changed_files)),
             dropped_events=diagnosis.dropped_events,
+            gradient_history=self._seen.history,
             sources=excerpts((site for site in sites.values() if not site.library), sources),
         )
 
@@ -179,12 +172,6 @@ class ReportBuilder:
             return notes.run_again(self.tracked_next)
         can_help = self._session.has_magics and self.diagnosis.faults[0].cause.can_be_rerun
         return notes.TRACK_BY_HAND if can_help else ""
-
-    def _all_clear(self) -> str:
-        counts = self._tally["saved"], self._tally["written"]
-        if self._backwards is None:
-            return notes.all_clear(*counts)
-        return gradients.all_clear(*counts, self._backwards, self._right_functions)
 
     def _advice(self) -> str | None:
         fault = self.first_fault

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from ipy_inplace.checks.derivatives import Derivatives
+from ipy_inplace.checks.suite import Checks
 from ipy_inplace.core.outcomes import Obstacle
 from ipy_inplace.core.records import Evidence
 from ipy_inplace.diagnosis.diagnose import diagnose
 from ipy_inplace.diagnosis.errors import Recognised
 from ipy_inplace.diagnosis.failure import Failure
-from ipy_inplace.diagnosis.gradients.derivatives import check_derivatives
-from ipy_inplace.diagnosis.gradients.faults import checks_of
 from ipy_inplace.display.wording import notes
 from ipy_inplace.fixes.candidates import rules_for
 from ipy_inplace.fixes.search import Search, first_guess
@@ -39,6 +39,7 @@ def investigate(
     session: Session,
     error: Recognised | None,
     tracker: Tracker | None,
+    checks: Checks | None = None,
     *,
     checked: bool = False,
     ended_well: bool = True,
@@ -49,9 +50,11 @@ def investigate(
     try:
         evidence: Evidence = "observed" if tracker else "graph"
         where = sources, session.namespace, session.cell
-        seen = diagnose(failure, *where, tracker, evidence, with_hazards=checked)
-        builder = ReportBuilder(session, seen, sources, tracker, ended_well)
-        _check_functions(session, tracker, sources, builder)
+        checks = checks or Checks()
+        warning = _check_functions(session, checks)
+        seen = diagnose(failure, *where, tracker, checks, evidence, with_hazards=checked)
+        builder = ReportBuilder(session, seen, sources, tracker, checks.coverage(), ended_well)
+        builder.warning = warning
         may_guess = session.fixes
         if seen.faults and not seen.faults[0].cause.can_be_rerun:
             builder.obstacle = Obstacle.UNSEEN
@@ -69,18 +72,14 @@ def investigate(
         sources.close()
 
 
-def _check_functions(
-    session: Session, tracker: Tracker | None, sources: SourceIndex, builder: ReportBuilder
-) -> None:
-    """Check custom Functions by finite differences. That calls them, so it happens on a copy."""
-    if not (checks := checks_of(tracker)) or not checks.functions.calls:
-        return
-    if session.has_magics and not session.budget:  # re-runs are switched off
-        builder.note_uncalled([function.__name__ for function in checks.functions.calls])
-        return
+def _check_functions(session: Session, checks: Checks) -> str | None:
+    """Check custom Functions on a copy, and return a warning if real state has changed."""
+    may_rerun = session.budget or not session.has_magics
+    if not (checks and checks[Derivatives].calls and may_rerun):
+        return None
     sandbox = Sandbox(session.namespace, session.allowed)
-    builder.add_derivatives(check_derivatives(checks.functions, sandbox, sources, session.cell))
-    builder.warning = warning_of_changes(sandbox, session)
+    checks[Derivatives].compare_on_copies(sandbox)
+    return warning_of_changes(sandbox, session)
 
 
 class _Rerun:

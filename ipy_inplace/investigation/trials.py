@@ -118,7 +118,7 @@ class Trials:
             return None
         if seen.fingerprint and (raised := seen.diagnosis.faults[0].finding.needed):
             self._runner.left_out.note_failure(raised.own_frames)
-        calls = seen.backward_calls if seen.fingerprint else 1
+        calls = seen.backward_calls if seen.fingerprint else seen.diagnosis.faults[0].calls_to_show
         rest = calls, run.deviations, Certainty(True)
         found = Reproduction(
             program, seen.diagnosis, MatchLevel.ALIKE, *rest, failed_cells=run.failed_cells

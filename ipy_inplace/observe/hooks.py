@@ -1,4 +1,4 @@
-"""Hooks for what a function mode does not see: new nodes, backward, optimizers and threads."""
+"""Hooks for what a function mode does not see: new nodes and leaves, threads and checkpoints."""
 
 from __future__ import annotations
 
@@ -12,22 +12,16 @@ from typing import Any
 
 import torch
 from torch.compiler import is_compiling
-from torch.optim.optimizer import (
-    register_optimizer_step_pre_hook,
-)
 
 from ipy_inplace.core.journal import replaced
-from ipy_inplace.observe import transparency
-from ipy_inplace.observe.log import origin_of
+from ipy_inplace.observe import training, transparency
+from ipy_inplace.observe.events import Operation
 from ipy_inplace.observe.stacks import Stack
-from ipy_inplace.observe.tracker import Target, Tracker
-from ipy_inplace.torch_api import graph
-from ipy_inplace.torch_api.backward import BackwardCall, around_backward
+from ipy_inplace.observe.tracker import Tracker
 from ipy_inplace.torch_api.compiler import is_tracing_graph, scripted_as
-from ipy_inplace.torch_api.modes import push_mode, remove_mode, without_mode
-from ipy_inplace.torch_api.nodes import SHOWS_SAVES, forget_parent, has_saved_tensors_hooks
-from ipy_inplace.torch_api.operations import BUFFER_BROADCAST, tensors_in
-from ipy_inplace.torch_api.parts import has_step_hooks
+from ipy_inplace.torch_api.modes import without_mode
+from ipy_inplace.torch_api.nodes import SHOWS_SAVES, has_saved_tensors_hooks
+from ipy_inplace.torch_api.operations import BUFFER_BROADCAST
 from ipy_inplace.torch_api.private import private_function
 
 Hook = AbstractContextManager[Any]
@@ -49,80 +43,6 @@ def new_nodes(tracker: Tracker) -> Iterator[None]:
         return made
 
     with replaced(owner, name, format_stack):
-        yield
-
-
-def backward_calls(tracker: Tracker) -> Hook:
-    @contextlib.contextmanager
-    def tracked(call: BackwardCall) -> Iterator[None]:
-        __tracebackhide__ = True
-        stack = tracker.stacks.take(sys._getframe(2))
-        entry = tracker.log.backward(stack, call.keeps_graph)
-        saves = tracker.saves
-        nodes = saves and tracker.guarded(saves.before_backward, call, entry)
-        listener = tracker.anomaly.listen()
-        try:
-            # The mode steps aside while it calls backward, but hooks and checkpoints write too.
-            with tracker.stacks.lent_to_engine(stack), tracker.mode:
-                yield
-        except RuntimeError as error:
-            tracker.guarded(tracker.anomaly.restore_hint, error)
-            if saves:
-                saves.forget_backward(entry)
-            raise
-        finally:
-            tracker.anomaly.stop_listening(listener)
-        if call.keeps_graph and not tracker.anomaly.is_wanted:
-            tracker.guarded(_forget_parents, call, entry.step)
-        if saves and nodes and not call.keeps_graph:
-            saves.after_backward(nodes, entry)
-
-    return around_backward(tracked)
-
-
-def _forget_parents(call: BackwardCall, since: int) -> None:
-    """Of the nodes that a backward with `create_graph` has made."""
-    gradients = tensors_in(call.results)
-    if not call.results:
-        leaves = graph.leaves(graph.nodes_run_by(call))
-        gradients = tensors_in(leaf.grad for leaf in leaves)
-    for node in graph.walk(graph.root_nodes(gradients)):
-        if getattr(origin_of(node), "step", 0) > since:
-            forget_parent(node)
-
-
-@contextlib.contextmanager
-def optimizer_steps(tracker: Tracker) -> Iterator[None]:
-    """Log a step of torch's own optimizers as one write per parameter, not as its many parts."""
-    stepping: dict[int, tuple[str, Stack, list[Target]]] = {}
-    profiled = torch.autograd.profiler.record_function
-    leave_profiled = profiled.__exit__
-
-    def before(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        if is_compiling():
-            return
-        runs_users_code = len(args) > 1 or kwargs or has_step_hooks(optimizer)
-        if runs_users_code or not type(optimizer).__module__.startswith("torch.optim"):
-            return
-        if remove_mode(tracker.mode):
-            groups = optimizer.param_groups
-            stepped = [p for group in groups for p in group["params"] if p.grad is not None]
-            name, stack = f"{type(optimizer).__name__}.step", tracker.stacks.take(sys._getframe(1))
-            targets = tracker.guarded(tracker.before_writes, stepped) or []
-            stepping[threading.get_ident()] = name, stack, targets
-
-    def after(region: Any, kind: Any, *error: Any) -> None:
-        """A step that raises calls no hook, but it does leave the profiler's region."""
-        __tracebackhide__ = True
-        leave_profiled(region, kind, *error)
-        if not is_compiling() and (step := stepping.pop(threading.get_ident(), None)):
-            name, stack, targets = step
-            tracker.guarded(tracker.after_hidden_writes, targets, name, stack, kind is None)
-            push_mode(tracker.mode)
-            if tracker.refusal is not None:
-                raise tracker.take_refusal()
-
-    with register_optimizer_step_pre_hook(before), replaced(profiled, "__exit__", after):
         yield
 
 
@@ -151,9 +71,9 @@ def new_leaves(tracker: Tracker) -> Iterator[None]:
             leaf = original(cls, *args, **kwargs)
             if not is_compiling() and (name == "Parameter" or leaf.requires_grad):
                 tracker.guarded(tracker.note_origin, leaf, name, sys._getframe(1))
-            if tracker.checks and args and not is_compiling():
-                check = tracker.checks.after_new_leaf
-                tracker.guarded(check, name, args[0], leaf, sys._getframe(1))
+            if not is_compiling():
+                made = Operation(name, args, kwargs, leaf, (), sys._getframe(1))
+                tracker.stream.emit_operation(made, reads_values=False)
             return leaf
 
         return make
@@ -293,8 +213,8 @@ def recomputations(tracker: Tracker) -> Iterator[None]:
 HOOKS: dict[Callable[[Tracker], Hook], str] = {
     recomputations: "when a checkpoint computes again",
     new_nodes: "the lines that save tensors",
-    backward_calls: "what happens during backward",
-    optimizer_steps: "optimizer steps",
+    training.backward_calls: "what happens during backward",
+    training.optimizer_steps: "optimizer steps",
     buffer_broadcasts: "DistributedDataParallel's writes to buffers",
     new_leaves: "new parameters",
     other_threads: "other threads",

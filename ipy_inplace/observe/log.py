@@ -48,10 +48,13 @@ class LogEntry:
 
 
 class Epoch:
-    """A stretch without writes. It lives as long as any node that was made in it."""
+    """A stretch without writes or backward calls. It lives as long as any of its nodes."""
 
-    __slots__ = ("__weakref__", "step")
+    __slots__ = ("__weakref__", "checks_values", "round", "step")
     step: int
+    round: int
+    checks_values: bool
+    """The saves of its nodes were noted."""
 
 
 class NodeOrigin(list[str]):
@@ -120,6 +123,11 @@ class Log:
         self.backwards: dict[Stack, deque[LogEntry]] = {}
         """The latest two backward calls from each place."""
         self.histories: dict[int, StorageHistory] = {}
+        self.round = 0
+        """How many backward calls have ended a forward pass."""
+        self.node_places = 0
+        """At how many places nodes have been made."""
+        self._checks_values = False
         self._epoch: Epoch | None = None
         self._epochs: weakref.WeakSet[Epoch] = weakref.WeakSet()
         histories = self.histories
@@ -147,13 +155,15 @@ class Log:
         return entry
 
     def origin(self, stack: Stack) -> NodeOrigin:
+        if not stack.latest_node:
+            self.node_places += 1
         step = stack.latest_node = tick()
         # The number comes back in anomaly mode's warning, and tells which node raised.
         origin = NodeOrigin((stack.text, f"  (node {step})\n"))
         epoch = self._epoch
         if epoch is None:
             epoch = self._epoch = Epoch()
-            epoch.step = step
+            epoch.step, epoch.round, epoch.checks_values = step, self.round, self._checks_values
             self._epochs.add(epoch)
         origin.step, origin.stack, origin.epoch = step, stack, epoch
         return origin
@@ -162,6 +172,17 @@ class Log:
         entry = LogEntry("backward", "backward, graph kept" if keeps_graph else "backward", stack)
         self.backwards.setdefault(stack, deque(maxlen=2)).append(entry)
         return self.add(entry)
+
+    def begin_cell(self, checks_values: bool) -> None:
+        self._checks_values, self._epoch = checks_values, None
+
+    def end_round(self) -> None:
+        self.round += 1
+        self._epoch = None
+
+    def live_rounds(self) -> set[int]:
+        """Return the rounds of which some node is still alive."""
+        return {epoch.round for epoch in self._epochs}
 
     def write(
         self,

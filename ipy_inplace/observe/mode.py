@@ -13,8 +13,9 @@ from torch import is_inference_mode_enabled
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
+from ipy_inplace.observe.events import Operation
 from ipy_inplace.observe.log import LogEntry, origin_of
-from ipy_inplace.observe.tracker import Target, TorchCall, Tracker
+from ipy_inplace.observe.tracker import Target, Tracker
 from ipy_inplace.source.syntax.writes import BROADCASTS, VIEWS
 from ipy_inplace.torch_api import graph, operations
 from ipy_inplace.torch_api.compiler import is_jit_tracing
@@ -36,11 +37,18 @@ class _Traits(NamedTuple):
     makes_leaf: bool
     detaches: bool
     is_uninitialised: bool
-    reads_values: bool
 
 
-def _traits_of(func: Any) -> tuple[_Traits, bool]:
-    """What is known of a function, and whether plain calls of it can be ignored."""
+class _Known(NamedTuple):
+    traits: _Traits
+    is_plain: bool
+    """Without keywords, it neither writes nor makes a view or a leaf."""
+    watchers: list[Callable[[Operation], None]]
+    is_ignored: bool
+    """Without keywords, there is nothing to do about it."""
+
+
+def _look_up(func: Any, tracker: Tracker) -> _Known:
     name = operations.name_of(func)
     traits = _Traits(
         name,
@@ -51,9 +59,10 @@ def _traits_of(func: Any) -> tuple[_Traits, bool]:
         name in ("requires_grad_", "requires_grad ="),
         name == "detach_",
         name in ("empty", "empty_like", "new_empty"),
-        operations.reads_values(func),
     )
-    return traits, not any(traits[1:-1])
+    is_plain = not any(traits[1:])
+    watchers = tracker.stream.watchers(name, operations.reads_values(func))
+    return _Known(traits, is_plain, watchers, is_plain and not watchers and tracker.saves is None)
 
 
 class TrackingMode(TorchFunctionMode):
@@ -62,8 +71,8 @@ class TrackingMode(TorchFunctionMode):
     def __init__(self, tracker: Tracker) -> None:
         super().__init__()
         self.tracker = tracker
-        self._is_light = tracker.saves is None and tracker.checks is None
-        self._known: dict[Any, tuple[_Traits, bool]] = {}
+        self._known: dict[Any, _Known] = tracker.stream.by_function
+        self._known.clear()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -75,13 +84,12 @@ class TrackingMode(TorchFunctionMode):
             return func(*args, **kwargs)
         tracker = self.tracker
         try:
-            traits, is_plain = self._known[func]
+            traits, is_plain, watchers, is_ignored = self._known[func]
         except KeyError:
-            traits, is_plain = self._known[func] = _traits_of(func)
+            traits, is_plain, watchers, is_ignored = self._known[func] = _look_up(func, tracker)
         except TypeError:
-            traits, is_plain = _traits_of(func)
-        on_call = tracker.on_call if traits.reads_values else None
-        if is_plain and self._is_light and not (kwargs or on_call or is_inference_mode_enabled()):
+            traits, is_plain, watchers, is_ignored = _look_up(func, tracker)
+        if is_ignored and not (kwargs or is_inference_mode_enabled()):
             return func(*args)  # most calls end here, so this is the time that tracking costs
         if kwargs and (kwargs.get("inplace") or "out" in kwargs or "requires_grad" in kwargs):
             is_plain = False
@@ -91,13 +99,9 @@ class TrackingMode(TorchFunctionMode):
         if not is_plain:
             details = traits, targets or [], args, kwargs, result, sys._getframe(1)
             written = tracker.guarded(self._after, *details)
-        if on_call:
-            stack = tracker.stacks.take(sys._getframe(1))
-            call = TorchCall(traits.name, stack, args, kwargs, result, written or ())
-            tracker.guarded(on_call, call)
-        if tracker.checks is not None:
-            check = tracker.checks.after_operation
-            tracker.guarded(check, traits.name, args, kwargs, result, sys._getframe(1))
+        if watchers:
+            done = Operation(traits.name, args, kwargs, result, written or (), sys._getframe(1))
+            tracker.guarded(_tell, watchers, done)
         if tracker.saves is not None:
             if tracker.has_new_nodes or tracker.saves.region.reads is not None:
                 tracker.guarded(self._note_saves, args, kwargs, result, sys._getframe(1))
@@ -205,3 +209,8 @@ class TrackingMode(TorchFunctionMode):
             history = self.tracker.log.history(tensor) if tensor.is_inference() else None
             if history is not None and history.origin is None:
                 self.tracker.note_origin(tensor, name, caller)
+
+
+def _tell(watchers: list[Callable[[Operation], None]], operation: Operation) -> None:
+    for watcher in watchers:
+        watcher(operation)

@@ -10,6 +10,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 import torch
 
+from ipy_inplace.observe.events import Listener
 from ipy_inplace.observe.tracker import Tracker
 from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.source.text import Source
@@ -35,16 +36,15 @@ class LiveRun:
     """Each is called in place of a cell that the user ran at that point, and this run does not."""
 
 
-class Observer(Generic[T]):
+class Observer(Listener, Generic[T]):
     """Follows one re-run, and turns what it saw into plain data.
 
     A run starts again when more has to be copied or left out, so `watch` begins afresh each time.
+    While `watch` lasts, it hears the run's events.
     """
 
     needs_values = False
     """Whether the tracker has to note every save, and compare its values."""
-    needs_gradients = False
-    """Whether it has to run the gradient checks."""
 
     def watch(self, live: LiveRun) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()

@@ -9,8 +9,8 @@ from types import CodeType, FrameType
 from typing import Any
 
 from ipy_inplace.observe import lines
+from ipy_inplace.observe.events import Backward
 from ipy_inplace.observe.observer import LiveRun, Observer
-from ipy_inplace.torch_api.backward import BackwardCall, around_backward
 
 _ENDS_OF_LOOPS = (StopIteration, StopAsyncIteration)
 
@@ -24,13 +24,18 @@ class BackwardLimit(Observer[None]):
     def __init__(self, most: int) -> None:
         self._most = most
 
-    def watch(self, live: LiveRun) -> contextlib.AbstractContextManager[Any]:
-        def count(call: BackwardCall) -> contextlib.AbstractContextManager[Any]:
-            if live.tracker.log.counts["backward"] >= self._most:
-                live.stop()
-            return contextlib.nullcontext()
+    @contextlib.contextmanager
+    def watch(self, live: LiveRun) -> Iterator[None]:
+        self._counts, self._stop = live.tracker.log.counts, live.stop
+        try:
+            yield
+        finally:
+            del self._stop
 
-        return around_backward(count)
+    def around_backward(self, backward: Backward) -> contextlib.AbstractContextManager[None]:
+        if self._counts["backward"] >= self._most:
+            self._stop()
+        return contextlib.nullcontext()
 
 
 @dataclass

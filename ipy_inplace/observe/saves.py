@@ -15,10 +15,10 @@ from typing import Any, Literal
 
 import torch
 
+from ipy_inplace.observe.events import Backward, Stream
 from ipy_inplace.observe.log import Log, LogEntry, StorageHistory, origin_of
 from ipy_inplace.observe.stacks import Stack
 from ipy_inplace.torch_api import graph
-from ipy_inplace.torch_api.backward import BackwardCall
 from ipy_inplace.torch_api.nodes import (
     Node,
     has_outputs,
@@ -127,10 +127,10 @@ class _Region(threading.local):
 class SaveWatcher:
     """Notes every save, and compares its checksum around writes and before backward."""
 
-    def __init__(self, log: Log, on_exposed: Callable[[Pending], None]) -> None:
+    def __init__(self, log: Log, stream: Stream, on_exposed: Callable[[Pending], None]) -> None:
         self.changes: dict[tuple[Stack, Stack | None], SilentChange] = {}
         self.region = _Region()
-        self._log = log
+        self._log, self._stream = log, stream
         self._on_exposed = on_exposed
         self._functions: list[weakref.ref[Node]] = []
 
@@ -180,6 +180,8 @@ class SaveWatcher:
         save.history, save.slot, save.keeper = history, slot, keeper
         save.checksum, save.changed, save.culprit = None, False, None
         self._log.add(save)
+        for handler in self._stream.handlers["after_save"]:
+            handler(save)
         pending = Pending(save)
         saves = history.saves
         saves.append(weakref.ref(pending))
@@ -263,9 +265,9 @@ class SaveWatcher:
                 save.changed = not save.changed
                 save.culprit = cause if save.changed else None
 
-    def before_backward(self, call: BackwardCall, entry: LogEntry) -> list[Node]:
+    def before_backward(self, backward: Backward, entry: LogEntry) -> list[Node]:
         self.note_functions()
-        nodes = graph.nodes_run_by(call)
+        nodes = backward.nodes
         running = set(nodes)
         seen: set[int] = set()
         for node in nodes:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from abc import ABC, abstractmethod
+import sys
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import CodeType, FrameType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from ipy_inplace.observe.anomaly import HiddenAnomalyMode
+from ipy_inplace.observe.events import Operation, Stream
 from ipy_inplace.observe.log import Log, LogEntry, StorageHistory
 from ipy_inplace.observe.polling import LinePoller
 from ipy_inplace.observe.saves import Pending, Save, SaveWatcher
@@ -29,39 +30,10 @@ Target = tuple[torch.Tensor, StorageHistory, int | None]
 """A tensor that may be written, with its history and its version beforehand."""
 
 
-class TorchCall(NamedTuple):
-    """An operation that has just returned."""
-
-    name: str
-    stack: Stack
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
-    result: object
-    written: Sequence[torch.Tensor]
-
-
 class OverwriteError(RuntimeError):
     """Strict tracking stops at the write to a tensor that is saved for backward."""
 
     save: Save
-
-
-class Checks(ABC):
-    """Further checks that want to see every operation."""
-
-    @property
-    @abstractmethod
-    def has_faults(self) -> bool: ...
-
-    @abstractmethod
-    def after_operation(
-        self, name: str, args: Sequence[Any], kwargs: Any, result: Any, caller: FrameType
-    ) -> None: ...
-
-    @abstractmethod
-    def after_new_leaf(
-        self, name: str, source: Any, leaf: torch.Tensor, caller: FrameType
-    ) -> None: ...
 
 
 class Tracker:
@@ -74,19 +46,15 @@ class Tracker:
     def __init__(self, outermost: CodeType | None = None) -> None:
         require_internals()
         self.log = Log()
+        self.stream = Stream(self.guarded)
         self.stacks = Stacks(outermost)
         self.anomaly = HiddenAnomalyMode()
         self.mode = TorchFunctionMode()
         """The mode that feeds this tracker, while `track` lasts."""
         self.poller = LinePoller(self.log, self.stacks, self._spoiled)
         self.saves: SaveWatcher | None = None
-        self.checks: Checks | None = None
         self.is_suspect: Callable[[Stack], bool] = lambda _: False
         """Whether saves from this place are worth polling for writes outside torch."""
-        self.write_listeners: list[Callable[[StorageHistory], None]] = []
-        """Each is called just before a storage is written."""
-        self.on_call: Callable[[TorchCall], None] | None = None
-        """Told of each operation that may read values, and of an optimizer's step as a whole."""
         self.on_each_thread: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
         """Entered for the work that tracked code gives to another thread."""
         self.zeroes_new_memory = False
@@ -108,13 +76,14 @@ class Tracker:
 
     @property
     def has_faults(self) -> bool:
-        """Whether the latest `track` saw a fault that raises no error."""
-        return bool((self.saves and self.saves.changes) or (self.checks and self.checks.has_faults))
+        """Whether the latest `track` saw a write that spoils a save and raises no error."""
+        return bool(self.saves and self.saves.changes)
 
     def begin(self, cell: int | None, values: bool, strict: bool) -> None:
         self.stacks.enter_cell(cell)
+        self.log.begin_cell(values)
         self._counts_before = self.log.counts.copy()
-        self.saves = SaveWatcher(self.log, self._exposed) if values else None
+        self.saves = SaveWatcher(self.log, self.stream, self._exposed) if values else None
         self.missing, self.own_error, self._strict = {}, None, strict
         self.poller.other_threads = False
 
@@ -138,8 +107,8 @@ class Tracker:
             if (history := self.log.history(tensor)) is not None:
                 if self.saves:
                     self.saves.before_write(history)
-                for listener in self.write_listeners:
-                    listener(history)
+                for handler in self.stream.handlers["before_write"]:
+                    handler(history)
                     self.being_written.add(history.number)
                 targets.append((tensor, history, version_of(tensor)))
         return targets
@@ -159,6 +128,8 @@ class Tracker:
                 before = after = None
             if tensor.is_sparse or operation == "set_":  # it has moved to other memory
                 history = self.log.history(tensor) or history
+            elif operation == "data =" and history.origin and (moved := self.log.history(tensor)):
+                moved.origin = moved.origin or history.origin  # as in `model.to(device)`
             write = self.log.write(history, operation, stack, before, after)
             write.counter = version_counter(tensor)
             if self.saves and history.saves:
@@ -171,8 +142,8 @@ class Tracker:
     ) -> None:
         """Log the writes of a call whose parts the mode did not see."""
         written = self.after_writes(targets, operation, stack, may_be_unversioned)
-        if self.on_call:
-            self.on_call(TorchCall(operation, stack, (written,), {}, None, written))
+        whole = Operation(operation, (written,), {}, None, written, sys._getframe())
+        self.stream.emit_operation(whole, reads_values=True)
 
     def take_refusal(self) -> OverwriteError:
         save, self.refusal = self.refusal, None

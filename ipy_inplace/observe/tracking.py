@@ -6,7 +6,6 @@ import contextlib
 from collections.abc import Iterator
 
 from ipy_inplace.observe import hooks
-from ipy_inplace.observe.gradients.checks import GradientChecks
 from ipy_inplace.observe.mode import TrackingMode
 from ipy_inplace.observe.tracker import Tracker
 from ipy_inplace.torch_api.modes import push_mode, remove_mode
@@ -20,14 +19,9 @@ def track(
     *,
     values: bool = False,
     strict: bool = False,
-    gradients: bool = False,
 ) -> Iterator[None]:
-    """With `values`, also notice changes that torch misses; with `strict`, raise at them.
-
-    With `gradients`, also check the gradients themselves.
-    """
+    """With `values`, also notice changes that torch misses; with `strict`, raise at them."""
     tracker.begin(cell, values, strict)
-    checks = tracker.checks = GradientChecks(tracker) if gradients else None
     tracker.mode = TrackingMode(tracker)
     with contextlib.ExitStack() as undo:
         undo.enter_context(tracker.anomaly.on())
@@ -36,8 +30,6 @@ def track(
                 undo.enter_context(hook(tracker))
             except MissingInternal as missing:
                 tracker.missing[feature] = str(missing)
-        if checks:
-            undo.enter_context(checks.hooks())
         undo.callback(tracker.poller.stop)
         undo.callback(remove_mode, tracker.mode)
         undo.callback(setattr, tracker, "running", False)

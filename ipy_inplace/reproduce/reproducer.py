@@ -211,7 +211,10 @@ class Reproducer:
         # One that took longer than is left may fail at once, from where the failure left off.
         is_hopeless = cells.seconds > self.runner.budget.remaining
         count = len(self._passed_over)
-        found = self._attempt(cells, _STEP_BACKWARDS if is_hopeless else None, limit)
+        backwards = _STEP_BACKWARDS if is_hopeless else None
+        if self.failure is None and self.known.faults[0].cause.has_one_line and not cells.runs[1:]:
+            backwards = self.known.faults[0].calls_to_show + _STEP_BACKWARDS  # not all the training
+        found = self._attempt(cells, backwards, limit)
         if is_hopeless and not found and self.obstacle is Obstacle.NO_MATCH:
             self.obstacle = OutOfTime()
         if len(self._passed_over) > count:  # the same again, without the cell that was in the way
@@ -250,7 +253,7 @@ class Reproducer:
                 program = replace(program, passes=run.passes + (2 if is_training else 0))
             first = seen.diagnosis.faults[0].finding
             certainty = self._witness.certainty(first, program, match, self._is_from_start(program))
-            calls = seen.backward_calls if self.failure else 1
+            calls = seen.backward_calls if self.failure else seen.diagnosis.faults[0].calls_to_show
             rest = calls, run.deviations, certainty, self.failure is None, seconds, run.failed_cells
             return Reproduction(program, seen.diagnosis, match, *rest)
         causes = [why for key, why in runner.left_out.reasons.items() if key not in left_out]

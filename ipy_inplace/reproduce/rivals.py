@@ -9,7 +9,6 @@ import re
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from enum import IntEnum
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -87,8 +86,11 @@ class Rivals(Observer[list[Site]]):
     def watch(self, live: LiveRun) -> Iterator[None]:
         self._found: dict[object, _Rival] | None = None
         self._looks = 0
-        live.tracker.write_listeners.append(partial(self._before_write, live))
-        yield
+        self._live = live
+        try:
+            yield
+        finally:
+            del self._live
 
     def result(self, live: LiveRun, error: BaseException | None) -> list[Site] | None:
         if self._found is None or live.tracker.own_error is not None:
@@ -97,7 +99,8 @@ class Rivals(Observer[list[Site]]):
         real = (r for r in self._found.values() if r.doubt is Doubt.CHOICE or r.line not in ran)
         return list(dict.fromkeys(rival.site for rival in real))
 
-    def _before_write(self, live: LiveRun, history: StorageHistory) -> None:
+    def before_write(self, history: StorageHistory) -> None:
+        live = self._live
         sources, storage, real = live.sources, history(), self._original.storage
         if self._looks >= _MOST_LOOKS or storage is None:
             return

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from ipy_inplace.checks.suite import Checks
 from ipy_inplace.core.causes import SilentWrite, Unnoticed
 from ipy_inplace.diagnosis.context import Fault
 from ipy_inplace.diagnosis.diagnose import Diagnosis, diagnose
@@ -35,10 +36,13 @@ class Faults(Observer[Sighting]):
         self.needs_values = is_silent or (thorough and not is_large)
         self.needs_gradients = bool(known) and known[0].cause.needs_gradient_checks
         self._thorough = thorough
+        self._other_families = {f.cause.family for f in known[1:] if f.cause.has_one_line}
+        self._other_families -= {fault.cause.family for fault in known[:1]}
         outside = (f.finding for f in known if f.cause == SilentWrite(Unnoticed.NUMPY))
         self._suspects = {finding.saved.place for finding in outside if finding.saved}
 
-    def watch(self, live: LiveRun) -> contextlib.AbstractContextManager[object]:
+    @contextlib.contextmanager
+    def watch(self, live: LiveRun) -> Iterator[None]:
         sources = live.sources
 
         def is_suspect(stack: Stack) -> bool:
@@ -47,15 +51,27 @@ class Faults(Observer[Sighting]):
 
         if self._suspects:
             live.tracker.is_suspect = is_suspect
-        return contextlib.nullcontext()
+        self._checks = Checks(live.tracker if self.needs_gradients else None)
+        try:
+            with self._checks.listening():
+                yield
+        except BaseException:
+            del self._checks
+            raise
 
     def result(self, live: LiveRun, error: BaseException | None) -> Sighting:
         recognised = recognise(error)
         failure = Failure(recognised) if recognised else None
         where = live.sources, live.namespace, live.cell
-        diagnosis = diagnose(failure, *where, live.tracker, "reproduced", with_trace=self._thorough)
-        # A fix is for one fault, and need not also cure a NaN that the code has anyway.
-        diagnosis.faults = [f for f in diagnosis.faults if f.cause.can_be_rerun]
+        checks = vars(self).pop("_checks")
+        seen = live.tracker, checks
+        diagnosis = diagnose(failure, *where, *seen, "reproduced", with_trace=self._thorough)
+        # A fix is for one fault, and need not also cure a NaN or a leak that the code has anyway.
+        diagnosis.faults = [
+            fault
+            for fault in diagnosis.faults
+            if fault.cause.can_be_rerun and fault.cause.family not in self._other_families
+        ]
         with unobserved():
             fingerprint = (
                 FailureFingerprint.of(failure, live.sources, live.cell) if failure else None

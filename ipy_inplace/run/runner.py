@@ -187,11 +187,11 @@ class Runner:
             self.namespace, self.sources, self.cell, tracker, control.stop, on_copy.memory.is_copy
         )
         values = any(observer.needs_values for observer in observers)
-        gradients = any(observer.needs_gradients for observer in observers)
         with contextlib.ExitStack() as watching:
-            watching.enter_context(track(tracker, self.cell, values=values, gradients=gradients))
+            watching.enter_context(track(tracker, self.cell, values=values))
             for observer in observers:
                 watching.enter_context(observer.watch(live))
+                watching.enter_context(tracker.stream.listening(observer))
             error = execution.perform(on_copy, live)
         if tracker.own_error and is_debugging():
             raise tracker.own_error

@@ -22,12 +22,18 @@ class BackwardCall(NamedTuple):
     """The gradients that it starts from."""
     results: list[Any]
     """What `autograd.grad` returns, once it has."""
+    creates_graph: bool = False
+    accumulates: bool = True
+    """It adds to `.grad`, which `autograd.grad` does not."""
 
 
-def backward_call(outputs: Any, arguments: tuple[Any, ...]) -> BackwardCall:
+def backward_call(
+    outputs: Any, arguments: tuple[Any, ...], accumulates: bool = True
+) -> BackwardCall:
     """Read the arguments of the private `backward` function."""
-    seeds, keeps_graph, _, inputs = arguments[:4]
-    return BackwardCall(tuple(outputs), bool(keeps_graph), tuple(inputs or ()), tuple(seeds), [])
+    seeds, keeps_graph, creates_graph, inputs = arguments[:4]
+    given = tuple(outputs), bool(keeps_graph), tuple(inputs or ()), tuple(seeds)
+    return BackwardCall(*given, [], bool(creates_graph), accumulates)
 
 
 def backward_call_in(frame: FrameType) -> BackwardCall | None:
@@ -51,7 +57,7 @@ def around_backward(listener: Listener) -> AbstractContextManager[None]:
         __tracebackhide__ = True
         if is_compiling() or is_tracing_backward():
             return original(outputs, *args, **kwargs)
-        call = backward_call(outputs, args)
+        call = backward_call(outputs, args, kwargs.get("accumulate_grad", True))
         with listener(call):
             result = original(outputs, *args, **kwargs)
             call.results.extend(result or ())

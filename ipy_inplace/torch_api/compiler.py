@@ -44,6 +44,11 @@ def is_compiled(node: Node) -> bool:
     return node.name() == "CompiledFunctionBackward"
 
 
+def is_opaque(node: Node) -> bool:
+    """Whether a node stands for compiled code, TorchScript or a Function written in C++."""
+    return is_compiled(node) or "CppNode" in node.name() or "DifferentiableGraph" in node.name()
+
+
 @contextlib.contextmanager
 def scripted_as(wrapper: object, builtin: object) -> Iterator[None]:
     """Let TorchScript take a wrapper for the builtin that it wraps, and so not compile it."""

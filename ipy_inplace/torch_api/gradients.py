@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from types import FrameType
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from ipy_inplace.torch_api.nodes import Node
 
@@ -47,6 +49,50 @@ def is_capturing(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
+def can_read_now(tensor: torch.Tensor) -> bool:
+    """Whether we may compute with it. A dispatch mode may count on seeing the same operations."""
+    return is_readable(tensor) and not (has_dispatch_mode() or is_capturing(tensor))
+
+
+def size_of(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Return the shape, or nothing for a tensor that has none yet or has several."""
+    return () if tensor.is_nested or is_lazy(tensor) else tuple(tensor.shape)
+
+
+def sample(tensor: torch.Tensor, most: int) -> torch.Tensor:
+    """Return a view of about `most` elements that are spread over the tensor, or of all."""
+    values = tensor.detach()
+    if values.numel() <= most:
+        return values
+    if not values.is_contiguous():  # as with `channels_last`
+        values = values.permute(sorted(range(values.dim()), key=values.stride, reverse=True))
+    stride = values.numel() // most
+    while math.gcd(stride, values.shape[-1]) > 1:  # or it would stay in a few columns
+        stride += 1
+    return values.reshape(-1)[::stride]
+
+
+def copies(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return list(torch._foreach_mul(tensors, 1))
+
+
+def norms(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """Return their norms, without waiting for the device. The tensors are of one kind."""
+    wider = {"dtype": torch.float32} if tensors[0].dtype.itemsize < 4 else {}
+    with torch.no_grad():
+        return torch.stack(torch._foreach_norm(tensors, 2, **wider))
+
+
+def distances(spare: list[torch.Tensor], others: list[torch.Tensor]) -> torch.Tensor:
+    """Return the norms of the differences. It overwrites the `spare` tensors."""
+    torch._foreach_sub_(spare, others)
+    return norms(spare)
+
+
+def output_shape(node: Node) -> tuple[int, ...]:
+    return tuple(node._input_metadata[0].shape)
+
+
 def has_hooks(leaf: torch.Tensor) -> bool:
     return bool(leaf._backward_hooks)
 
@@ -62,3 +108,10 @@ def applied_in(frame: FrameType | None) -> tuple[Any, ...] | None:
         return None
     variables = frame.f_locals
     return None if variables.get("kwargs") else tuple(variables.get("args", ()))
+
+
+def rounds_quotient(node: Node) -> bool:
+    """Whether a node is a division with a `rounding_mode`."""
+    return type(node).__name__ in ("DivBackward2", "DivBackward3") and bool(
+        node._saved_rounding_mode
+    )

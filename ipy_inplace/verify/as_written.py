@@ -7,13 +7,13 @@ import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
+from ipy_inplace.observe.events import Backward
 from ipy_inplace.observe.log import StorageHistory
 from ipy_inplace.observe.observer import LiveRun, Observer
-from ipy_inplace.torch_api.backward import BackwardCall, around_backward, keeping_graphs
+from ipy_inplace.torch_api.backward import keeping_graphs
 from ipy_inplace.torch_api.operations import tensors_in
 from ipy_inplace.torch_api.tensors import unobserved, version_of
 from ipy_inplace.verify.sketch import sketch
@@ -45,15 +45,7 @@ class SavesAsTheyWere(Observer[bool]):
     def watch(self, live: LiveRun) -> Iterator[None]:
         tracker = live.tracker
         waiting: dict[int, weakref.WeakSet[_Saved]] = defaultdict(weakref.WeakSet)
-        self._is_exact = True
-
-        def before_write(history: StorageHistory) -> None:
-            copies: dict[object, torch.Tensor] = {}
-            for saved in list(waiting.pop(history.number, ())):
-                layout = _layout(saved.tensor)
-                if layout not in copies:
-                    copies[layout] = saved.tensor.clone()
-                saved.keep_only(copies[layout])
+        self._waiting, self._is_exact = waiting, True
 
         def pack(tensor: torch.Tensor) -> _Saved:
             with unobserved():
@@ -73,11 +65,18 @@ class SavesAsTheyWere(Observer[bool]):
                 self._is_exact &= version_of(saved.tensor) == saved.version
                 return saved.tensor
 
-        tracker.write_listeners.append(before_write)
         graphs = keeping_graphs() if self._keeps_graphs else contextlib.nullcontext()
         tracker.on_each_thread = lambda: torch.autograd.graph.saved_tensors_hooks(pack, unpack)
         with tracker.on_each_thread(), graphs:
             yield
+
+    def before_write(self, history: StorageHistory) -> None:
+        copies: dict[object, torch.Tensor] = {}
+        for saved in list(self._waiting.pop(history.number, ())):
+            layout = _layout(saved.tensor)
+            if layout not in copies:
+                copies[layout] = saved.tensor.clone()
+            saved.keep_only(copies[layout])
 
     def result(self, live: LiveRun, error: BaseException | None) -> bool:
         return self._is_exact or self._eager
@@ -98,21 +97,22 @@ class LossWithoutGrad(Observer[list[torch.Tensor]]):
     @contextlib.contextmanager
     def watch(self, live: LiveRun) -> Iterator[None]:
         self._loss: list[torch.Tensor] | None = None
-        calls = 0
+        self._calls, self._stop = 0, live.stop
+        try:
+            with torch.set_grad_enabled(self._earlier > 0):
+                yield
+        finally:
+            del self._stop
 
-        @contextlib.contextmanager
-        def backward(call: BackwardCall) -> Iterator[Any]:
-            nonlocal calls
-            if calls == self._earlier:
-                self._loss = [sketch(root) for root in tensors_in(call.roots)]
-                live.stop()
-            calls += 1
-            yield
-            if calls == self._earlier:
-                torch.set_grad_enabled(False)
-
-        with torch.set_grad_enabled(self._earlier > 0), around_backward(backward):
-            yield
+    @contextlib.contextmanager
+    def around_backward(self, backward: Backward) -> Iterator[None]:
+        if self._calls == self._earlier:
+            self._loss = [sketch(root) for root in tensors_in(backward.call.roots)]
+            self._stop()
+        self._calls += 1
+        yield
+        if self._calls == self._earlier:
+            torch.set_grad_enabled(False)
 
     def result(self, live: LiveRun, error: BaseException | None) -> list[torch.Tensor] | None:
         return self._loss

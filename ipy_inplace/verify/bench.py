@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Final
 
-from ipy_inplace.core.causes import MissingPath, SharedGradientWrite, SilentWrite, Unnoticed
+from ipy_inplace.core.causes import SharedGradientWrite, SilentWrite, Unnoticed
 from ipy_inplace.core.judgement import Judgement, Outcome
 from ipy_inplace.core.outcomes import Declined, MatchLevel, OutOfTime, Raised, Refusal
 from ipy_inplace.core.records import GradientError
@@ -141,12 +141,16 @@ class Bench:
             return replace(reference, run=run, unseen_write=self._write_through_numpy())
         if cause.runs_without_grad:
             return replace(reference, forward=self._forward_without_grad())
-        if isinstance(cause, MissingPath):
+        if cause.has_one_line:
             gradients = Gradients(reference.failing_call, None, self.window)
-            as_it_is = self.runner.run(
-                program, observers=[self._entropy, gradients], may_end_early=True
-            )
-            return replace(reference, cut_run=as_it_is[gradients] or Recording())
+            faults = Faults(self._faults, thorough=False)
+            observers: list[Observer[Any]] = [self._entropy, gradients, faults]
+            plain = self.runner.run(program, observers=observers, may_end_early=True)
+            found = seen.diagnosis.faults if (seen := plain[faults]) else []
+            shows_fault = any(fault.cause.family is cause.family for fault in found)
+            recording = plain[gradients] or Recording()
+            self.has_stopped_a_run = recording.end is not None
+            return replace(reference, as_it_is=recording, shows_fault=shows_fault)
         return reference
 
     def _forward_without_grad(self) -> Forward | None:

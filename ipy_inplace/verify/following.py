@@ -8,7 +8,6 @@ from collections.abc import Iterator
 
 from ipy_inplace.observe.observer import LiveRun, Observer
 from ipy_inplace.observe.progress import Lines
-from ipy_inplace.torch_api.backward import around_backward
 from ipy_inplace.verify.alignment import Alignment
 from ipy_inplace.verify.glimpses import Glimpses
 from ipy_inplace.verify.operations import OperationRecorder, Operations
@@ -36,9 +35,8 @@ class FollowMemory(Observer[Operations]):
         in_trial = self._coverage is not None
         recorder = OperationRecorder(live, self._alignment, in_trial, self._exports_write)
         glimpses = Glimpses(live, recorder) if in_trial else None
-        live.tracker.on_call = recorder.note
         watching = glimpses.watching() if glimpses else contextlib.nullcontext()
-        with around_backward(recorder.note_backward), watching:
+        with live.tracker.stream.listening(recorder), watching:
             yield
         # Only now: a run that is cut short has no result, and must leave nothing held.
         self._parts = recorder, glimpses

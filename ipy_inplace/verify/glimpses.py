@@ -20,6 +20,7 @@ import torch
 from ipy_inplace.core.judgement import Sight
 from ipy_inplace.diagnosis.lookup import tensors_within, values_of, variables_of
 from ipy_inplace.observe import lines
+from ipy_inplace.observe.events import Backward, Listener
 from ipy_inplace.observe.observer import LiveRun
 from ipy_inplace.observe.progress import Coverage, LineKey
 from ipy_inplace.observe.stacks import Stack
@@ -29,7 +30,6 @@ from ipy_inplace.source.syntax.branches import may_leave
 from ipy_inplace.source.syntax.statements import head, head_lines
 from ipy_inplace.source.syntax.variables import outermost_variables
 from ipy_inplace.source.text import Source
-from ipy_inplace.torch_api.backward import BackwardCall, around_backward
 from ipy_inplace.torch_api.operations import tensors_in
 from ipy_inplace.verify.operations import Glimpse, OperationRecorder
 
@@ -44,7 +44,7 @@ class _Guarded(NamedTuple):
     variables: list[ast.AST]
 
 
-class Glimpses:
+class Glimpses(Listener):
     """Follows a trial beside `memory`, whose storages it speaks of."""
 
     def __init__(self, live: LiveRun, memory: OperationRecorder) -> None:
@@ -60,7 +60,7 @@ class Glimpses:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         try:
-            with lines.on_every_thread(self._on_line), around_backward(self._hold_loops):
+            with lines.on_every_thread(self._on_line), self._tracker.stream.listening(self):
                 yield
         finally:
             self._around.clear()
@@ -116,10 +116,9 @@ class Glimpses:
             inside += [n for n in rest if isinstance(n, ast.stmt)]
         return [_guarded(source, statement, line) for statement in inside]
 
-    def _hold_loops(self, call: BackwardCall) -> AbstractContextManager[None]:
+    def around_backward(self, backward: Backward) -> AbstractContextManager[None]:
         """Keep the locals of each function that would go on after the run is stopped."""
-        frames = list(own_frames(sys._getframe()))
-        stack = self._tracker.stacks.take(sys._getframe())
+        frames, stack = list(own_frames(sys._getframe())), backward.stack
         before, self._around[stack] = self._around.get(stack, []), frames
         self._unfinished.update(
             f for f in frames if f in before or f.f_code.co_name.endswith(RESUMED)

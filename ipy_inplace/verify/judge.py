@@ -11,8 +11,8 @@ from ipy_inplace.core.judgement import Differences, Judgement, Outcome
 from ipy_inplace.verify import compare, reach
 from ipy_inplace.verify.alignment import Alignment, Statement
 from ipy_inplace.verify.compare import QUIET, Noise
-from ipy_inplace.verify.joined import first_differences, gains_gradients
 from ipy_inplace.verify.lost_writes import WriteFollower
+from ipy_inplace.verify.mending import mending
 from ipy_inplace.verify.pairing import Pairing
 from ipy_inplace.verify.recording import Recording
 from ipy_inplace.verify.runs import Observed, Reference, Trial
@@ -38,12 +38,11 @@ def judge(reference: Reference, trial: Trial, noise: Noise = QUIET) -> Judgement
     if trial.faults:
         return judgement(Outcome.STILL_FAILS, fault=trial.faults[0].finding)
     found = trial.run.recording
-    if reference.cut_run is not None:
-        if not gains_gradients(reference.cut_run, found):
-            return judgement(Outcome.STILL_CUT)
-        differences = first_differences(reference.cut_run, found)
-        is_harmful = starves(reference.cut_run, found)
-        return judgement(Outcome.NO_REFERENCE, differences=differences, starves=is_harmful)
+    if reference.as_it_is is not None:
+        outcome, differences = mending(reference, found)
+        return judgement(
+            outcome, differences=differences, starves=starves(reference.as_it_is, found)
+        )
     if reference.run is None:
         return judgement(Outcome.SAME_LOSS if is_same else Outcome.NO_REFERENCE)
 

@@ -19,12 +19,11 @@ import torch
 
 from ipy_inplace.core.judgement import Sight
 from ipy_inplace.diagnosis.names import LiveNames
-from ipy_inplace.observe import lines
+from ipy_inplace.observe import events, lines
+from ipy_inplace.observe.events import Backward, Listener
 from ipy_inplace.observe.observer import LiveRun
 from ipy_inplace.observe.stacks import Stack
-from ipy_inplace.observe.tracker import TorchCall
 from ipy_inplace.torch_api import state as torch_state
-from ipy_inplace.torch_api.backward import BackwardCall
 from ipy_inplace.torch_api.gradients import current_node
 from ipy_inplace.torch_api.operations import EXPORTS, plain_name, tensors_in, tensors_read
 from ipy_inplace.torch_api.tensors import base_of, grad_fn_of, may_be_numpys, storage_of, unobserved
@@ -133,7 +132,7 @@ class _Memory(weakref.ref[torch.UntypedStorage]):
     """Backward adds to it unseen, and what it holds is compared where a step reads it."""
 
 
-class OperationRecorder:
+class OperationRecorder(Listener):
     """Records the operations of one run.
 
     `alignment` tells which statements are edited. With `exports_write`, handing a tensor to NumPy
@@ -145,6 +144,7 @@ class OperationRecorder:
     ) -> None:
         self._alignment, self._in_trial, self._exports_write = alignment, in_trial, exports_write
         self._sources, self._cell, self._is_copy = live.sources, live.cell, live.is_copy
+        self._stacks = live.tracker.stacks
         self._found = Operations()
         self._memories: dict[int, _Memory] = {}
         self._count = itertools.count()
@@ -155,7 +155,7 @@ class OperationRecorder:
     def position(self) -> int:
         return len(self._found.log)
 
-    def note_backward(self, call: BackwardCall) -> AbstractContextManager[None]:
+    def around_backward(self, backward: Backward) -> AbstractContextManager[None]:
         self._found.before_backward.append(self.position)
         return contextlib.nullcontext()
 
@@ -170,7 +170,10 @@ class OperationRecorder:
         uses = alive if tensors is None else self.uses(tensors)
         self._found.kept.update(use.storage for use in uses)
 
-    def note(self, call: TorchCall) -> None:
+    def watches(self, name: str, reads_values: bool) -> bool:
+        return reads_values
+
+    def after_operation(self, call: events.Operation) -> None:
         found = self._found
         if len(found.log) >= _MOST_OPERATIONS:
             found.is_whole = False
@@ -186,12 +189,13 @@ class OperationRecorder:
             written += inputs[:1] if self._exports_write else []
         results = [] if written else tensors_in([call.result])
         new = [tensor for tensor in results if id(storage_of(tensor)) not in self._memories]
-        if call.stack not in self._recorded and any(map(grad_fn_of, written or results)):
-            self._recorded.add(call.stack)
-            found.in_graph.add(self._place(call.stack)[0])
+        stack = self._stacks.take(call.caller)
+        if stack not in self._recorded and any(map(grad_fn_of, written or results)):
+            self._recorded.add(stack)
+            found.in_graph.add(self._place(stack)[0])
         if results and not new:  # a view reads nothing
             return
-        place, is_edited = self._place(call.stack)
+        place, is_edited = self._place(stack)
         copies = call.name == "clone" or (is_edited and _gives_back(new, inputs))
         # An optimizer's step is judged by the gradients that it reads.
         sets_values = not call.name.endswith(".step")
@@ -204,7 +208,7 @@ class OperationRecorder:
         if isinstance(gradient, torch.Tensor) and (memory := self._memory(gradient, is_made=False)):
             memory.is_gradient = True
 
-    def _write(self, tensor: torch.Tensor, call: TorchCall, sets_values: bool) -> Use | None:
+    def _write(self, tensor: torch.Tensor, call: events.Operation, sets_values: bool) -> Use | None:
         if (memory := self._memory(tensor, is_made=False)) is None:
             return None
         memory.is_written = True

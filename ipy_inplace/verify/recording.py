@@ -8,16 +8,16 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ipy_inplace.core.places import Site
 from ipy_inplace.diagnosis.names import LiveNames, reachable
 from ipy_inplace.observe import lines
+from ipy_inplace.observe.events import Backward, Step
 from ipy_inplace.observe.observer import LiveRun, Observer
 from ipy_inplace.observe.stacks import Stack
 from ipy_inplace.run.steps import RESUMED
@@ -25,7 +25,6 @@ from ipy_inplace.sandbox.unwinding import own_frames
 from ipy_inplace.source.bytecode import is_top_level
 from ipy_inplace.torch_api import graph
 from ipy_inplace.torch_api import state as torch_state
-from ipy_inplace.torch_api.backward import BackwardCall, around_backward
 from ipy_inplace.torch_api.operations import tensors_in
 from ipy_inplace.torch_api.tensors import base_of, unobserved
 from ipy_inplace.verify.routing import Routing, RoutingRecorder
@@ -110,17 +109,12 @@ class Gradients(Observer[Recording]):
         self._turns: list[Optimizer] = []
         self._routes = RoutingRecorder()
         self._rule = StopRule(self._failing_call, self._window, self._end)
-        self._depth = 0
         self._frames: dict[str, FrameType] = {}
         self._served: dict[str, set[frozenset[int]]] = defaultdict(set)
         """For each function, the parameters that its calls' first backward reached."""
         live.tracker.zeroes_new_memory = True
         try:
-            with (
-                around_backward(self._backward),
-                register_optimizer_step_pre_hook(self._before_step),
-                lines.on_every_thread(self._on_line),
-            ):
+            with lines.on_every_thread(self._on_line):
                 yield
         except BaseException:
             self._forget()
@@ -153,8 +147,8 @@ class Gradients(Observer[Recording]):
                 self._served[name].update([turn] if turn and self._window.by_turn else [])
 
     @contextlib.contextmanager
-    def _backward(self, call: BackwardCall) -> Iterator[None]:
-        recording, stack = self._recording, self._live.tracker.stacks.take(sys._getframe(2))
+    def around_backward(self, backward: Backward) -> Iterator[None]:
+        recording, call, stack = self._recording, backward.call, backward.stack
         with unobserved():
             is_needed = self._is_near or self._window.by_turn
             nodes = graph.nodes_run_by(call) if is_needed else []
@@ -176,12 +170,8 @@ class Gradients(Observer[Recording]):
             shown = self._live.sources.as_written(site) or site
             recording.labels.append(shown.label if shown else "backward")
             recording.losses.append([sketch(root) for root in tensors_in(call.roots)])
-        self._depth += 1  # a reentrant checkpoint calls backward within backward
-        try:
-            yield
-        finally:
-            self._depth -= 1
-        if not self._depth:
+        yield
+        if not backward.is_nested:
             self._rule.after_backward()
         if self._is_recording:
             returned = [Gradient(0, sketch(tensor)) for tensor in tensors_in(call.results)]
@@ -196,19 +186,17 @@ class Gradients(Observer[Recording]):
         recording.end = recording.end or End(recording.backward_calls, is_before_forward)
         self._live.stop()
 
-    def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        if any(map(callable, [*args[1:], *kwargs.values()])):
+    def before_step(self, step: Step) -> None:
+        optimizer, parameters = step.optimizer, step.parameters
+        if optimizer is None or step.has_closure:
             return  # it reads gradients after each call of its closure, as if it had no step
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
         self._recording.stepped.update(map(id, parameters))
-        with unobserved():
-            if optimizer not in self._optimizers:
-                shapes = tuple(tuple(torch.Tensor.size(p)) for p in parameters)
-                first = _identity(parameters[0])[1] if parameters else 0
-                self._optimizers[optimizer] = Optimizer([*map(id, parameters)], shapes, first)
-            if self._is_near:
-                stack = self._live.tracker.stacks.take(sys._getframe())
-                self._routes.note_step(self._site(stack), parameters)
+        if optimizer not in self._optimizers:
+            shapes = tuple(tuple(torch.Tensor.size(p)) for p in parameters)
+            first = _identity(parameters[0])[1] if parameters else 0
+            self._optimizers[optimizer] = Optimizer([*map(id, parameters)], shapes, first)
+        if self._is_near:
+            self._routes.note_step(self._site(step.stack), parameters)
         if self._is_recording:
             self._turns.append(own := self._optimizers[optimizer])
             own.steps.append(_gradients(parameters, in_order=True))

@@ -47,9 +47,10 @@ class Reference:
     """A run in which backward read each tensor as it was when saved."""
     forward: Forward | None = None
     """For a write that autograd refuses: the forward pass, computed without autograd."""
-    cut_run: Recording | None = None
-    """For a cut graph: the run as it is, which a fix is meant to differ from."""
-
+    as_it_is: Recording | None = None
+    """For a fault of the gradients themselves: the run with that fault."""
+    shows_fault: bool = False
+    """The checks found the fault in that run, so they would in a trial of the same length."""
     unseen_write: Statement | None = None
     """The faulty write, if it goes through NumPy and so is among no operations."""
 

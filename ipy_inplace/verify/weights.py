@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from functools import partial
 
 import torch
 
 from ipy_inplace.core.places import Frame, Site
 from ipy_inplace.core.records import WeightSource
+from ipy_inplace.observe.events import Backward
 from ipy_inplace.observe.observer import LiveRun, Observer
 from ipy_inplace.observe.stacks import Stack
 from ipy_inplace.run.cells import Cells
@@ -20,7 +19,6 @@ from ipy_inplace.run.runner import Runner
 from ipy_inplace.source.syntax.statements import top_statements
 from ipy_inplace.source.syntax.variables import binds
 from ipy_inplace.torch_api import graph
-from ipy_inplace.torch_api.backward import BackwardCall, around_backward
 from ipy_inplace.torch_api.tensors import unobserved
 
 _MOST_SECONDS = 2.0
@@ -50,8 +48,11 @@ class _WeightSources(Observer[tuple[WeightSource, ...]]):
     @contextlib.contextmanager
     def watch(self, live: LiveRun) -> Iterator[None]:
         self._found: set[WeightSource] | None = None
-        with around_backward(partial(self._before_backward, live)):
+        self._live = live
+        try:
             yield
+        finally:
+            del self._live
 
     def result(self, live: LiveRun, error: BaseException | None) -> tuple[WeightSource, ...] | None:
         return (
@@ -60,17 +61,18 @@ class _WeightSources(Observer[tuple[WeightSource, ...]]):
             else tuple(sorted(self._found, key=lambda each: (each.cell or 0, each.line)))
         )
 
-    def _before_backward(self, live: LiveRun, call: BackwardCall) -> AbstractContextManager[None]:
-        cell, line = _top(live, live.tracker.stacks.take(sys._getframe()))
+    def around_backward(self, backward: Backward) -> AbstractContextManager[None]:
+        live = self._live
+        cell, line = _top(live, backward.stack)
         if cell == self._failing.cell and self._is_under_failing(live, line):
-            self._note(live, call)
+            self._note(live, backward)
             live.stop()
         return contextlib.nullcontext()
 
-    def _note(self, live: LiveRun, call: BackwardCall) -> None:
+    def _note(self, live: LiveRun, backward: Backward) -> None:
         self._found = set()
         with unobserved():
-            leaves = graph.leaves(graph.nodes_run_by(call))
+            leaves = graph.leaves(backward.nodes)
             weights = [leaf for leaf in leaves if isinstance(leaf, torch.nn.Parameter)]
             histories = list(filter(None, map(live.tracker.log.known, weights)))
         for history in histories:

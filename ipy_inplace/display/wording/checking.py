@@ -11,7 +11,7 @@ from ipy_inplace.display.wording import endings, verdicts
 from ipy_inplace.display.wording.prose import listing, quoted
 from ipy_inplace.source.hunks import Hunk
 
-OFFER = "The error is gone. `%inplace check` tells whether your edit kept the gradients."
+_OFFER = "`%inplace check` tells whether your edit kept the gradients."
 NO_FAILURE = (
     "There is nothing to check yet. `%inplace check` needs a cell that has failed with an in-place "
     "error since the extension was loaded: run the failing code, edit it, run it again, and then "
@@ -26,7 +26,7 @@ _DIFFERS = "It runs, but its gradients or effects are not those of the code that
 _OUTCOMES = {
     Outcome.DIFFERS: _DIFFERS,
     Outcome.FURTHER: _DIFFERS,
-    Outcome.STILL_CUT: "It runs, but no parameter has gained a gradient.",
+    Outcome.STILL_CUT: "It runs, but was not seen to mend the gradients.",
     Outcome.EDIT_FAILS: "On a copy, an edited line raised an error, or had to be left out.",
     Outcome.SAME_AS_KEPT_GRAPH: "It runs, with the gradients of keeping the old graph. That proves "
     "little: the graph was probably not meant to be used twice.",
@@ -37,6 +37,13 @@ _HEADLINES = {
     "runs": "Your edit runs, but could not be verified",
     "untested": "Your edit could not be checked",
 }
+
+
+def offer_of_check(was_looked_for: bool) -> str:
+    """A fault that raises nothing is gone only if the cell was checked again."""
+    if was_looked_for:
+        return f"The error is gone. {_OFFER}"
+    return f"Without `%%gradcheck`, the fault was not looked for again. {_OFFER}"
 
 
 def headline(fix: Fix) -> str:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
 
 from ipy_inplace.core import causes
-from ipy_inplace.core.causes import CutBy, Unused
+from ipy_inplace.core.causes import CutBy, Lost, Unused
 from ipy_inplace.core.records import Finding
 from ipy_inplace.display.wording.causes import Wording, snippet, wording
-from ipy_inplace.display.wording.prose import counted, listing, quoted
+from ipy_inplace.display.wording.coverage import FAULT_NAMES
+from ipy_inplace.display.wording.prose import listing, quoted, some_names
 
+FAULT_NAMES.update({causes.MissingPath: "cut graph", causes.Nonfinite: "non-finite gradient"})
 _CUTS = {
     CutBy.DETACH: (
         "`.detach()` and `.data` keep the values but not their history, so backward stops there.",
@@ -54,6 +55,26 @@ _CUTS = {
         "It freezes what the optimizer holds, and nothing else in the loss requires grad.",
         "Call `requires_grad_(True)` on the part that is to be trained.",
     ),
+    CutBy.SAMPLE: (
+        "`sample()` draws without a graph, so no gradient flows back into the distribution.",
+        "Call `rsample()`, which keeps the graph.",
+    ),
+    CutBy.GATHER: (
+        "`all_gather` fills its outputs without a graph, also the one of this rank.",
+        "Put this rank's own tensor back into the list, or use "
+        "`torch.distributed.nn.functional.all_gather`.",
+    ),
+    CutBy.FLAT: (
+        "Its derivative is zero everywhere, so backward hands on nothing but zeros.",
+        "Pass the gradient straight through, as in `x + (x.round() - x).detach()`, or train on the "
+        "continuous values. For a random draw, use a distribution's `rsample()`.",
+    ),
+}
+_LOST = {
+    Lost.PARAMETERS: "{line} {cuts}, so no gradient reaches {names}",
+    Lost.ALL_BUT_PENALTY: "{line} {cuts}, so only a penalty without data reaches {names}",
+    Lost.LATER_STEPS: "{line} {cuts}, and in the last steps no gradient has reached {names}",
+    Lost.TERM: "{line} {cuts}, so a part of the loss sends no gradient through it to {names}",
 }
 _UNUSED = {
     Unused.SIBLING: (
@@ -117,7 +138,7 @@ def _unknown_cut(cause: causes.UnknownCut, finding: Finding) -> Wording:
 @wording.register
 def _cut(cause: causes.Cut, finding: Finding) -> Wording:
     why, advice = _CUTS[cause.by]
-    starved = _names(cause.starved) or "what comes before it"
+    starved = some_names(cause.starved) or "what comes before it"
     sentences = [why]
     if cause.forced_at:
         sentences.append(
@@ -125,10 +146,13 @@ def _cut(cause: causes.Cut, finding: Finding) -> Wording:
         )
     if cause.others:
         sentences.append(f"Another path to the loss is cut at {listing(cause.others)}.")
-    if cause.is_doubtful:
+    if cause.is_doubtful and cause.lost is Lost.TERM:
+        sentences.append("If that value is meant to be a constant, all is well.")
+    elif cause.is_doubtful:
         sentences.append("If that part is frozen on purpose, all is well.")
         advice += " To freeze it on purpose, call `requires_grad_(False)` on it."
-    headline = f"{_line(finding)} cuts the graph, so no gradient reaches {starved}"
+    cuts = "has a gradient of zero" if cause.by is CutBy.FLAT else "cuts the graph"
+    headline = _LOST[cause.lost].format(line=_line(finding), cuts=cuts, names=starved)
     return Wording("cut-graphs", headline, " ".join(sentences), advice)
 
 
@@ -210,7 +234,7 @@ def _derivative(cause: causes.WrongDerivative, finding: Finding) -> Wording:
         advice = "Multiply by the incoming gradient, once: that is the chain rule."
     elif cause.is_doubtful:
         why += " If it is a surrogate or a clipped gradient on purpose, all is well."
-    inputs = _names([name, *cause.others])
+    inputs = some_names([name, *cause.others])
     headline = f"{quoted(f'{cause.function}.backward')} {verb} for {inputs}"
     return Wording("wrong-derivatives", headline, why, advice)
 
@@ -227,35 +251,8 @@ def _shared(cause: causes.SharedGradientWrite, finding: Finding) -> Wording:
     )
 
 
-def all_clear(saves: int, writes: int, backwards: int, functions: Sequence[str]) -> str:
-    in_place = f"No in-place fault found in {counted(saves, 'save')} and {counted(writes, 'write')}"
-    if not backwards:
-        return f"{in_place}; no backward call was there to check."
-    verb = "agrees" if len(functions) == 1 else "agree"
-    right = f"; {_names(functions)} {verb} with finite differences" if functions else ""
-    calls = counted(backwards, "backward call")
-    return f"{in_place}, and no cut graph or non-finite gradient in {calls}{right}."
-
-
-def derivative_notes(surrogates: Sequence[str], unchecked: Sequence[str]) -> list[str]:
-    reasons = (
-        (surrogates, "the forward rounds or is the identity, so the backward is a surrogate"),
-        (unchecked, "its inputs were too large or not seen, or it could not be repeated on a copy"),
-    )
-    return [not_compared(names, why) for names, why in reasons if names]
-
-
-def not_compared(names: Sequence[str], why: str) -> str:
-    return f"Not compared with finite differences: {_names(names)}, since {why}."
-
-
 def _line(finding: Finding) -> str:
     return snippet(finding.blamed) or "This code"
-
-
-def _names(names: Sequence[str]) -> str:
-    shown = [*map(quoted, names)]
-    return listing(shown if len(shown) <= 3 else [*shown[:2], f"{len(shown) - 2:,} more"])
 
 
 def _values(low: float, high: float) -> str:

@@ -161,10 +161,6 @@ def tracking_error(error: Exception) -> str:
     return f"Some operations were not tracked: {quoted(repr(error))}."
 
 
-def all_clear(saves: int, writes: int) -> str:
-    return f"No in-place fault found in {counted(saves, 'save')} and {counted(writes, 'write')}."
-
-
 def changed_state(tensors: Sequence[str | None], files: Sequence[str]) -> str | None:
     """The warning that comes first, if the real state is not as it was."""
     named = [quoted(name) for name in tensors if name]

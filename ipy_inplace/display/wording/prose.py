@@ -27,12 +27,18 @@ def prose_parts(prose: str) -> Iterator[tuple[str, bool]]:
 _MOST_LISTED = 6
 
 
-def listing(items: Sequence[str]) -> str:
+def listing(items: Sequence[str], joint: str = "and") -> str:
     """`a, b and c`, with a count in place of a long tail."""
     shown = list(items[:_MOST_LISTED])
     if rest := len(items) - len(shown):
         shown.append(f"{rest:,} more")
-    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+    return f" {joint} ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+
+
+def some_names(names: Sequence[str]) -> str:
+    """Up to three pieces of code; of more, two and a count."""
+    shown = [*map(quoted, names)]
+    return listing(shown if len(shown) <= 3 else [*shown[:2], f"{len(shown) - 2:,} more"])
 
 
 def counted(count: int, noun: str) -> str:

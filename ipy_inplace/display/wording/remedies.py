@@ -17,10 +17,12 @@ _TRUNCATED = (
     "earlier steps."
 )
 _FRESH = "{0} is now computed in each step, from the current weights."
+_READS_GRADIENTS = "The step now reads the gradients of that backward."
 _JOINS = "The gradient now flows through this line."
 
 # `{0}` and `{1}` stand for an action's names, and `{all}` for a list of them.
 _REMEDIES = {
+    Remedy.DETACH_KEPT: "Keep {all} without the graph",
     Remedy.OUT_OF_PLACE: _NEW_TENSOR,
     Remedy.FRESH_TENSOR: "Make a fresh tensor instead of refilling {0}",
     Remedy.COPY_BEFORE_WRITE: "Copy {0} before writing to it",
@@ -154,6 +156,14 @@ _ALTERATIONS = {
         "Every call of {1} now records a graph.",
     ),
     Alteration.GRAD_MODE_ON: ("Turn grad mode back on", "The graph is recorded again."),
+    Alteration.RSAMPLE: ("Draw with `rsample`", _JOINS),
+    Alteration.STRAIGHT_THROUGH: (
+        "Pass the gradient straight through {0}",
+        "The values stay the same, and backward treats the operation as the identity.",
+    ),
+    Alteration.CLEAR_GRADIENTS: ("Add {all}", "Each step now reads only its own gradients."),
+    Alteration.CLEAR_IN_TIME: ("Move {0} from between backward and the step", _READS_GRADIENTS),
+    Alteration.DROP_CLEARING: ("Drop the {0} between backward and the step", _READS_GRADIENTS),
 }
 
 

@@ -15,7 +15,10 @@ OTHER_FORWARD = "It changes what the forward pass computes."
 
 _MOST_TRIED = 3
 _NO_REFERENCE = "There is no reference gradient to compare this kind with."
+_MENDED = "The fixed code runs on, and the check that found the fault no longer finds it."
 _UNPROVEN = {
+    Outcome.MENDED: f"{_MENDED} {_NO_REFERENCE}",
+    Outcome.MENDED_ALIKE: f"{_MENDED} The losses and gradients are as they were.",
     Outcome.NO_REFERENCE: f"The fixed code runs on. {_NO_REFERENCE}",
     Outcome.SAME_LOSS: "The fixed code runs on, with the loss of the code as written. "
     + _NO_REFERENCE,

@@ -26,6 +26,7 @@ from ipy_inplace.source.text import Source
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
+    from ipy_inplace.checks.suite import Checks
     from ipy_inplace.observe.tracker import Tracker
 
 Mode = Literal["on", "off", "watch"]
@@ -41,6 +42,8 @@ class Handler:
         self.reporter = Reporter(shell, settings, self.history, self.applier, self._track_next)
         self._shell, self._settings = shell, settings
         self._tracker: Tracker | None = None
+        self._checks: Checks | None = None
+        """Those of the latest checked cell."""
         self._tracking = contextlib.ExitStack()
         self._cells: list[object] = []
         """The cells now running; `%%capture` and `%run` nest them."""
@@ -86,15 +89,14 @@ class Handler:
 
         self._tracker = self._tracker or Tracker(type(self._shell).run_code.__code__)
         cell = self._run.source.cell if self._run else None
-        tracking = track(
-            self._tracker,
-            cell,
-            values=bool(self._check),
-            strict=self._check == "strict",
-            gradients=bool(self._check),
-        )
-        self._tracking.enter_context(tracking)
+        values, strict = bool(self._check), self._check == "strict"
+        self._tracking.enter_context(track(self._tracker, cell, values=values, strict=strict))
         self._is_tracked = True
+        if self._check:
+            from ipy_inplace.checks.suite import Checks
+
+            self._checks = Checks(self._tracker, earlier=self._checks)
+            self._tracking.enter_context(self._checks.listening())
 
     def after_cell(self, result: Any) -> None:
         # A Stop this late has nothing left to end, and IPython would print it as our bug.
@@ -120,6 +122,8 @@ class Handler:
         finally:
             self._cells.clear()
             self._tracking.close()
+            if self._checks:
+                self._checks.close()
 
     def _end_cell(self, result: Any, error: BaseException | None, stop: StopButton) -> None:
         run, self._run = self._run, None
@@ -165,17 +169,19 @@ class Handler:
         if tracker and tracker.own_error and is_debugging():
             raise tracker.own_error
         checked = bool(self._check and tracker)
+        checks = self._checks if checked else None
         # After another error, there is no all-clear to give.
-        has_news = checked and (error is None or bool(tracker and tracker.has_faults))
+        has_faults = (tracker and tracker.has_faults) or (checks and checks.has_faults)
+        has_news = checked and (error is None or bool(has_faults))
         if has_news or (recognised and (self.mode != "off" or checked)):
             budget = self._settings.budget if self._settings.replay else 0
-            subject = Subject(run, recognised, tracker, checked)
+            subject = Subject(run, recognised, tracker, checks)
             self.reporter.report(subject, budget, self._settings.allow, stop)
         cleared = self.applier.note_run(run.source)
         if cleared and not recognised and self.mode != "off":
             self.reporter.new_output().offer_undo(cleared.fixes, cleared.number)
         if error is None and self.mode != "off":
-            self.reporter.offer_check(run)
+            self.reporter.offer_check(run, checked)
 
     def last_failure(self) -> tuple[CellRun, Recognised] | None:
         """The error that `%debug` would open, if it is ours. Only IPython keeps it alive."""
@@ -215,3 +221,4 @@ class Handler:
         """End tracking, and let go of its log."""
         self._tracking.close()
         self._tracker, self._is_tracked, self._to_track = None, False, []
+        self._checks = None

@@ -20,6 +20,7 @@ from ipy_inplace.run.cell_snapshot import CellRun
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
+    from ipy_inplace.checks.suite import Checks
     from ipy_inplace.entry.ipython.output import ReportOutput
     from ipy_inplace.investigation.baseline import Baseline
     from ipy_inplace.investigation.session import Session
@@ -33,7 +34,8 @@ class Subject:
     run: CellRun
     error: Recognised | None
     tracker: Tracker | None = None
-    checked: bool = False
+    checks: Checks | None = None
+    """Under `%%gradcheck`."""
 
 
 class Reporter:
@@ -73,7 +75,8 @@ class Reporter:
         try:
             # After a Stop that came before anything was known, the graph alone still tells much.
             for each in (session, replace(session, budget=0, fixes=False)):
-                reports = investigate(each, subject.error, subject.tracker, checked=subject.checked)
+                seen = subject.error, subject.tracker, subject.checks
+                reports = investigate(each, *seen, checked=subject.checks is not None)
                 with contextlib.suppress(KeyboardInterrupt), contextlib.closing(reports):  # type: ignore[type-var]
                     while not is_final:
                         with stop.interruptible():
@@ -134,9 +137,11 @@ class Reporter:
 
     def _without_old_hazards(self, report: Report, subject: Subject) -> Report:
         """A graph stays spoiled for as long as a variable holds it, but that is said once."""
-        from ipy_inplace.display.wording import notes
+        from ipy_inplace.display.wording import coverage
 
         def is_news(hazard: Finding) -> bool:
+            if hazard.cause.has_one_line:  # it is about this run, wherever its line stands
+                return True
             cells = [frame.cell for frame in hazard.culprit.stack[:1]] if hazard.culprit else []
             return subject.run.source.cell in cells or _place(hazard) not in self._shown_hazards
 
@@ -146,10 +151,11 @@ class Reporter:
             return replace(report, hazards=hazards)
         # The fix and the advice were for the first hazard.
         report = replace(report, hazards=hazards, fixes=(), advice=None)
-        if hazards or subject.tracker is None or subject.run.failed:
+        if hazards or subject.checks is None or subject.run.failed:
             return report
-        tally = subject.tracker.tally
-        return replace(report, all_clear=notes.all_clear(tally["saved"], tally["written"]))
+        gaps = coverage.not_checked(covered := subject.checks.coverage())
+        others = tuple(note for note in report.notes if note not in gaps)
+        return replace(report, all_clear=coverage.all_clear(covered), notes=others)
 
     def _keep_baseline(self, report: Report, history: Sequence[CellRun], subject: Subject) -> None:
         from ipy_inplace.investigation.baseline import Baseline
@@ -158,22 +164,24 @@ class Reporter:
         # Silent faults in an edit of the failing cell are what a check is there to measure.
         is_workaround = self._baseline and self._baseline.is_failing_cell(subject.run.source)
         if causes and (subject.error or (causes[0].can_be_rerun and not is_workaround)):
-            self._baseline = Baseline(history, report, self._baseline)
+            self._baseline = Baseline(history, report, self._baseline, bool(subject.error))
             self._has_offered_check = False
 
-    def offer_check(self, run: CellRun) -> None:
+    def offer_check(self, run: CellRun, was_checked: bool) -> None:
         """After a cell that ended well. It costs nothing unless a failure is still open."""
         baseline = self._baseline
         if baseline is None or self._has_offered_check or not baseline.is_failing_cell(run.source):
             return
         from ipy_inplace.display.wording import checking
 
+        if was_checked and (shown := latest.last_report()) and shown.findings:
+            return
         revisions = baseline.revisions(self._history.notebook())
         offered = {edit.source.strip() for fix in baseline.report.fixes for edit in fix.edits}
         is_own = any(revision.text.strip() not in offered for revision in revisions)
         if is_own and not self._applier.applied_number(baseline.report.fixes):
             self._has_offered_check = True
-            self.new_output().aside(checking.OFFER)
+            self.new_output().aside(checking.offer_of_check(was_checked or baseline.has_raised))
 
     def check(self, budget: float, allow: Sequence[str], stop: StopButton) -> None:
         from ipy_inplace.display.wording import checking

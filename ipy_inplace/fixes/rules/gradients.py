@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import ast
+import itertools
 from collections.abc import Iterator
 
 from ipy_inplace.core.causes import Cut, CutBy
 from ipy_inplace.core.remedies import Action, Alteration, Remedy, action
 from ipy_inplace.fixes.context import Candidate, FixContext
 from ipy_inplace.fixes.rules.write import without_write
-from ipy_inplace.source.syntax.calls import called_name, is_module_function, keyword
-from ipy_inplace.source.syntax.editing import Replacement
+from ipy_inplace.source.syntax.calls import called_name, is_method_call, is_module_function, keyword
+from ipy_inplace.source.syntax.editing import Replacement, SourceNode
+from ipy_inplace.source.syntax.variables import assigned_text, is_variable, used_names
 from ipy_inplace.source.syntax.writes import underlying, written_expression
 from ipy_inplace.source.text import FUNCTIONS
 
 _CUTTING = ("detach", "detach_", "item", "data")
+_ROUNDING = ("round", "floor", "ceil", "trunc", "sign")
 _WRAPPERS = ("tensor", "as_tensor", "Tensor", "FloatTensor", "Parameter", "Variable", "float")
 
 
@@ -29,7 +32,7 @@ def keep_the_tensor(context: FixContext) -> Iterator[Candidate]:
             return
         does = action(Alteration.DROP_CUT, cut.text[len(cut.at(access.value).text) :].lstrip(") "))
         kept, parent = cut.at(access.value).operand, cut.source.parent(cut.node)
-        if isinstance(parent, ast.Expr):
+        if isinstance(parent, ast.Expr) or assigned_text(parent) == kept:
             yield _joining(context, does, cut.statement.remove())
         elif _is_wrapper(parent) and parent.args[0] is cut.node:
             yield _joining(context, action(Alteration.USE_TENSOR), cut.at(parent).replace(kept))
@@ -58,6 +61,42 @@ def set_keyword(context: FixContext) -> Iterator[Candidate]:
     else:
         return
     yield _joining(context, action(Alteration.PASS_KEYWORD, f"{name}={value}"), edit)
+
+
+def draw_with_graph(context: FixContext) -> Iterator[Candidate]:
+    cut = context.write
+    if cut and is_method_call(cut.node) and called_name(cut.node) == "sample":
+        method = cut.at(cut.node.func)
+        edit = method.replace(f"{method.text.removesuffix('sample')}rsample")
+        yield _joining(context, action(Alteration.RSAMPLE), edit)
+
+
+def pass_straight_through(context: FixContext) -> Iterator[Candidate]:
+    """The operand is spelt three times, so an expression gets a variable first."""
+    cut = context.write
+    if not cut or not is_method_call(cut.node) or called_name(cut.node) not in _ROUNDING:
+        return
+    operand = cut.at(cut.node.args[0] if is_module_function(cut.node) else cut.node.func.value)
+    name, edits = operand.text, []
+    if not is_variable(operand.node):
+        if "soft" in used_names(cut.scope) or not _runs_once(cut):
+            return
+        name, edits = "soft", [cut.statement.insert_before(f"soft = {operand.text}")]
+    start, end = (offset - cut.offsets[0] for offset in operand.offsets)
+    hard = f"{cut.text[:start]}{name}{cut.text[end:]}".replace(f"({name}).", f"{name}.", 1)
+    code = f"{name} + ({hard} - {name}).detach()"
+    is_whole = isinstance(cut.source.parent(cut.node), (ast.Assign, ast.Return))
+    edits.append(cut.replace(code if is_whole else f"({code})"))
+    does = action(Alteration.STRAIGHT_THROUGH, f"{called_name(cut.node)}")
+    yield Candidate(does, edits, is_root_cause=True)
+
+
+def _runs_once(part: SourceNode) -> bool:
+    """Whether an expression is evaluated just once by its statement, and in that scope."""
+    around = itertools.takewhile(
+        lambda n: isinstance(n, ast.expr), part.source.ancestors(part.node)
+    )
+    return all(isinstance(n, (ast.Call, ast.Attribute, ast.BinOp, ast.UnaryOp)) for n in around)
 
 
 def leave_no_grad(context: FixContext) -> Iterator[Candidate]:

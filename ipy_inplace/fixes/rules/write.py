@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from ipy_inplace.checks.tools.grad_mode import block_around
 from ipy_inplace.core.remedies import Alteration, Remedy, action
 from ipy_inplace.diagnosis.causes import in_place_layer
-from ipy_inplace.diagnosis.gradients.grad_mode import block_around
 from ipy_inplace.fixes.context import Candidate, FixContext
 from ipy_inplace.source.syntax.calls import called_name, is_module_function, keyword
 from ipy_inplace.source.syntax.editing import Replacement, SourceNode, is_read_later

@@ -96,3 +96,15 @@ def operands_of(node: ast.AST, with_receiver: bool) -> list[Any]:
     else:
         parts = []
     return [item for part in parts for item in getattr(part, "elts", [part])]
+
+
+def stored_in(node: ast.AST) -> tuple[ast.expr, ast.expr] | None:
+    """Return `xs` and `x` for `xs.append(x)`, `xs += [x]` and `xs[key] = x`."""
+    match node:
+        case ast.Call(ast.Attribute(container, "append" | "appendleft" | "insert"), [*_, item]):
+            return container, item
+        case ast.AugAssign(container, ast.Add(), ast.List([item])):
+            return container, item
+        case ast.Assign([ast.Subscript(container)], item):
+            return container, item
+    return None

@@ -1,55 +1,42 @@
-"""Follow the values that have left the graph, to learn which of them a loss is made of.
+"""Follow marked values through the forward pass, to learn which of them a loss is made of.
 
 A cut is an operation with an input that requires grad and a result that does not. Most are
 harmless, so each only marks its result. Marks pass from inputs to results, and backward collects
-those that reached it. Sets of cuts and of leaves are the bits of an integer.
+those that reached it. Sets of marks and of leaves are the bits of an integer.
 """
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 
+from ipy_inplace.checks.tools import cutting
 from ipy_inplace.core.causes import CutBy
+from ipy_inplace.observe.events import Backward, Listener, Operation
 from ipy_inplace.observe.log import origin_of, tick
 from ipy_inplace.observe.stacks import Stack
 from ipy_inplace.observe.tracker import Tracker
 from ipy_inplace.torch_api import gradients, graph
-from ipy_inplace.torch_api.backward import BackwardCall
 from ipy_inplace.torch_api.nodes import Node
 from ipy_inplace.torch_api.operations import tensors_in
 from ipy_inplace.torch_api.tensors import base_of, grad_fn_of, storage_of
 
 _TRACED_BACKWARDS = 4
-"""Steps repeat, so tracing rests after this many, until a new backward call or optimizer comes."""
+"""Steps repeat, so tracing rests after this many, until the graph changes."""
 _MOST_OPERATIONS = 50_000
-_MOST_MARKS = 10_000
-
-_TO_PYTHON = frozenset({"item", "tolist", "__float__", "__int__", "numpy", "__array__"})
-_BY_NAME = {
-    "detach": CutBy.DETACH,
-    "detach_": CutBy.DETACH,
-    "data": CutBy.DETACH,
-    "data =": CutBy.DETACH,
-    "tensor": CutBy.REWRAP,
-    "as_tensor": CutBy.REWRAP,
-    "asarray": CutBy.REWRAP,
-    "new_tensor": CutBy.REWRAP,
-    "grad": CutBy.GRADIENT,
-}
-_FLAGS = ("requires_grad_", "requires_grad =")
-_READ_FIRST_ONLY = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})
-_LOSSES = ("_loss", "cross_entropy", "cross_entropy_with_logits", "kl_div")
-_CUTS, _LEAVES = "ipy_inplace.cuts", "ipy_inplace.leaves"
+_MOST_MARKS = _MOST_SHAPES = 10_000
+_MARKS, _LEAVES = "ipy_inplace.marks", "ipy_inplace.leaves"
+DATA = 1
+"""The mark on each node that takes in a tensor from outside the graph."""
 
 
 class Mark(NamedTuple):
-    """A cut; or with no `by`, an operation outside the graph that may have taken a number in."""
+    """A cut; a check's `tag`; or with neither, an operation that may have taken a number in."""
 
     stack: Stack
     by: CutBy | None = None
@@ -58,6 +45,7 @@ class Mark(NamedTuple):
     """Those behind the tensor that was cut."""
     switch: Stack | None = None
     """What turned grad mode off."""
+    tag: Hashable = None
 
 
 @dataclass
@@ -76,48 +64,81 @@ class Reach:
     """The marks on its leaves: values that were cut, and then told to require grad."""
 
 
-class CutTracer:
+class Birth(NamedTuple):
+    time: int
+    backward_calls: int
+    """How many the run had made by then."""
+
+
+class Flow(Listener):
     """Holds no tensor and no node: marks die with their storage."""
 
     def __init__(self, tracker: Tracker) -> None:
-        self.is_awake = True
         self.marks: dict[Mark, int] = {}
+        self.births: dict[int, Birth] = {}
+        self.sources: dict[int, int] = {}
+        """For each cut, when the node was made that it has cut off most recently."""
         self.targets = 0
         """The marks that came into a loss function as its target."""
         self.fed = 0
         """The leaves that some backward has reached."""
+        self.grad_mode = cutting.GradMode(tracker.stacks)
         self._tracker = tracker
+        self._is_awake: bool = True
         self._token = object()
-        """Tells our notes on a node from those of another tracer."""
+        """Tells our notes on a node from those of another run."""
         self._marked: weakref.WeakKeyDictionary[Any, dict[int, int]] = weakref.WeakKeyDictionary()
-        self._mark_count = 0
         self._leaves: dict[tuple[int, int], int] = {}
         self._escapes: dict[Stack, int] = {}
-        self.begin_cell()
 
     @property
     def has_room(self) -> bool:
         """Whether it can serve another cell, which may use what this one has cut."""
-        return self._mark_count + len(self._leaves) < _MOST_MARKS // 2
+        return len(self.births) + len(self._leaves) < _MOST_MARKS // 2
 
     def begin_cell(self) -> None:
         # What an earlier cell has trained and then cut off is a finished part.
-        self.marks = {m._replace(leaves=m.leaves & ~self.fed): bit for m, bit in self.marks.items()}
-        self.fed = 0
+        marks = [(m._replace(leaves=m.leaves & ~self.fed), bit) for m, bit in self.marks.items()]
+        self.marks, self.fed = dict(marks), 0
+        self.births = dict.fromkeys(self.births, Birth(0, 0))
         self.reaches: dict[Stack, Reach] = {}
         self.latest = Reach()
-        self.starved: dict[int, tuple[int, bool]] = {}
-        """By optimizer: the leaves that had no gradient at any step, and whether that is all."""
-        self.trained_before = 0
-        """The starved leaves that their optimizer has a state for."""
-        self.first_backward: int | None = None
-        self.switch: Stack | None = None
-        self._switches = 0
+        self.is_traced = self.is_new_shape = False
+        """Of the backward call that is under way."""
+        self.traced_calls = 0
+        self.has_overflowed = False
+        self.grad_mode.reset()
+        self._shapes: set[int] = set()
+        self._first_call = self._tracker.log.counts["backward"]
         self._wake()
 
     def marks_in(self, bits: int) -> Iterator[tuple[Mark, int]]:
         """Oldest first."""
         return ((mark, bit) for mark, bit in self.marks.items() if bits & bit)
+
+    def marks_on(self, node: Node) -> int:
+        """Return the marks that enter the graph at a node."""
+        if graph.is_leaf(node):
+            return self._marks_of(node.variable)
+        return self._noted(node, _MARKS) or 0
+
+    def tag(self, tensor: torch.Tensor, tag: Hashable, stack: Stack) -> None:
+        """Put a check's own mark on a value. `tags_reached` tells whether it went into a loss."""
+        if (mark := Mark(stack, tag=tag)) not in self.marks:
+            self._wake()
+        if not self._is_awake:
+            return
+        if (node := grad_fn_of(tensor)) is not None:
+            self._add_marks(node, self._bit(mark))
+        else:
+            self._set_marks(tensor, self._bit(mark) | self._marks_of(tensor))
+
+    def tags_reached(self) -> Iterator[tuple[Mark, Stack]]:
+        """Yield each tag that went into a loss, with the place of that backward call."""
+        for mark, bit in self.marks.items():
+            places = (stack for stack, reach in self.reaches.items() if reach.marks & bit)
+            if mark.tag is not None and (backward := next(places, None)):
+                yield mark, backward
 
     def bit_of(self, leaf: torch.Tensor) -> int:
         history = self._tracker.log.history(leaf)
@@ -133,6 +154,9 @@ class CutTracer:
             base = tensor if torch.is_grad_enabled() else base_of(tensor)
             if (root := grad_fn_of(base)) is None:
                 return self.bit_of(base)
+        return self.leaves_under(root)
+
+    def leaves_under(self, root: Node) -> int:
         pending = [root]
         while pending:
             node = pending[-1]
@@ -148,80 +172,68 @@ class CutTracer:
             pending.pop()
         return self._noted(root, _LEAVES) or 0
 
-    def note_switch(self, is_on: bool, caller: FrameType) -> None:
-        """Keep the outermost of the calls that have turned grad mode off."""
-        names = caller.f_code.co_name, caller.f_back and caller.f_back.f_code.co_name
-        if is_on:
-            self._switches = 0
-        else:
-            self._switches = max(self._switches + (-1 if "__exit__" in names else 1), 0)
-        if not self._switches:
-            self.switch = None
-        elif self.switch is None:
-            self.switch = self._tracker.stacks.take(caller)
+    def watches(self, name: str, reads_values: bool) -> bool:
+        return reads_values or name in cutting.WATCHED
 
-    def after_operation(
-        self, name: str, args: Sequence[Any], kwargs: Any, result: Any, caller: FrameType
-    ) -> None:
-        if name in _FLAGS:
-            if not args[0].requires_grad and isinstance(args[0], torch.nn.Parameter):
-                cut = Mark(self._here(caller), CutBy.FREEZE, name, self.bit_of(args[0]))
-                self._set_marks(args[0], self._bit(cut))
+    def after_operation(self, operation: Operation) -> None:
+        if operation.name == gradients.GRAD_SWITCH:
+            self.grad_mode.note_switch(operation.args[0], operation.caller)
             return
-        is_assignment = name in ("__setitem__", "data =")
-        results = [args[0]] if is_assignment else tensors_in([result])
-        if name in _TO_PYTHON:
-            self._note_escape(name, args[0], caller)
-        elif results and not _ignores_values(name, result):
-            inputs = tensors_in(args[:1] if name in _READ_FIRST_ONLY else [*args, *kwargs.values()])
-            if name.startswith("new_"):
-                inputs = inputs[1:]
-            self._pass_on(name, inputs, results, caller)
-            self._operations_left -= 1
-            self.is_awake = self._operations_left > 0 and self._mark_count < _MOST_MARKS
+        if self._node_places != self._tracker.log.node_places:  # a line has its first turn
+            self._wake()
+        if self._is_awake and not self._tracker.stream.backwards_under_way:
+            self._follow(operation)
 
-    def after_new_leaf(
-        self, name: str, source: torch.Tensor, leaf: torch.Tensor, caller: FrameType
-    ) -> None:
-        bits = self._marks_of(source)
-        if source.requires_grad:
-            behind = self.leaves_behind(source)
-            bits |= self._bit(Mark(self._here(caller), CutBy.REWRAP, name, behind))
-        self._set_marks(leaf, bits | self._passage(caller))
-
-    def before_backward(
-        self, call: BackwardCall, nodes: list[Node], stack: Stack, number: int
-    ) -> None:
-        self.latest, self.first_backward = Reach(), self.first_backward or tick()
-        if self.is_awake:
-            self._collect(call, stack)
-            self.fed |= self.bits_of(graph.leaves(nodes))
+    def before_backward(self, backward: Backward) -> None:
+        self.latest, self.is_traced, self.is_new_shape = Reach(), False, False
+        if gradients.is_transformed():
+            return
+        weights = (id(leaf) for leaf in backward.leaves if isinstance(leaf, torch.nn.Parameter))
+        shape = hash((backward.stack, *map(type, backward.nodes), *weights))
+        self.is_traced, self.is_new_shape = self._is_awake, shape not in self._shapes
+        if (self.is_traced or self.is_new_shape) and len(self._leaves) < _MOST_MARKS:
+            self.fed |= self.bits_of(backward.leaves)
+        if self.is_traced:
+            self._collect(backward)
+            self.traced_calls += not backward.is_nested
             self._backwards_left -= 1
-            self.is_awake = self._backwards_left > 0
+            self._is_awake = self._backwards_left > 0
         self._escapes = {}
-        if number == 1:
+        if self.is_new_shape:
+            self._shapes = self._shapes if len(self._shapes) < _MOST_SHAPES else set()
+            self._shapes.add(shape)
             self._wake()
-
-    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
-        if (known := self.starved.get(id(optimizer))) is None:
-            self._wake()
-        elif not known[0]:
-            return
-        trained = [
-            p for group in optimizer.param_groups for p in group["params"] if p.requires_grad
-        ]
-        starved = [p for p in trained if p.grad is None]
-        self.trained_before |= self.bits_of(p for p in starved if optimizer.state.get(p))
-        bits, is_all = known or (-1, True)
-        is_all &= len(starved) == len(trained)
-        self.starved[id(optimizer)] = bits & self.bits_of(starved), is_all
 
     def _wake(self) -> None:
         self._backwards_left, self._operations_left = _TRACED_BACKWARDS, _MOST_OPERATIONS
-        self.is_awake = self._mark_count < _MOST_MARKS
+        self._node_places = self._tracker.log.node_places
+        self._is_awake = max(len(self.births), len(self._leaves)) < _MOST_MARKS
+        self.has_overflowed |= not self._is_awake
 
-    def _collect(self, call: BackwardCall, stack: Stack) -> None:
-        roots, nodes = tensors_in(call.roots), graph.walk(graph.root_nodes(call.roots))
+    def _follow(self, operation: Operation) -> None:
+        name, args, caller = operation.name, operation.args, operation.caller
+        if name in cutting.FLAGS:
+            if not args[0].requires_grad and isinstance(args[0], torch.nn.Parameter):
+                cut = Mark(self._here(caller), CutBy.FREEZE, name, self.bit_of(args[0]))
+                self._set_marks(args[0], self._bit(cut))
+        elif name in cutting.NEW_LEAVES:
+            for source in tensors_in(args[:1]):
+                bits = self._marks_of(source) | self._cut(name, CutBy.REWRAP, [source], caller)
+                self._set_marks(operation.result, bits | self._passage(caller))
+        elif name in cutting.TO_PYTHON:
+            if bits := self._marks_of(args[0]) | self._cut(name, CutBy.NUMBER, args[:1], caller):
+                stack = self._here(caller)
+                self._escapes[stack] = self._escapes.get(stack, 0) | bits
+        elif results := cutting.results_of(operation):
+            self._pass_on(name, cutting.inputs_of(operation), results, caller)
+            self._operations_left -= 1
+            if not self._operations_left or len(self.births) >= _MOST_MARKS:
+                self._is_awake, self.has_overflowed = False, True
+
+    def _collect(self, backward: Backward) -> None:
+        call, stack = backward.call, backward.stack
+        roots = tensors_in(call.roots)
+        nodes = graph.walk(graph.root_nodes(call.roots)) if call.inputs else backward.nodes
         latest = self.latest = Reach(operations={stack}, escapes=self._escapes)
         latest.starts_at_leaf = not nodes and not call.inputs
         if latest.starts_at_leaf and roots and (history := self._tracker.log.known(roots[0])):
@@ -230,7 +242,7 @@ class CutTracer:
             latest.restarted |= self._marks_of(tensor)
         latest.marks = latest.restarted
         for node in nodes:
-            latest.marks |= self._noted(node, _CUTS) or 0
+            latest.marks |= self._noted(node, _MARKS) or 0
             if self._escapes and (origin := origin_of(node)) and not graph.is_leaf(node):
                 latest.operations.add(origin.stack)
         if not call.inputs or not call.keeps_graph:  # else it is a part of a forward pass
@@ -250,39 +262,42 @@ class CutTracer:
         inherited = 0
         for bits in each:
             inherited |= bits
-        if len(each) > 1 and name.endswith(_LOSSES):
+        if len(each) > 1 and cutting.is_loss(name):
             self.targets |= each[1] & ~each[0]
         for result in results:
             node = grad_fn_of(result)
             if node is not None and name != "data =":
-                if inherited:
-                    node.metadata[_CUTS] = self._token, inherited | (self._noted(node, _CUTS) or 0)
+                has_data = any(not t.requires_grad and t.numel() > 1 for t in inputs)
+                if inherited or has_data:
+                    self._add_marks(node, inherited | DATA if has_data else inherited)
                 continue
             is_input = any(result is tensor for tensor in inputs)
             if is_input and result.requires_grad and name not in ("data =", "copy_"):
                 continue  # an update of a parameter, or a call that changes nothing
-            bits, behind = inherited, 0
+            bits = inherited
             if is_input and result.requires_grad:  # as in `p.data = p.data - step`
                 own = self.bit_of(result)
                 bits = sum(bit for mark, bit in self.marks_in(bits) if not mark.leaves & own)
-            for tensor in inputs:
-                if tensor.requires_grad and tensor is not result:
-                    behind |= self.leaves_behind(tensor)
-            if behind:
-                by, place = _means_of(name, result, caller)
-                switch = self.switch if by is CutBy.NO_GRAD else None
-                bits |= self._bit(Mark(self._here(place), by, name, behind, switch))
+            if sources := [t for t in inputs if t.requires_grad and t is not result]:
+                by, place = cutting.means_of(name, result, caller, self.grad_mode)
+                bits |= self._cut(name, by, sources, place)
             bits |= self._passage(caller)
             self._set_marks(result, bits)
             if is_input and (base := base_of(result)) is not result and name[-1] == "_":
                 self._set_marks(base, bits | self._marks_of(base))  # a write through a view
 
-    def _note_escape(self, name: str, tensor: torch.Tensor, caller: FrameType) -> None:
-        stack, bits = self._here(caller), self._marks_of(tensor)
-        if tensor.requires_grad:
-            bits |= self._bit(Mark(stack, CutBy.NUMBER, name, self.leaves_behind(tensor)))
-        if bits:
-            self._escapes[stack] = self._escapes.get(stack, 0) | bits
+    def _cut(self, name: str, by: CutBy, inputs: Iterable[torch.Tensor], caller: FrameType) -> int:
+        """Return the mark for cutting off those inputs that require grad."""
+        if not (sources := [tensor for tensor in inputs if tensor.requires_grad]):
+            return 0
+        behind = 0
+        for tensor in sources:
+            behind |= self.leaves_behind(tensor)
+        switch = self.grad_mode.switch if by is CutBy.NO_GRAD else None
+        bit = self._bit(Mark(self._here(caller), by, name, behind, switch))
+        if (node := grad_fn_of(sources[0])) and (origin := origin_of(node)):
+            self.sources[bit] = origin.step
+        return bit
 
     def _passage(self, caller: FrameType) -> int:
         return self._bit(Mark(self._here(caller))) if self._escapes else 0
@@ -292,13 +307,17 @@ class CutTracer:
 
     def _bit(self, mark: Mark) -> int:
         if mark not in self.marks:
-            self.marks[mark] = 1 << self._mark_count
-            self._mark_count += 1
+            bit = self.marks[mark] = DATA << 1 + len(self.births)
+            calls = self._tracker.log.counts["backward"] - self._first_call
+            self.births[bit] = Birth(tick(), calls)
         return self.marks[mark]
 
     def _noted(self, node: Node, key: str) -> int | None:
         token, bits = node.metadata.get(key, (None, None))
         return bits if token is self._token else None
+
+    def _add_marks(self, node: Node, bits: int) -> None:
+        node.metadata[_MARKS] = self._token, bits | (self._noted(node, _MARKS) or 0)
 
     def _marks_of(self, tensor: torch.Tensor) -> int:
         # By storage and id, since torch refuses to swap a tensor that has a weak reference.
@@ -313,24 +332,3 @@ class CutTracer:
             self._marked.setdefault(storage, {})[id(tensor)] = bits
         elif storage in self._marked:
             self._marked[storage].pop(id(tensor), None)
-
-
-def _ignores_values(name: str, result: Any) -> bool:
-    """Whether the result takes no more than its form from the inputs."""
-    if name.startswith("new_"):
-        return name != "new_tensor"
-    return name.endswith("_like") or (name == "grad" and isinstance(result, torch.Tensor))
-
-
-def _means_of(name: str, result: torch.Tensor, caller: FrameType) -> tuple[CutBy, FrameType]:
-    """How an operation cuts the graph, and the frame that is to blame."""
-    if name in _BY_NAME:
-        return _BY_NAME[name], caller
-    if not (result.is_floating_point() or result.is_complex()) or torch.is_grad_enabled():
-        return CutBy.STEP_FUNCTION, caller
-    frame: FrameType | None = caller
-    while frame is not None:
-        if frame.f_code.co_qualname == gradients.REENTRANT_FORWARD:
-            return CutBy.CHECKPOINT, frame
-        frame = frame.f_back
-    return CutBy.NO_GRAD, caller

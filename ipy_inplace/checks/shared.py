@@ -6,18 +6,20 @@ list of the gradients that wait for their node, and looks each write up in it.
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 
+from ipy_inplace.checks.check import Check, Seen, Tools, gradients_of
+from ipy_inplace.core.causes import SharedGradientWrite
+from ipy_inplace.core.records import Finding, TensorInfo
+from ipy_inplace.diagnosis.context import DiagnosisContext, Fault
+from ipy_inplace.observe.events import Backward, Operation
 from ipy_inplace.observe.log import NodeOrigin, StorageHistory, origin_of
 from ipy_inplace.observe.stacks import Stack
-from ipy_inplace.observe.tracker import Tracker
 from ipy_inplace.torch_api import gradients, graph
 from ipy_inplace.torch_api.nodes import Node, is_custom
 from ipy_inplace.torch_api.tensors import checksum_of
@@ -48,37 +50,48 @@ class SharedWrite:
     dtype: torch.dtype
 
 
-class SharedGradients:
+class SharedGradients(Check):
     """It acts only on graphs with a hook or a custom Function, since nothing else can write."""
 
-    def __init__(self, tracker: Tracker) -> None:
-        self.writes: dict[Stack, SharedWrite] = {}
-        self.has_hooks = False
-        self._tracker = tracker
+    outlasts_errors = True
+
+    def __init__(self, tools: Tools) -> None:
+        super().__init__(tools)
+        self._writes: dict[Stack, SharedWrite] = {}
+        self._has_hooks = False
         self._waiting: dict[Node, dict[int, _Waiting | None]] = {}
         """By node and input. None stands for a sum of several gradients, which is a new tensor."""
         self._threatened: tuple[Node, _Waiting, int | None] | None = None
         self._backward: Stack | None = None
         self._was_threatened = False
 
-    def before_backward(
-        self, nodes: list[Node], stack: Stack, number: int, unhook: contextlib.ExitStack
-    ) -> None:
-        # A write such as `clamp_` may change nothing for a long time.
-        if number > _WATCHED_BACKWARDS and (self.writes or not self._was_threatened):
-            return
-        if not (self.has_hooks or any(map(_runs_python, nodes))):
-            return
-        for node in nodes:
-            hook = functools.partial(self._tracker.guarded, self._after_node, node)
-            unhook.callback(node.register_hook(hook).remove)
-        if self._backward is None:
-            self._backward = stack
-            self._tracker.write_listeners.append(self._before_write)
-            unhook.callback(self._after_backward)
+    def take_over(self, earlier: Self) -> None:
+        self._has_hooks = earlier._has_hooks
 
-    def _after_backward(self) -> None:
-        self._tracker.write_listeners.remove(self._before_write)
+    @property
+    def has_faults(self) -> bool:
+        return bool(self._writes)
+
+    def conclusions(self, context: DiagnosisContext) -> Iterator[Seen]:
+        return (Seen(_fault(context, write), True) for write in self._writes.values())
+
+    def before_backward(self, backward: Backward) -> None:
+        is_early = backward.number <= _WATCHED_BACKWARDS or self.flow.is_new_shape
+        # A write such as `clamp_` may change nothing for a long time.
+        if not is_early and (self._writes or not self._was_threatened):
+            return
+        if gradients.is_transformed():
+            return
+        if not (self._has_hooks or any(map(_runs_python, backward.nodes))):
+            return
+        for node in backward.nodes:
+            hook = functools.partial(self.tracker.guarded, self._after_node, node)
+            backward.at_end.callback(node.register_hook(hook).remove)
+        if self._backward is None:
+            self._backward = backward.stack
+            backward.at_end.callback(self._forget_backward)
+
+    def _forget_backward(self) -> None:
         self._waiting, self._threatened, self._backward = {}, None, None
 
     def _after_node(self, node: Node, outgoing: Sequence[Any], incoming: Sequence[Any]) -> None:
@@ -88,7 +101,7 @@ class SharedGradients:
                 continue
             inputs, history = (
                 self._waiting.setdefault(child, {}),
-                self._tracker.log.history(gradient),
+                self.tracker.log.history(gradient),
             )
             if position in inputs or history is None or not gradients.is_readable(gradient):
                 inputs[position] = None
@@ -99,7 +112,9 @@ class SharedGradients:
             form = int(gradient.storage_offset()), tuple(gradient.shape), gradient.dtype
             inputs[position] = _Waiting(history, *form, sharer)
 
-    def _before_write(self, history: StorageHistory) -> None:
+    def before_write(self, history: StorageHistory) -> None:
+        if self._backward is None:
+            return
         node = gradients.current_node()
         own = [w for w in self._waiting.get(node, {}).values() if w and w.history is history]
         for other, inputs in self._waiting.items() if own else ():
@@ -109,17 +124,21 @@ class SharedGradients:
                     self._was_threatened = True
                     return
 
-    def after_operation(self, name: str, caller: FrameType) -> None:
+    def watches(self, name: str, reads_values: bool) -> bool:
+        return reads_values or name == "register_hook"
+
+    def after_operation(self, operation: Operation) -> None:
+        self._has_hooks |= operation.name == "register_hook"
         threatened, self._threatened = self._threatened, None
         if threatened is None or self._backward is None:
             return
         victim, gradient, before = threatened
-        stack = self._tracker.stacks.take(caller)
-        if stack not in self.writes and _checksum(gradient) != before:
-            histories = map(self._tracker.log.history, graph.leaves(graph.walk([victim])))
-            self.writes[stack] = SharedWrite(
+        stack = self.tracker.stacks.take(operation.caller)
+        if stack not in self._writes and _checksum(gradient) != before:
+            histories = map(self.tracker.log.history, graph.leaves(graph.walk([victim])))
+            self._writes[stack] = SharedWrite(
                 stack,
-                name,
+                operation.name,
                 gradient.sharer.stack if gradient.sharer else None,
                 self._backward,
                 victim.name(),
@@ -127,6 +146,23 @@ class SharedGradients:
                 gradient.shape,
                 gradient.dtype,
             )
+
+
+def _fault(context: DiagnosisContext, write: SharedWrite) -> Fault:
+    written = context.site_of_stack(write.stack)
+    name = context.written_name(written) or "the gradient"
+    finding = Finding(
+        cause=SharedGradientWrite(),
+        evidence=context.evidence,
+        tensor=TensorInfo(name, write.shape, str(write.dtype).removeprefix("torch.")),
+        written=written,
+        saved=context.site_of_stack(write.sharer),
+        needed=context.site_of_stack(write.backward),
+        node=write.victim,
+        write_operation=write.operation,
+        wrong_gradients=gradients_of(context, write.leaves),
+    )
+    return Fault(finding)
 
 
 def _runs_python(node: Node) -> bool:

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from ipy_inplace.observe.events import Listener, Operation
 from ipy_inplace.observe.log import StorageHistory
 from ipy_inplace.observe.stacks import Stack
 from ipy_inplace.observe.tracker import Tracker
@@ -30,10 +31,7 @@ Extremes = tuple[Any, Any]
 
 _LONGEST_CHAIN = 5_000
 _READING = "ipy_inplace.reading"
-_NO_NEW_VALUES = (VIEWS - {"__getitem__", "contiguous", "flatten", "reshape"}) | {
-    "grad",
-    "requires_grad_",
-}
+_NO_NEW_VALUES = (VIEWS - {"__getitem__", "contiguous", "flatten", "reshape"}) | {"grad"}
 _ELEMENTWISE = frozenset(
     """acos acosh add arccos arcsin asin atan2 atanh cosh div divide exp exp2 expm1 float_power half
     log log10 log1p log2 logit mul multiply pow reciprocal rsqrt sinh sqrt square sub tan to
@@ -132,7 +130,7 @@ def reading_of_node(node: Node) -> Reading | None:
     return node.metadata.get(_READING)
 
 
-class Readings:
+class Readings(Listener):
     """The readings of the tensors that are alive, by their storage, so that views share them."""
 
     def __init__(self, tracker: Tracker) -> None:
@@ -150,11 +148,13 @@ class Readings:
             if isinstance(reading.extremes[0], torch.Tensor):
                 del self._by_storage[storage]
 
-    def after_operation(
-        self, name: str, args: Sequence[Any], kwargs: Any, result: Any, caller: FrameType
-    ) -> None:
-        if name in _NO_NEW_VALUES or not self.is_on:
+    def watches(self, name: str, reads_values: bool) -> bool:
+        return reads_values and name not in _NO_NEW_VALUES
+
+    def after_operation(self, operation: Operation) -> None:
+        if not self.is_on:
             return
+        name, args, result = operation.name, operation.args, operation.result
         if name == "__setitem__":
             result = args[0]
             if result.is_cpu and not _may_be_bad(args[2]):  # the target may be a large buffer
@@ -170,7 +170,8 @@ class Readings:
         if gradients.has_dispatch_mode():  # it may count on seeing the same operations again
             return
         if (extremes := extremes_of(result)) is not None:
-            self._note(name, [*args, *kwargs.values()], result, extremes, caller)
+            inputs = [*args, *operation.kwargs.values()]
+            self._note(name, inputs, result, extremes, operation.caller)
         elif args and result is args[0] and base_of(result) is result:
             self._forget(result)
 

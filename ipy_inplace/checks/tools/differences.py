@@ -78,8 +78,7 @@ class _Check:
     def run(self) -> DerivativeCheck | None:
         if not self._outputs or not all(map(gradients.is_readable, self._outputs)):
             return None
-        inputs = [self._arguments[position] for position in self._wanted]
-        if all(any(_are_equal(output, x) for x in inputs) for output in self._outputs):
+        if self._is_identity():
             return DerivativeCheck(is_surrogate=True)
         if self._change(self._wanted[0], None) != 0:  # it has a state, or its own random numbers
             return None
@@ -110,6 +109,17 @@ class _Check:
         has_steps = any(map(self._is_stepwise, range(len(self._arguments))))
         is_doubtful = passes_through or has_steps or not (is_linear or ignores)
         return DerivativeCheck(tuple(found), False, ignores, is_swapped, is_doubtful)
+
+    def _is_identity(self) -> bool:
+        """`x * gain` looks like it while `gain` is one, so it has to hold for other inputs too."""
+
+        def holds(changed: dict[int, torch.Tensor]) -> bool:
+            inputs = [changed.get(position, self._arguments[position]) for position in self._wanted]
+            outputs = self._forward(True, changed)[1]
+            return all(any(_are_equal(outputs[i].detach(), x) for x in inputs) for i in self._kept)
+
+        wanted = {position: self._arguments[position] for position in self._wanted}
+        return holds({}) and holds({p: x + self._noise(x) / 4 for p, x in wanted.items()})
 
     def _forward(
         self, with_grad: bool, changed: dict[int, torch.Tensor] | None = None

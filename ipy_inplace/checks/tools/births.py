@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import re
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ipy_inplace.observe.gradients.readings import (
+from ipy_inplace.checks.tools.readings import (
     Extremes,
     Reading,
     Readings,
@@ -20,6 +19,7 @@ from ipy_inplace.observe.gradients.readings import (
     reading_of_node,
     values_at_fault,
 )
+from ipy_inplace.observe.events import Backward, Listener, Operation, Step
 from ipy_inplace.observe.log import StorageHistory, origin_of
 from ipy_inplace.observe.stacks import Stack
 from ipy_inplace.observe.tracker import Tracker
@@ -79,7 +79,7 @@ class _Passage(NamedTuple):
     dtype: torch.dtype
 
 
-class NonfiniteWatcher:
+class Births(Listener):
     """Reads the gradients once after each backward, which is its only wait for a device."""
 
     def __init__(self, tracker: Tracker, readings: Readings) -> None:
@@ -102,17 +102,25 @@ class NonfiniteWatcher:
             return self._bad_in_a_row >= _HOPELESS
         return any(not bad.was_skipped for bad in self.bad)
 
-    def before_backward(
-        self,
-        call: BackwardCall,
-        nodes: list[Node],
-        number: int,
-        unhook: contextlib.ExitStack,
-        is_nested: bool,
-    ) -> None:
-        if not self.readings.is_on:
+    def watches(self, name: str, reads_values: bool) -> bool:
+        return name == gradients.UNSCALE
+
+    def after_operation(self, operation: Operation) -> None:
+        self.has_scaler = True
+
+    def before_step(self, step: Step) -> None:
+        self.steps += step.optimizer is not None
+
+    def before_backward(self, backward: Backward) -> None:
+        if not self.readings.is_on or gradients.is_transformed():
             return
-        if not is_nested:
+        call, nodes, number, unhook = (
+            backward.call,
+            backward.nodes,
+            backward.number,
+            backward.at_end,
+        )
+        if not backward.is_nested:
             self._number = number
             unhook.callback(self._nodes.clear)
             unhook.callback(self._passages.clear)
@@ -147,9 +155,11 @@ class NonfiniteWatcher:
         after, form = [extremes for _, extremes in found], (tuple(gradient.shape), gradient.dtype)
         self._passages.append(_Passage(node, before, after, values, made_by, *form))
 
-    def after_backward(self, call: BackwardCall, stack: Stack) -> None:
-        if not self.readings.is_on or gradients.is_transformed() or gradients.has_dispatch_mode():
+    def after_backward(self, backward: Backward) -> None:
+        is_unreadable = gradients.is_transformed() or gradients.has_dispatch_mode()
+        if backward.is_nested or is_unreadable or not self.readings.is_on:
             return
+        call, stack = backward.call, backward.stack
         leaves = [node for node in self._nodes if graph.is_leaf(node)]
         results = _readable(call.results or [node.variable.grad for node in leaves])
         if not results or gradients.is_capturing(results[0]):

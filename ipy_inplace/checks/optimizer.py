@@ -1,0 +1,244 @@
+"""Parameters that nothing steps, steps that move nothing, and layers that are made anew."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+
+from ipy_inplace.checks.check import Check, Seen, Tools, fault_at
+from ipy_inplace.checks.tools.bindings import latest_binding, site_beside
+from ipy_inplace.checks.tools.weights import Weight, model_of, names_of
+from ipy_inplace.core.coverage import Coverage, Gap, Limit, Moved
+from ipy_inplace.core.places import Site
+from ipy_inplace.core.training import (
+    IdleSteps,
+    MadeAnew,
+    NotStepped,
+    Omission,
+    OptimizerFault,
+    Stall,
+)
+from ipy_inplace.diagnosis.context import DiagnosisContext
+from ipy_inplace.observe.events import Operation, Step
+from ipy_inplace.observe.log import LogEntry
+from ipy_inplace.observe.stacks import Stack
+from ipy_inplace.torch_api import gradients
+
+_MOST_OPTIMIZERS = 1_000
+
+
+@dataclass(eq=False)
+class _Optimizer:
+    built: LogEntry | None
+    weights: list[Weight] = field(default_factory=list)
+    name: str | None = None
+    step: Stack | None = None
+    steps: int = 0
+    has_rate: bool = False
+    has_closure: bool = False
+
+
+class Optimizers(Check):
+    """Watches the steps, and goes by the measured change of each parameter."""
+
+    def __init__(self, tools: Tools) -> None:
+        super().__init__(tools)
+        self._optimizers: dict[tuple[int, Weight], _Optimizer] = {}
+        self._has_scaler = False
+
+    def watches(self, name: str, reads_values: bool) -> bool:
+        return name == gradients.UNSCALE
+
+    def after_operation(self, operation: Operation) -> None:
+        self._has_scaler = True  # it skips steps on purpose
+
+    def after_step(self, step: Step) -> None:
+        if step.optimizer is None or not step.parameters:
+            return
+        if record := self._record(step.optimizer, [*step.parameters]):
+            record.step, record.steps = record.step or step.stack, record.steps + 1
+            record.has_closure = step.has_closure
+            rates = (group.get("lr") for group in step.optimizer.param_groups)
+            record.has_rate = record.has_rate or any(torch.is_tensor(r) or r != 0 for r in rates)
+
+    def conclusions(self, context: DiagnosisContext) -> Iterator[Seen]:
+        for name, held in context.live.optimizers.items():
+            if held.leaves and (record := self._record(*held)):
+                record.name = name
+        optimizers = self._optimizers.values()
+        neglected = [weight for weight in self.weights if self._is_neglected(weight)]
+        renewed = self._renewed(neglected)
+        for stack, weights in renewed.items():
+            cause = MadeAnew(names_of(weights), times=len({w.fed_in[0] for w in weights}))
+            yield self._seen(context, cause, context.site_of_stack(stack), weights, True)
+        neglected = [w for w in neglected if not (w.made and w.made.stack in renewed)]
+        waiting = {w for each in optimizers if not each.steps for w in each.weights}
+        unheld = [weight for weight in neglected if weight not in waiting]
+        working = [each for each in optimizers if each.steps]
+        stalls = {each: stall for each in working if (stall := self._stall(each))}
+        for optimizer, stall in stalls.items():
+            is_alone = len(stalls) == len(working)
+            yield from self._idle(context, optimizer, stall, unheld, is_alone)
+        for optimizer in optimizers:
+            if not optimizer.steps:
+                yield from self._never_stepping(context, optimizer, neglected)
+        if unheld and working and not {Stall.FROZEN, Stall.UNREACHED} & {*stalls.values()}:
+            yield from self._left_out(context, working, unheld)
+
+    def coverage(self) -> Iterator[Coverage]:
+        columns = self.movements.measured.values() if self.weights.step else ()
+        states = [(weight, entry.state) for column in columns for weight, entry in column.items()]
+        trainable = {weight for weight, state in states if state != "frozen"}
+        moved = {weight for weight, state in states if state == "trains"}
+        trainable.update(w for w in self.weights if w.name and w.is_parameter and not w.is_frozen)
+        yield Moved(len(moved), len(trainable), self.weights.step, self.weights.backward_calls)
+        if self.movements.has_unreadable:
+            yield Gap(Limit.UNREADABLE)
+
+    def _record(self, optimizer: object, leaves: list[torch.Tensor]) -> _Optimizer | None:
+        key = id(optimizer), self.weights.of(leaves[0])  # an id alone may be used again
+        if key not in self._optimizers and len(self._optimizers) < _MOST_OPTIMIZERS:
+            self._optimizers[key] = _Optimizer(self.weights.built.get(optimizer))
+        if (record := self._optimizers.get(key)) and len(record.weights) != len(leaves):
+            record.weights = [*map(self.weights.of, leaves)]
+        return record
+
+    def _is_neglected(self, weight: Weight) -> bool:
+        if not weight.feeds or weight.is_held or weight.is_updated_by_hand:
+            return False
+        # Data may require grad too, so a plain tensor counts only beside others of its kind.
+        held = (w for each in self._optimizers.values() for w in each.weights)
+        is_weight = weight.is_parameter or (
+            weight.feeds > 1
+            and not weight.is_differentiated
+            and any(not w.is_parameter for w in held)
+        )
+        return is_weight and not self.weights.has_changed(weight)
+
+    def _renewed(self, neglected: list[Weight]) -> dict[Stack, list[Weight]]:
+        """Return the places that made, in several steps, a parameter that served only that step."""
+        by_place = defaultdict(list)
+        for weight in (*self.weights.gone, *neglected):
+            if weight.made and weight.fed_in[0] == weight.fed_in[1] and not weight.read_at:
+                by_place[weight.made.stack].append(weight)
+        return {s: found for s, found in by_place.items() if len({w.fed_in for w in found}) > 1}
+
+    def _stall(self, optimizer: _Optimizer) -> Stall | None:
+        entries = self.movements.steps_of(optimizer.weights)
+        states = {entry.state for entry in entries}
+        if not entries or states & {"trains", "non-finite"} or self._has_scaler:
+            return None
+        if states == {"frozen"}:
+            return Stall.FROZEN
+        if "not moving" in states:
+            return Stall.UNEXPLAINED if optimizer.has_rate else Stall.NO_RATE
+        if not self.weights.backward_calls:
+            return Stall.NO_BACKWARD
+        is_fed = any(weight.feeds for weight in optimizer.weights)
+        return Stall.ZERO_GRADIENTS if is_fed else Stall.UNREACHED
+
+    def _idle(
+        self,
+        context: DiagnosisContext,
+        optimizer: _Optimizer,
+        stall: Stall,
+        unheld: list[Weight],
+        is_alone: bool,
+    ) -> Iterator[Seen]:
+        """`is_alone` says that no other optimizer has moved anything either."""
+        site = context.site_of_stack(optimizer.step)
+        unheld = unheld if stall in (Stall.FROZEN, Stall.UNREACHED) else []
+        if stall in (Stall.FROZEN, Stall.UNREACHED):
+            later = self._made_later(context, optimizer, unheld)
+            site = later or self._built_at(context, optimizer)
+        # A warm-up begins at a rate of zero, and L-BFGS stands still at a minimum.
+        is_lasting = optimizer.steps > 1 and not (optimizer.has_closure and optimizer.has_rate)
+        is_sure = bool(unheld) or (is_alone and is_lasting)
+        cause = IdleSteps(names_of(unheld), optimizer.name, stall, optimizer.steps)
+        seen = self._seen(context, cause, site, unheld or optimizer.weights, is_sure)
+        is_own_cause = unheld and not self._is_behind_cut(optimizer)
+        yield seen._replace(is_symptom=not (is_own_cause or stall is Stall.NO_RATE))
+
+    def _is_behind_cut(self, optimizer: _Optimizer) -> bool:
+        flow, leaves = self.flow, (weight.live() for weight in optimizer.weights)
+        held = flow.bits_of(leaf for leaf in leaves if leaf is not None and leaf.requires_grad)
+        return any(
+            m.leaves & held for r in flow.reaches.values() for m, _ in flow.marks_in(r.marks)
+        )
+
+    def _never_stepping(
+        self, context: DiagnosisContext, optimizer: _Optimizer, neglected: list[Weight]
+    ) -> Iterator[Seen]:
+        # Gradients that the code reads may be all that it is after.
+        own = set(optimizer.weights)
+        weights = [w for w in neglected if w in own and w.feeds > 1 and not w.read_at]
+        if weights and not self._has_scaler and not any(w.is_held for w in own):
+            cause = NotStepped(names_of(weights), optimizer.name, Omission.NEVER_STEPS, True)
+            yield self._seen(context, cause, self._built_at(context, optimizer), weights, False)
+
+    def _left_out(
+        self, context: DiagnosisContext, working: list[_Optimizer], unheld: list[Weight]
+    ) -> Iterator[Seen]:
+        models = set(map(model_of, names_of(unheld)))
+        optimizer = max(working, key=lambda o: len(models & {*map(model_of, names_of(o.weights))}))
+        # An image or a perturbation is optimized through a model that is not meant to train.
+        if not any(w.is_parameter for w in optimizer.weights):
+            unheld = [weight for weight in unheld if not weight.is_parameter]
+        if not unheld:
+            return
+        names, later = names_of(unheld), self._made_later(context, optimizer, unheld)
+        orphans = [w for w in optimizer.weights if not (w.name or w.last_fed)]
+        is_replaced = bool(later and orphans and names)
+        if is_replaced or (later and models & {*map(model_of, names_of(optimizer.weights))}):
+            omission, site = Omission.MADE_LATER, later
+        else:
+            is_unregistered = any(_is_in_plain_holder(context, name) for name in names)
+            omission = Omission.UNREGISTERED if is_unregistered else Omission.LEFT_OUT
+            site = self._built_at(context, optimizer)
+        cause = NotStepped(names, optimizer.name, omission, not is_replaced)
+        yield self._seen(context, cause, site, unheld, is_replaced)
+
+    def _built_at(self, context: DiagnosisContext, optimizer: _Optimizer) -> Site | None:
+        """Where that is not known, the step has to do."""
+        if optimizer.built:
+            return context.site(optimizer.built)
+        binding = latest_binding(context, optimizer.name)
+        return binding.site if binding else context.site_of_stack(optimizer.step)
+
+    def _made_later(
+        self, context: DiagnosisContext, optimizer: _Optimizer, weights: list[Weight]
+    ) -> Site | None:
+        """Return the line that made one of the weights after the optimizer was built."""
+        built = optimizer.built
+        binding = None if built else latest_binding(context, optimizer.name)
+        for weight in weights[:50]:
+            made = weight.made if weight.made and weight.made.operation == "Parameter" else None
+            if made and built and made.step > built.step:
+                return site_beside(context, made.stack, built.stack)
+            other = latest_binding(context, weight.name) if binding else None
+            if binding and other and other.position > binding.position:
+                return other.site
+        return None
+
+    def _seen(
+        self,
+        context: DiagnosisContext,
+        cause: OptimizerFault,
+        site: Site | None,
+        weights: list[Weight],
+        is_sure: bool,
+    ) -> Seen:
+        name = next(iter(names_of(weights)), None) or (site and context.assigned_name(site))
+        backward = next((weight.backward for weight in weights if weight.backward), None)
+        return Seen(fault_at(context, cause, site, name or "a parameter", backward), is_sure)
+
+
+def _is_in_plain_holder(context: DiagnosisContext, name: str) -> bool:
+    """Whether the way to a parameter leads from a module through a list or a dict."""
+    holder, bracket, _ = name.partition("[")
+    owner = holder.rpartition(".")[0]
+    values = (value for path, value in context.live.values if path == owner)
+    return bool(bracket) and issubclass(type(next(values, None)), torch.nn.Module)

@@ -1,1 +1,0 @@
-"""From what the gradient checks saw to faults: one module for each kind."""

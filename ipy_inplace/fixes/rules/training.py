@@ -1,0 +1,130 @@
+"""Rules that clear the gradients at the right time, or let go of old graphs."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from ipy_inplace.core.remedies import Alteration, Remedy, action
+from ipy_inplace.core.training import ClearedTooSoon, GraphsPileUp, NotCleared
+from ipy_inplace.fixes.context import Candidate, FixContext
+from ipy_inplace.fixes.moving import side_by_side
+from ipy_inplace.fixes.updates import receiver
+from ipy_inplace.source.syntax.calls import called_name
+from ipy_inplace.source.syntax.editing import SourceNode
+from ipy_inplace.source.syntax.variables import own_nodes
+from ipy_inplace.source.syntax.writes import stored_in
+
+
+def clear_gradients(context: FixContext) -> Iterator[Candidate]:
+    """Before backward if it can, since that also clears what the faulty run has left."""
+    cause, step = context.fault.cause, context.write
+    if not isinstance(cause, NotCleared) or not step or not cause.has_new_gradient:
+        return
+    if cause.is_by_hand:
+        yield from _clear_by_hand(context, step.statement)
+    elif called_name(step.node) == "step" and (optimizer := receiver(step)):
+        code = f"{optimizer}.zero_grad()"
+        does = action(Alteration.CLEAR_GRADIENTS, code)
+        if first := _first_backward(context, context.writes):
+            yield Candidate(does, [first.insert_before(code)], is_root_cause=True)
+        if not _takes_closure(context):
+            yield Candidate(does, [step.statement.insert_after(code)], is_last_resort=True)
+
+
+def _clear_by_hand(context: FixContext, update: SourceNode) -> Iterator[Candidate]:
+    """One edit for all updates of the block, since each has a line of its own."""
+    others = (
+        context.about(fault).write
+        for fault in context.others
+        if fault.cause.family is context.fault.cause.family
+    )
+    block = update.source.block(update.node)
+    updates = [update.node, *(o.statement.node for o in others if o and o.statement.node in block)]
+    last = max(updates, key=block.index)
+    # The gradient may have been read in an earlier statement, as for momentum.
+    for statements in (updates, block[: block.index(last) + 1]):
+        reads = (n for s in statements for n in ast.walk(s) if getattr(n, "attr", "") == "grad")
+        if lines := dict.fromkeys(f"{update.at(read).text} = None" for read in reads):
+            edit = update.at(last).insert_after("\n".join(lines))
+            yield Candidate(action(Alteration.CLEAR_GRADIENTS, *lines), [edit], is_root_cause=True)
+            return
+
+
+def clear_in_time(context: FixContext) -> Iterator[Candidate]:
+    cause, write = context.fault.cause, context.write
+    if not isinstance(cause, ClearedTooSoon) or not write:
+        return
+    clearing = write.statement
+    calls = (n for n in own_nodes(write.scope) if isinstance(n, ast.Call) and n is not write.node)
+    if any(ast.dump(call) == ast.dump(write.node) for call in calls):
+        yield Candidate(action(Alteration.DROP_CLEARING, write.text), [clearing.remove()])
+    does = action(Alteration.CLEAR_IN_TIME, write.text)
+    pair = side_by_side(context.writes, context.backwards)
+    first = _first_backward(context, context.writes)
+    # A gradient that is zeroed by hand does not exist before the first backward.
+    if pair and first and not cause.is_by_hand and first.scope is write.scope:
+        yield Candidate(does, [pair[0].remove(), first.insert_before(pair[0].lines)])
+    steps = context.nodes_on(cause.step)
+    if pair := side_by_side(context.writes, steps):
+        yield Candidate(does, [pair[0].remove(), pair[1].insert_after(pair[0].lines)])
+
+
+def _takes_closure(context: FixContext) -> bool:
+    step = context.write
+    return any(step and backward.node is step.node for backward in context.backwards)
+
+
+def _first_backward(context: FixContext, later: list[SourceNode]) -> SourceNode | None:
+    """Return the statement that leads to the first backward since the block's previous step.
+
+    There is none where the step is taken only now and then, after several passes.
+    """
+    if _takes_closure(context):
+        return context.backwards[-1].statement
+    pair = side_by_side(later, context.backwards)
+    if not pair or not any(pair[0].node is each.statement.node for each in later[-1:]):
+        return None
+    own, backward = pair
+    block, found = own.source.block(own.node), None
+    for statement in block[: block.index(own.node)][::-1] if own.node in block else ():
+        calls = {called_name(node) for node in ast.walk(statement)}
+        if "step" in calls:
+            break
+        if "backward" in calls or statement is backward.node:
+            found = own.at(statement)
+    return found
+
+
+def detach_what_is_kept(context: FixContext) -> Iterator[Candidate]:
+    cause, keeper = context.fault.cause, context.write
+    if not isinstance(cause, GraphsPileUp) or not keeper or not cause.is_at_keeper:
+        return
+    statement = keeper.statement.node
+    if cause.is_sum:
+        values = [_added(statement)] if isinstance(statement, (ast.Assign, ast.AugAssign)) else []
+    else:
+        stored = stored_in(keeper.node)
+        values = _parts(stored[1], cause.parts) if stored else []
+    if values:
+        kept = [keeper.at(value) for value in values]
+        does = action(Remedy.DETACH_KEPT, *(each.text for each in kept))
+        yield Candidate(does, [each.call("detach") for each in kept])
+
+
+def _added(statement: ast.Assign | ast.AugAssign) -> ast.expr:
+    """Return `loss` for `total += loss` and `total = total + loss`, and else the whole value."""
+    value = statement.value
+    if isinstance(statement, ast.Assign) and isinstance(value, ast.BinOp):
+        is_update = ast.unparse(value.left) == ast.unparse(statement.targets[0])
+        return value.right if is_update else value
+    return value
+
+
+def _parts(item: ast.expr, keys: tuple[int | str, ...]) -> list[ast.expr]:
+    parts: dict[object, ast.expr] = {}
+    if isinstance(item, (ast.Tuple, ast.List)):
+        parts = dict(enumerate(item.elts))
+    elif isinstance(item, ast.Dict):
+        parts = {getattr(k, "value", None): v for k, v in zip(item.keys, item.values, strict=True)}
+    return [parts[key] for key in keys if key in parts] if keys else [item]

@@ -1,0 +1,42 @@
+"""Does this cell train? Each kind of mistake gets its line, and correct code gets the all-clear."""
+
+import textwrap
+
+import pytest
+from correct_loops import CORRECT
+from loops import FAULTY
+from marked import MODEL, added_lines
+from shells import place
+
+
+def run_cells(shell, code):
+    """Return the marked places. Only the last cell is checked, as when a user turns to us."""
+    shell.run(MODEL)
+    *earlier, last = textwrap.dedent(code).removeprefix("\n").split("# %%\n")
+    marked = []
+    for text in (*earlier, f"%%gradcheck\n{last}"):
+        lines = enumerate(text.splitlines(), 1)
+        marked += [(shell.ipython.execution_count, n) for n, line in lines if "# culprit" in line]
+        shell.run(text).raise_error()
+    return marked
+
+
+@pytest.mark.parametrize("name", FAULTY)
+def test_a_mistake_gets_its_line_and_its_fix(shell, name):
+    loop = FAULTY[name]
+    marked = run_cells(shell, loop.code)
+    report = shell.report
+    shown, others = report.findings, report.hazards
+    if loop.is_hazard:
+        shown, others = others, shown
+    assert [(f.kind, place(f.culprit)) for f in shown] == [(loop.kind, m) for m in marked], report
+    assert others == ()
+    if loop.fix is not None:
+        assert [(added_lines(fix), fix.verdict) for fix in report.fixes[:1]] == [(loop.fix, "runs")]
+        assert "no longer finds it" in report.fixes[0].check
+
+
+@pytest.mark.parametrize("name", CORRECT)
+def test_correct_code_gets_the_all_clear(shell, name):
+    run_cells(shell, CORRECT[name])
+    assert shell.report.all_clear, shell.report
