@@ -150,7 +150,7 @@ class Clearing(Check):
             seen.weights.add(weight)
         if seen and fed:
             seen.steps += 1
-            seen.calls = self.tracker.log.counts["backward"] if seen.steps <= 2 else seen.calls
+            seen.calls = self.tracker.tally["backward"] if seen.steps <= 2 else seen.calls
 
     def _clearing(self, step: Step, weight: Weight, gradient: torch.Tensor | None) -> Stack | None:
         """Return what has cleared the gradient, unless the update may have had a copy of it."""
@@ -165,7 +165,7 @@ class Clearing(Check):
         return None if may_have_copy or time < weight.last_fed else place
 
     def _suspicion(self, step: Step, weight: Weight) -> _Suspicion:
-        calls = self.tracker.log.counts["backward"]
+        calls = self.tracker.tally["backward"]
         return _Suspicion(step.optimizer is None, weight.backward, calls)
 
     def _untouched_gradient(self, weight: Weight, since: int) -> torch.Tensor | None:

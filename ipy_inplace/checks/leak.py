@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator
+from typing import Self
 
 from ipy_inplace.checks.check import Check, Seen, Tools, fault_at
 from ipy_inplace.checks.tools.frames import running_globals, running_locals
 from ipy_inplace.checks.tools.piles import Pile, keeping_line, piles_in
 from ipy_inplace.core.coverage import Coverage, LookedFor, Unit
+from ipy_inplace.core.places import Site
 from ipy_inplace.core.training import GraphsPileUp
 from ipy_inplace.diagnosis.context import DiagnosisContext
 from ipy_inplace.diagnosis.names import LiveNames
@@ -27,13 +30,19 @@ class Leaks(Check):
 
     def __init__(self, tools: Tools) -> None:
         super().__init__(tools)
+        self.reported: set[str] = set()
         self._started, self._first_round = tick(), self.tracker.log.round
         self._piles: dict[str, tuple[Pile, int]] = {}
         """By holder, each with the backward calls that the run had made when it was found."""
         self._needed: set[str] = set()
         self._needed_early: set[int] = set()
+        self._renewed: set[str] = set()
+        """The holders that have dropped old graphs as they took new ones."""
         self._enough = _FEWEST_ROUNDS
         self._next_count = 0
+
+    def take_over(self, earlier: Self) -> None:
+        self.reported = earlier.reported
 
     def before_backward(self, backward: Backward) -> None:
         log = self.tracker.log
@@ -63,10 +72,12 @@ class Leaks(Check):
                 context.site_of_stack(pile.stack) if pile.is_sum else keeping_line(context, pile)
             )
             site = keeper or context.site_of_stack(pile.stack)
-            if name in self._needed or site is None:
+            is_growing = pile.is_sum or (keeper and not _is_assignment(context, keeper))
+            if name in self._needed or site is None or (name in self._renewed and not is_growing):
                 continue
             details = pile.is_sum, pile.parts, keeper is not None, not pile.is_spent
             cause = GraphsPileUp(name, pile.size, *details)
+            self.reported.add(name)
             yield Seen(fault_at(context, cause, site, name, calls=calls), pile.is_spent)
 
     def coverage(self) -> Iterator[Coverage]:
@@ -76,7 +87,14 @@ class Leaks(Check):
     def _search(self, live: LiveNames, has_ended: bool) -> None:
         log = self.tracker.log
         for pile in piles_in(live, log, self._started, has_ended):
-            known, calls = self._piles.get(pile.holder, (pile, log.counts["backward"] + 1))
+            known, calls = self._piles.get(pile.holder, (pile, self.tracker.tally["backward"] + 1))
+            if min(pile.times) > min(known.times) and pile.size <= known.size:
+                self._renewed.add(pile.holder)
             self._piles[pile.holder] = max(pile, known, key=lambda each: each.size), calls
             if pile.times & self._needed_early:
                 self._needed.add(pile.holder)
+
+
+def _is_assignment(context: DiagnosisContext, keeper: Site) -> bool:
+    """`latest[i] = loss` may fill the same few places again and again."""
+    return isinstance(context.sources.node(keeper), ast.Assign)

@@ -80,7 +80,7 @@ def _bad_gradient(context: DiagnosisContext, bad: BadGradient, was_skipped: bool
             inputs=tuple((float(low), float(high)) for low, high in birth.inputs),
             call=bad.number,
             is_loss_finite=bad.is_loss_finite,
-            in_backward=bad.in_backward,
+            in_backward=birth.in_backward,
             is_given=is_given,
             mask=mask.label if mask else None,
             was_skipped=was_skipped,

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 
 from ipy_inplace.checks.check import Check, Seen, Tools, fault_at
 from ipy_inplace.checks.tools.bindings import latest_binding, site_beside
-from ipy_inplace.checks.tools.weights import Weight, model_of, names_of
+from ipy_inplace.checks.tools.weights import Optimizer, Weight, model_of, names_of
 from ipy_inplace.core.coverage import Coverage, Gap, Limit, Moved
 from ipy_inplace.core.places import Site
 from ipy_inplace.core.training import (
@@ -23,22 +23,18 @@ from ipy_inplace.core.training import (
 )
 from ipy_inplace.diagnosis.context import DiagnosisContext
 from ipy_inplace.observe.events import Operation, Step
-from ipy_inplace.observe.log import LogEntry
 from ipy_inplace.observe.stacks import Stack
 from ipy_inplace.torch_api import gradients
 
-_MOST_OPTIMIZERS = 1_000
 
+@dataclass
+class _Steps:
+    """Those of one optimizer."""
 
-@dataclass(eq=False)
-class _Optimizer:
-    built: LogEntry | None
-    weights: list[Weight] = field(default_factory=list)
-    name: str | None = None
-    step: Stack | None = None
-    steps: int = 0
+    first: Stack
+    has_closure: bool
+    count: int = 0
     has_rate: bool = False
-    has_closure: bool = False
 
 
 class Optimizers(Check):
@@ -46,7 +42,7 @@ class Optimizers(Check):
 
     def __init__(self, tools: Tools) -> None:
         super().__init__(tools)
-        self._optimizers: dict[tuple[int, Weight], _Optimizer] = {}
+        self._steps: dict[Optimizer, _Steps] = {}
         self._has_scaler = False
 
     def watches(self, name: str, reads_values: bool) -> bool:
@@ -56,35 +52,31 @@ class Optimizers(Check):
         self._has_scaler = True  # it skips steps on purpose
 
     def after_step(self, step: Step) -> None:
-        if step.optimizer is None or not step.parameters:
-            return
-        if record := self._record(step.optimizer, [*step.parameters]):
-            record.step, record.steps = record.step or step.stack, record.steps + 1
-            record.has_closure = step.has_closure
+        if step.optimizer and (
+            optimizer := self.weights.optimizer(step.optimizer, step.parameters)
+        ):
+            steps = self._steps.setdefault(optimizer, _Steps(step.stack, step.has_closure))
+            steps.count += 1
             rates = (group.get("lr") for group in step.optimizer.param_groups)
-            record.has_rate = record.has_rate or any(torch.is_tensor(r) or r != 0 for r in rates)
+            steps.has_rate = steps.has_rate or any(torch.is_tensor(r) or r != 0 for r in rates)
 
     def conclusions(self, context: DiagnosisContext) -> Iterator[Seen]:
-        for name, held in context.live.optimizers.items():
-            if held.leaves and (record := self._record(*held)):
-                record.name = name
-        optimizers = self._optimizers.values()
-        neglected = [weight for weight in self.weights if self._is_neglected(weight)]
-        renewed = self._renewed(neglected)
+        neglected = [*filter(self._is_neglected, [*self.weights.gone, *self.weights])]
+        renewed = _renewed(neglected)
         for stack, weights in renewed.items():
             cause = MadeAnew(names_of(weights), times=len({w.fed_in[0] for w in weights}))
             yield self._seen(context, cause, context.site_of_stack(stack), weights, True)
         neglected = [w for w in neglected if not (w.made and w.made.stack in renewed)]
-        waiting = {w for each in optimizers if not each.steps for w in each.weights}
+        resting = [each for each in self.weights.optimizers.values() if each not in self._steps]
+        waiting = {weight for each in resting for weight in each.weights}
         unheld = [weight for weight in neglected if weight not in waiting]
-        working = [each for each in optimizers if each.steps]
+        working = list(self._steps)
         stalls = {each: stall for each in working if (stall := self._stall(each))}
         for optimizer, stall in stalls.items():
             is_alone = len(stalls) == len(working)
             yield from self._idle(context, optimizer, stall, unheld, is_alone)
-        for optimizer in optimizers:
-            if not optimizer.steps:
-                yield from self._never_stepping(context, optimizer, neglected)
+        for optimizer in resting:
+            yield from self._never_stepping(context, optimizer, neglected)
         if unheld and working and not {Stall.FROZEN, Stall.UNREACHED} & {*stalls.values()}:
             yield from self._left_out(context, working, unheld)
 
@@ -93,24 +85,16 @@ class Optimizers(Check):
         states = [(weight, entry.state) for column in columns for weight, entry in column.items()]
         trainable = {weight for weight, state in states if state != "frozen"}
         moved = {weight for weight, state in states if state == "trains"}
-        trainable.update(w for w in self.weights if w.name and w.is_parameter and not w.is_frozen)
+        trainable.update(w for w in self.weights.in_order if w.is_parameter and not w.is_frozen)
         yield Moved(len(moved), len(trainable), self.weights.step, self.weights.backward_calls)
         if self.movements.has_unreadable:
             yield Gap(Limit.UNREADABLE)
-
-    def _record(self, optimizer: object, leaves: list[torch.Tensor]) -> _Optimizer | None:
-        key = id(optimizer), self.weights.of(leaves[0])  # an id alone may be used again
-        if key not in self._optimizers and len(self._optimizers) < _MOST_OPTIMIZERS:
-            self._optimizers[key] = _Optimizer(self.weights.built.get(optimizer))
-        if (record := self._optimizers.get(key)) and len(record.weights) != len(leaves):
-            record.weights = [*map(self.weights.of, leaves)]
-        return record
 
     def _is_neglected(self, weight: Weight) -> bool:
         if not weight.feeds or weight.is_held or weight.is_updated_by_hand:
             return False
         # Data may require grad too, so a plain tensor counts only beside others of its kind.
-        held = (w for each in self._optimizers.values() for w in each.weights)
+        held = (w for each in self._steps for w in each.weights)
         is_weight = weight.is_parameter or (
             weight.feeds > 1
             and not weight.is_differentiated
@@ -118,15 +102,7 @@ class Optimizers(Check):
         )
         return is_weight and not self.weights.has_changed(weight)
 
-    def _renewed(self, neglected: list[Weight]) -> dict[Stack, list[Weight]]:
-        """Return the places that made, in several steps, a parameter that served only that step."""
-        by_place = defaultdict(list)
-        for weight in (*self.weights.gone, *neglected):
-            if weight.made and weight.fed_in[0] == weight.fed_in[1] and not weight.read_at:
-                by_place[weight.made.stack].append(weight)
-        return {s: found for s, found in by_place.items() if len({w.fed_in for w in found}) > 1}
-
-    def _stall(self, optimizer: _Optimizer) -> Stall | None:
+    def _stall(self, optimizer: Optimizer) -> Stall | None:
         entries = self.movements.steps_of(optimizer.weights)
         states = {entry.state for entry in entries}
         if not entries or states & {"trains", "non-finite"} or self._has_scaler:
@@ -134,7 +110,7 @@ class Optimizers(Check):
         if states == {"frozen"}:
             return Stall.FROZEN
         if "not moving" in states:
-            return Stall.UNEXPLAINED if optimizer.has_rate else Stall.NO_RATE
+            return Stall.UNEXPLAINED if self._steps[optimizer].has_rate else Stall.NO_RATE
         if not self.weights.backward_calls:
             return Stall.NO_BACKWARD
         is_fed = any(weight.feeds for weight in optimizer.weights)
@@ -143,26 +119,27 @@ class Optimizers(Check):
     def _idle(
         self,
         context: DiagnosisContext,
-        optimizer: _Optimizer,
+        optimizer: Optimizer,
         stall: Stall,
         unheld: list[Weight],
         is_alone: bool,
     ) -> Iterator[Seen]:
         """`is_alone` says that no other optimizer has moved anything either."""
-        site = context.site_of_stack(optimizer.step)
+        steps = self._steps[optimizer]
+        site = context.site_of_stack(steps.first)
         unheld = unheld if stall in (Stall.FROZEN, Stall.UNREACHED) else []
         if stall in (Stall.FROZEN, Stall.UNREACHED):
             later = self._made_later(context, optimizer, unheld)
             site = later or self._built_at(context, optimizer)
         # A warm-up begins at a rate of zero, and L-BFGS stands still at a minimum.
-        is_lasting = optimizer.steps > 1 and not (optimizer.has_closure and optimizer.has_rate)
+        is_lasting = steps.count > 1 and not (steps.has_closure and steps.has_rate)
         is_sure = bool(unheld) or (is_alone and is_lasting)
-        cause = IdleSteps(names_of(unheld), optimizer.name, stall, optimizer.steps)
+        cause = IdleSteps(names_of(unheld), optimizer.name, stall, steps.count)
         seen = self._seen(context, cause, site, unheld or optimizer.weights, is_sure)
         is_own_cause = unheld and not self._is_behind_cut(optimizer)
         yield seen._replace(is_symptom=not (is_own_cause or stall is Stall.NO_RATE))
 
-    def _is_behind_cut(self, optimizer: _Optimizer) -> bool:
+    def _is_behind_cut(self, optimizer: Optimizer) -> bool:
         flow, leaves = self.flow, (weight.live() for weight in optimizer.weights)
         held = flow.bits_of(leaf for leaf in leaves if leaf is not None and leaf.requires_grad)
         return any(
@@ -170,17 +147,20 @@ class Optimizers(Check):
         )
 
     def _never_stepping(
-        self, context: DiagnosisContext, optimizer: _Optimizer, neglected: list[Weight]
+        self, context: DiagnosisContext, optimizer: Optimizer, neglected: list[Weight]
     ) -> Iterator[Seen]:
         # Gradients that the code reads may be all that it is after.
         own = set(optimizer.weights)
         weights = [w for w in neglected if w in own and w.feeds > 1 and not w.read_at]
+        updated = [w for w in self.weights if w.is_held or w.is_updated_by_hand]
+        if updated and not any(weight.is_parameter for weight in updated):
+            return  # an input is optimized through the model
         if weights and not self._has_scaler and not any(w.is_held for w in own):
             cause = NotStepped(names_of(weights), optimizer.name, Omission.NEVER_STEPS, True)
             yield self._seen(context, cause, self._built_at(context, optimizer), weights, False)
 
     def _left_out(
-        self, context: DiagnosisContext, working: list[_Optimizer], unheld: list[Weight]
+        self, context: DiagnosisContext, working: list[Optimizer], unheld: list[Weight]
     ) -> Iterator[Seen]:
         models = set(map(model_of, names_of(unheld)))
         optimizer = max(working, key=lambda o: len(models & {*map(model_of, names_of(o.weights))}))
@@ -195,21 +175,22 @@ class Optimizers(Check):
         if is_replaced or (later and models & {*map(model_of, names_of(optimizer.weights))}):
             omission, site = Omission.MADE_LATER, later
         else:
-            is_unregistered = any(_is_in_plain_holder(context, name) for name in names)
+            is_unregistered = any(weight.is_unregistered for weight in unheld)
             omission = Omission.UNREGISTERED if is_unregistered else Omission.LEFT_OUT
             site = self._built_at(context, optimizer)
         cause = NotStepped(names, optimizer.name, omission, not is_replaced)
         yield self._seen(context, cause, site, unheld, is_replaced)
 
-    def _built_at(self, context: DiagnosisContext, optimizer: _Optimizer) -> Site | None:
+    def _built_at(self, context: DiagnosisContext, optimizer: Optimizer) -> Site | None:
         """Where that is not known, the step has to do."""
         if optimizer.built:
             return context.site(optimizer.built)
         binding = latest_binding(context, optimizer.name)
-        return binding.site if binding else context.site_of_stack(optimizer.step)
+        steps = self._steps.get(optimizer)
+        return binding.site if binding else context.site_of_stack(steps.first if steps else None)
 
     def _made_later(
-        self, context: DiagnosisContext, optimizer: _Optimizer, weights: list[Weight]
+        self, context: DiagnosisContext, optimizer: Optimizer, weights: list[Weight]
     ) -> Site | None:
         """Return the line that made one of the weights after the optimizer was built."""
         built = optimizer.built
@@ -236,9 +217,10 @@ class Optimizers(Check):
         return Seen(fault_at(context, cause, site, name or "a parameter", backward), is_sure)
 
 
-def _is_in_plain_holder(context: DiagnosisContext, name: str) -> bool:
-    """Whether the way to a parameter leads from a module through a list or a dict."""
-    holder, bracket, _ = name.partition("[")
-    owner = holder.rpartition(".")[0]
-    values = (value for path, value in context.live.values if path == owner)
-    return bool(bracket) and issubclass(type(next(values, None)), torch.nn.Module)
+def _renewed(neglected: list[Weight]) -> dict[Stack, list[Weight]]:
+    """Return the places that made, in several steps, a parameter that served only that step."""
+    by_place = defaultdict(list)
+    for weight in neglected:
+        if weight.made and weight.fed_in[0] == weight.fed_in[1] and not weight.read_at:
+            by_place[weight.made.stack].append(weight)
+    return {s: found for s, found in by_place.items() if len({w.fed_in for w in found}) > 1}

@@ -82,7 +82,7 @@ class StarvedParameters(Check):
             needed = context.site_of_stack(stack)
             for line in lines.ranked(reach, wanted, needed) if wanted else ():
                 starved = line.leaves & wanted & ~blamed
-                born = flow.births[line.marks & -line.marks].time
+                born = flow.births[line.marks & -line.marks]
                 starved &= ~sum(bit for bit, last_fed in lapsed.items() if born < last_fed)
                 if line.by is CutBy.FREEZE or not starved:
                     continue

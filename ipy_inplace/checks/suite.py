@@ -93,25 +93,42 @@ class Checks:
     def has_faults(self) -> bool:
         return any(check.has_faults for check in self._checks)
 
+    @property
+    def has_seen_training(self) -> bool:
+        return bool(
+            self._tools and (self._tools.weights.backward_calls or self._tools.weights.step)
+        )
+
     def fault_of_missing_path(self, context: DiagnosisContext, failure: Failure) -> Fault:
         return MissingPaths(context, self._tools and self._tools.flow).fault_of(failure)
 
     def conclusions(self, context: DiagnosisContext, has_failed: bool) -> Conclusions:
         if self._tools is None:
             return Conclusions([], [], GradientHistory())
-        self._tools.weights.adopt(context.live.leaves)
+        self._tools.weights.adopt(context.live)
         seen: list[Seen] = []
         for check in self._checks:
             if check.outlasts_errors or not has_failed:
                 seen += check.conclusions(context)
+        seen = _once_each(seen)
         if any(each.is_sure and not each.is_symptom for each in seen):
             seen = [each for each in seen if not each.is_symptom]
         return Conclusions(
             [each.fault for each in seen if each.is_sure],
             [each.fault for each in seen if not each.is_sure],
             self._tools.movements.history(context),
+            self[Leaks].reported,
         )
 
     def coverage(self) -> list[Coverage]:
         """Call this after `conclusions`."""
         return [each for check in self._checks for each in check.coverage()]
+
+
+def _once_each(seen: list[Seen]) -> list[Seen]:
+    """Keep the first conclusion of a family for each line, a finding before a hazard."""
+    found: dict[object, Seen] = {}
+    for each in sorted(seen, key=lambda each: not each.is_sure):
+        cause, site = each.fault.cause, each.fault.finding.written
+        found.setdefault((cause.family, site.place) if site else id(each), each)
+    return list(found.values())

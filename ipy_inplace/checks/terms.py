@@ -42,6 +42,8 @@ class _Entries:
     operations: dict[Stack, bool] = field(default_factory=dict)
     """In the order of the forward pass, each with whether it adds a constant to the sum."""
     escapes: dict[Stack, int] = field(default_factory=dict)
+    own_numbers: set[Stack] = field(default_factory=set)
+    """Where the terms of the sum itself have become numbers, mostly for the log."""
     leaves: int = 0
 
 
@@ -89,6 +91,8 @@ class DeadTerms(Check):
         for node in backward.nodes:
             if not (bits := flow.marks_on(node)):
                 continue
+            if node in spine:  # the leaf itself stands for those
+                bits &= ~flow.latest.restarted
             if node not in sums:
                 entries.elsewhere |= bits
             elif "ub" in type(node).__name__:
@@ -108,9 +112,10 @@ class DeadTerms(Check):
     ) -> None:
         flow = self.flow
         for stack, bits in flow.latest.escapes.items():
-            # The number of a term that is in the sum itself is there for the log.
             if any(flow.sources.get(bit) not in times for _, bit in flow.marks_in(bits)):
                 entries.escapes[stack] = entries.escapes.get(stack, 0) | bits
+            else:
+                entries.own_numbers.add(stack)
         made = ((origin_of(node), node) for node in nodes if not graph.is_leaf(node))
         known = [(origin, node) for origin, node in made if origin] if entries.escapes else []
         for origin, node in sorted(known, key=lambda pair: pair[0].step):
@@ -156,6 +161,9 @@ class DeadTerms(Check):
         """Return the marks of the Python numbers whose first way into the graph is the sum."""
         sites = {stack: context.site_of_stack(stack) for stack in entries.operations}
         sums = [site for stack, site in sites.items() if site and entries.operations[stack]]
+        own = filter(None, map(context.site_of_stack, entries.own_numbers))
+        if any(numbers.flows(context.sources, escape, site) for escape in own for site in sums):
+            return 0  # as in `loss - loss.item() + value`
         found = 0
         for stack, bits in entries.escapes.items():
             if (escape := context.site_of_stack(stack)) is None or escape.library_frames:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
@@ -20,6 +20,8 @@ class Conclusions(NamedTuple):
     faults: list[Fault]
     hazards: list[Fault]
     history: GradientHistory
+    piles: Collection[str] = ()
+    """The variables that have been reported to keep old graphs, which are bound to go stale."""
 
 
 class GradientChecks(Protocol):
@@ -72,7 +74,11 @@ def diagnose(
         ):
             for fault in faults:
                 fault.backward_call = context.site(calls[-1])
-        checked, doubts, history = checks.conclusions(context, has_failed=failure is not None)
+        checked, doubts, history, piles = checks.conclusions(
+            context, has_failed=failure is not None
+        )
+        items = tuple(f"{holder}[" for holder in piles)
+        hazards = [h for h in hazards if not (h.finding.held_by or "").startswith(items)]
         faults, hazards = faults + checked, hazards + (doubts if with_hazards else [])
         for fault in (*faults, *hazards):
             if isinstance(fault.cause, Overwrite):

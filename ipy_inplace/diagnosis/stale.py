@@ -63,6 +63,11 @@ def hazards(context: DiagnosisContext) -> list[Fault]:
     outputs = [(name, t, n) for name, t in context.live.tensors if (n := grad_fn_of(t))]
     # A late scalar is most likely the loss.
     outputs.sort(key=lambda item: (item[1].dim() > 0, -sequence_number(item[2])))
+    # A graph that a backward has freed in part has had its use, as an equation's derivatives have.
+    nodes = graph.walk(root for _, _, root in outputs)
+    freed = (n for n in nodes if hasattr(origin_of(n), "freed_by") and graph.is_freed(n))
+    spent = graph.leading_to(freed, nodes)
+    outputs = [output for output in outputs if output[2] not in spent]
     seen: set[Node] = set()
     blank = Finding(cause=UnknownWrite(), evidence=context.evidence, tensor=TensorInfo())
     found = []

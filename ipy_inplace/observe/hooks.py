@@ -16,9 +16,11 @@ from torch.compiler import is_compiling
 from ipy_inplace.core.journal import replaced
 from ipy_inplace.observe import training, transparency
 from ipy_inplace.observe.events import Operation
+from ipy_inplace.observe.log import origin_of
 from ipy_inplace.observe.stacks import Stack
 from ipy_inplace.observe.tracker import Tracker
 from ipy_inplace.torch_api.compiler import is_tracing_graph, scripted_as
+from ipy_inplace.torch_api.gradients import current_node
 from ipy_inplace.torch_api.modes import without_mode
 from ipy_inplace.torch_api.nodes import SHOWS_SAVES, has_saved_tensors_hooks
 from ipy_inplace.torch_api.operations import BUFFER_BROADCAST
@@ -32,12 +34,15 @@ def new_nodes(tracker: Tracker) -> Iterator[None]:
     """Anomaly mode's cost is formatting a stack per node; this formats each stack once."""
     owner, name = private_function("stack")
     original, take, origin = getattr(owner, name), tracker.stacks.take, tracker.log.origin
+    stream = tracker.stream
 
     def format_stack() -> list[str]:
         if is_tracing_graph():
             return original()
         tracker.has_new_nodes = True
         made = origin(take(sys._getframe().f_back))
+        if stream.backwards_under_way and (node := current_node()) and (of := origin_of(node)):
+            made.is_derivative_of = getattr(of, "is_derivative_of", (of.stack, type(node).__name__))
         if not SHOWS_SAVES:
             made.is_plain = not has_saved_tensors_hooks()
         return made

@@ -60,9 +60,20 @@ class Epoch:
 class NodeOrigin(list[str]):
     """Where and when a node was made. Anomaly mode stores it, and insists on a list of str."""
 
-    __slots__ = ("epoch", "freed_by", "is_plain", "operands", "saves", "stack", "step")
+    __slots__ = (
+        "epoch",
+        "freed_by",
+        "is_derivative_of",
+        "is_plain",
+        "operands",
+        "saves",
+        "stack",
+        "step",
+    )
     epoch: Epoch
     freed_by: LogEntry
+    is_derivative_of: tuple[Stack, str]
+    """For a node that a backward has made: the place and the type of the forward pass's node."""
     is_plain: bool
     """Before torch 2.10: no saved-tensor hook was on when it was made."""
     operands: list[tuple[StorageHistory, int | None, Any]]

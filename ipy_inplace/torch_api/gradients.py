@@ -17,6 +17,7 @@ GRAD_SWITCH = "_set_grad_enabled"
 """What a function mode sees of `no_grad`, `enable_grad` and `set_grad_enabled`."""
 UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 """What it sees of a loss scaler."""
+RECOMPUTING = ("CheckpointFunctionBackward",)
 REENTRANT_FORWARD = "CheckpointFunction.forward"
 
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__

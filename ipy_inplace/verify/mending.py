@@ -14,10 +14,10 @@ from ipy_inplace.verify.tolerance import all_close
 def mending(reference: Reference, run: Recording) -> tuple[Outcome, Differences]:
     """Judge a run in which the checks have found nothing."""
     as_it_is, cause = reference.as_it_is or Recording(), reference.cause
-    differences = _first_differences(as_it_is, run)
+    differences = _first_differences(as_it_is, run, reference.failing_call)
     was_looked_for = reference.shows_fault and run.backward_calls >= reference.failing_call
     if isinstance(cause, MissingPath):
-        if not (_gains_gradients(as_it_is, run) or differences.changed):
+        if not (_feeds_more(as_it_is, run) or differences.gained or differences.changed):
             return Outcome.STILL_CUT, differences
         return Outcome.MENDED if was_looked_for else Outcome.NO_REFERENCE, differences
     if not was_looked_for:
@@ -37,13 +37,14 @@ def _have_same_values(first: Recording, second: Recording) -> bool:
     return calls > 0 and all_close(values(first, calls), values(second, calls))
 
 
-def _first_differences(as_written: Recording, run: Recording) -> Differences:
+def _first_differences(as_written: Recording, run: Recording, failing_call: int) -> Differences:
     """Return what the edit changes.
 
-    Values count in the first backward only, before the weights part.
+    Values count only up to the backward call that shows the fault, after which the weights part.
     """
     before, after = (_gradients(recording) for recording in (as_written, run))
-    first, second = (_gradients(recording, 1) for recording in (as_written, run))
+    calls = max(failing_call - (run.backward_calls - len(run.losses)), 1)
+    first, second = (_gradients(recording, calls) for recording in (as_written, run))
     changed = (n for n in first if n in second and not all_close([first[n]], [second[n]]))
     both = zip(as_written.losses[:1], run.losses[:1], run.labels, strict=False)
     return Differences(
@@ -54,10 +55,10 @@ def _first_differences(as_written: Recording, run: Recording) -> Differences:
     )
 
 
-def _gains_gradients(as_written: Recording, run: Recording) -> bool:
-    """Whether more leaves get a gradient. They are counted too, since some have no name."""
+def _feeds_more(as_written: Recording, run: Recording) -> bool:
+    """Whether more leaves get a gradient. They are counted, since some have no name."""
     before, after = (sum(map(len, each.after_backward[:1])) for each in (as_written, run))
-    return after > before or bool(_first_differences(as_written, run).gained)
+    return after > before
 
 
 def _gradients(recording: Recording, calls: int | None = None) -> dict[str, torch.Tensor]:

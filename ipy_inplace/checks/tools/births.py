@@ -55,8 +55,6 @@ class BadGradient:
     """The optimizer steps before it."""
     is_loss_finite: bool
     birth: Reading | None = None
-    in_backward: bool = False
-    """The forward pass of `birth` was finite."""
     mask: Reading | None = None
     """Where the infinity came from that `birth` turned into NaN."""
     was_returned: bool = False
@@ -164,20 +162,24 @@ class Births(Listener):
         results = _readable(call.results or [node.variable.grad for node in leaves])
         if not results or gradients.is_capturing(results[0]):
             return
-        self.checked += 1
+        self.checked, bad = self.checked + 1, None
         is_sound = _are_finite([*results, *_readable(call.roots)])
         if is_sound or _are_finite(results):
             if not is_sound and self.bad_loss is None:
                 self.bad_loss = self._explain(call, stack, leaves)
             self._bad_in_a_row = 0
-            for bad in self.bad:
-                bad.has_recovered |= bad.backward is stack
+            for earlier in self.bad:
+                earlier.has_recovered |= earlier.backward is stack
         else:
             self._bad_in_a_row += 1
             if len(self.bad) < _MOST_BAD_CALLS:
-                self.bad.append(self._explain(call, stack, leaves))
+                self.bad.append(bad := self._explain(call, stack, leaves))
             self.readings.is_on = self._bad_in_a_row < _MOST_BAD_CALLS
         self.readings.forget_step()
+        if bad and bad.birth and call.results:  # the mode has not seen what made them
+            for result in results:
+                if not _are_finite([result]):
+                    self.readings.assign(result, bad.birth)
 
     def settle(self) -> None:
         """At the end: which of the bad gradients have done no harm."""
@@ -224,11 +226,15 @@ class Births(Listener):
         if _trace_back(bad, made_by) or _trace_back(bad, reading_of_node(node)):
             return
         if origin := origin_of(node):
-            name = type(node).__name__.partition("Backward")[0]
+            stack, name = origin.stack, type(node).__name__
+            # A recomputed line stands where it is. A derivative has no line but that of `grad`.
+            forward = getattr(origin, "is_derivative_of", None)
+            if forward and forward[1] not in gradients.RECOMPUTING and not is_custom(node):
+                (stack, name), saved = forward, []
+            name = name.partition("Backward")[0]
             name = name if is_custom(node) else _snake_case(name)
             extremes = next(each for each in outgoing if _any_bad([each]))
-            bad.birth = Reading(origin.stack, name, extremes, shape, dtype, inputs=saved)
-            bad.in_backward = True
+            bad.birth = Reading(stack, name, extremes, shape, dtype, inputs=saved, in_backward=True)
 
 
 def _trace_back(bad: BadGradient, reading: Reading | None) -> bool:

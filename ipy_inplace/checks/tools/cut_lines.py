@@ -66,7 +66,9 @@ class CutLines:
             line = lines.setdefault((site.place, by), CutLine(site, by, mark.operation, first))
             line.leaves |= mark.leaves
             if not line.marks:
-                line.calls_to_show = self._flow.births[bit].backward_calls + 1
+                line.calls_to_show = next(
+                    (n for n, met in self._flow.arrivals.items() if met & bit), 1
+                )
             line.marks |= bit
             line.is_target &= bool(bit & self._flow.targets)
 

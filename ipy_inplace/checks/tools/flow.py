@@ -7,6 +7,8 @@ those that reached it. Sets of marks and of leaves are the bits of an integer.
 
 from __future__ import annotations
 
+import functools
+import operator
 import weakref
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -64,18 +66,13 @@ class Reach:
     """The marks on its leaves: values that were cut, and then told to require grad."""
 
 
-class Birth(NamedTuple):
-    time: int
-    backward_calls: int
-    """How many the run had made by then."""
-
-
 class Flow(Listener):
     """Holds no tensor and no node: marks die with their storage."""
 
     def __init__(self, tracker: Tracker) -> None:
         self.marks: dict[Mark, int] = {}
-        self.births: dict[int, Birth] = {}
+        self.births: dict[int, int] = {}
+        """When each mark was first made."""
         self.sources: dict[int, int] = {}
         """For each cut, when the node was made that it has cut off most recently."""
         self.targets = 0
@@ -100,7 +97,10 @@ class Flow(Listener):
         # What an earlier cell has trained and then cut off is a finished part.
         marks = [(m._replace(leaves=m.leaves & ~self.fed), bit) for m, bit in self.marks.items()]
         self.marks, self.fed = dict(marks), 0
-        self.births = dict.fromkeys(self.births, Birth(0, 0))
+        self.births = dict.fromkeys(self.births, 0)
+        self.arrivals: dict[int, int] = {}
+        """By the number of a backward call, the marks that it was the first to meet."""
+        self._arrived = 0
         self.reaches: dict[Stack, Reach] = {}
         self.latest = Reach()
         self.is_traced = self.is_new_shape = False
@@ -109,7 +109,6 @@ class Flow(Listener):
         self.has_overflowed = False
         self.grad_mode.reset()
         self._shapes: set[int] = set()
-        self._first_call = self._tracker.log.counts["backward"]
         self._wake()
 
     def marks_in(self, bits: int) -> Iterator[tuple[Mark, int]]:
@@ -247,6 +246,10 @@ class Flow(Listener):
                 latest.operations.add(origin.stack)
         if not call.inputs or not call.keeps_graph:  # else it is a part of a forward pass
             reach = self.reaches.setdefault(stack, Reach(starts_at_leaf=True))
+            met = functools.reduce(operator.or_, latest.escapes.values(), latest.marks)
+            if met & ~self._arrived:
+                self.arrivals[self._tracker.tally["backward"] + 1] = met & ~self._arrived
+                self._arrived |= met
             reach.marks |= latest.marks
             reach.restarted |= latest.restarted
             reach.operations |= latest.operations
@@ -308,8 +311,7 @@ class Flow(Listener):
     def _bit(self, mark: Mark) -> int:
         if mark not in self.marks:
             bit = self.marks[mark] = DATA << 1 + len(self.births)
-            calls = self._tracker.log.counts["backward"] - self._first_call
-            self.births[bit] = Birth(tick(), calls)
+            self.births[bit] = tick()
         return self.marks[mark]
 
     def _noted(self, node: Node, key: str) -> int | None:

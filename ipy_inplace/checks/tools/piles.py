@@ -87,16 +87,18 @@ def _links(held: _Held, seen: set[Node]) -> list[_Held]:
     links: dict[Stack, list[_Held]] = defaultdict(list)
     for node in graph.walk([held.node], seen):
         origin = None if graph.is_leaf(node) else origin_of(node)
-        inputs = (origin_of(child) for child in graph.children(node) if not graph.is_leaf(child))
-        if origin and any(older and _is_carried(older, origin) for older in inputs):
+        if origin and any(_is_carried(child, node, held) for child in graph.children(node)):
             links[origin.stack].append(_Held(held.path, node, origin))
     return max(links.values(), key=len, default=[])
 
 
-def _is_carried(older: NodeOrigin, newer: NodeOrigin) -> bool:
-    """Whether a node takes in one from its own line, or an unused one of an earlier step."""
-    is_earlier = older.epoch.round < newer.epoch.round and not hasattr(older, "freed_by")
-    return older.stack is newer.stack or is_earlier
+def _is_carried(child: Node, node: Node, held: _Held) -> bool:
+    """Whether a node takes in its own line's last result, or an unused one of an earlier step."""
+    older, newer = None if graph.is_leaf(child) else origin_of(child), origin_of(node)
+    if older is None or newer is None:
+        return False
+    is_own = older.stack is newer.stack is held.origin.stack and type(child) is type(node)
+    return is_own or (older.epoch.round < newer.epoch.round and not hasattr(older, "freed_by"))
 
 
 def _pile(holder: str, items: list[_Held], log: Log, since: int, has_ended: bool) -> Pile | None:

@@ -57,6 +57,8 @@ class Reading:
     given: StorageHistory | None = None
     has_graph: bool = False
     depth: int = 0
+    in_backward: bool = False
+    """It stands for the operation's derivative, and the forward pass was finite."""
 
     @cached_property
     def _bounds(self) -> tuple[float, float]:
@@ -141,6 +143,10 @@ class Readings(Listener):
     def of(self, tensor: torch.Tensor) -> Reading | None:
         storage = storage_of(tensor) if self._by_storage else None
         return None if storage is None else self._by_storage.get(storage)
+
+    def assign(self, tensor: torch.Tensor, reading: Reading) -> None:
+        if (storage := storage_of(tensor)) is not None:
+            self._by_storage[storage] = reading
 
     def forget_step(self) -> None:
         """A device's readings have served their step, and an optimizer writes unseen."""

@@ -7,7 +7,7 @@ import re
 import sys
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,7 +24,7 @@ from ipy_inplace.observe.tracker import Tracker
 from ipy_inplace.torch_api import gradients
 
 _MOST_SEARCHES = 4
-_MOST_GONE = 100
+_MOST_GONE = _MOST_OPTIMIZERS = 1_000
 _GLIMPSE = 32
 _HOUSEKEEPING = ("torch.optim.optimizer", "torch.nn.modules.module", "torch.nn.utils.clip_grad")
 """These modules read `.grad` only to clear it or to clip it."""
@@ -40,6 +40,8 @@ class Weight:
     made: LogEntry | None
     name: str | None = None
     is_frozen: bool = False
+    is_unregistered: bool = False
+    """A module has it in a plain list or dict."""
     feeds: int = 0
     """How many backward calls have added to its `.grad`."""
     first_fed: int = 0
@@ -61,10 +63,19 @@ class Weight:
     is_held: bool = False
     """An optimizer that has stepped holds it."""
     is_updated_by_hand: bool = False
+    history: StorageHistory | None = None
     first_values: torch.Tensor | None = field(default=None, repr=False)
 
     def live(self) -> torch.Tensor | None:
         return None if self.tensor is None else self.tensor()
+
+
+@dataclass(eq=False)
+class Optimizer:
+    built: LogEntry | None
+    """Where and when, if that was watched."""
+    weights: list[Weight] = field(default_factory=list)
+    name: str | None = None
 
 
 class Weights(Listener):
@@ -84,10 +95,10 @@ class Weights(Listener):
         """The named ones, as their models list them."""
         self.gone: list[Weight] = []
         """The first parameters that died with a gradient that nothing had used."""
-        self.built: weakref.WeakKeyDictionary[Any, LogEntry] = (
-            earlier.built if earlier else weakref.WeakKeyDictionary()
+        self.optimizers: dict[tuple[int, Weight], Optimizer] = {}
+        self._built: weakref.WeakKeyDictionary[Any, LogEntry] = (
+            earlier._built if earlier else weakref.WeakKeyDictionary()
         )
-        """Where and when each optimizer was made."""
         self._tracker = tracker
         self._records: dict[int, Weight] = {}
         self._read: dict[int, list[Weight]] = defaultdict(list)
@@ -119,26 +130,43 @@ class Weights(Listener):
             weight.tensor = weight.first_values = None
         self._records.clear()
 
-    def adopt(self, leaves: Mapping[str, torch.Tensor]) -> None:
-        """Name the weights, and take in the other parameters of the models that they belong to."""
-        models = {model_of(name) for name, leaf in leaves.items() if self.known(leaf)}
+    def adopt(self, live: LiveNames) -> None:
+        """Name what is known, and take in the other parameters of the models that are at work."""
+        known = ((name, self.known(leaf)) for name, leaf in live.leaves.items())
+        models = {model_of(name) for name, w in known if w and (w.last_fed or w.is_held)}
         self.in_order = [weight for weight in self.in_order if weight.live() is None]
-        for name, leaf in leaves.items():
-            if self.known(leaf) or (model_of(name) in models and type(leaf) is not torch.Tensor):
+        owners = {path for path, value in live.values if issubclass(type(value), torch.nn.Module)}
+        for name, leaf in live.leaves.items():
+            is_member = model_of(name) in models and isinstance(leaf, torch.nn.Parameter)
+            if is_member or self.known(leaf):
                 weight = self.of(leaf)
                 weight.name, weight.is_frozen = name, not leaf.requires_grad
-                self.in_order.append(weight)
+                holder, bracket, _ = name.partition("[")
+                weight.is_unregistered = bool(bracket) and holder.rpartition(".")[0] in owners
+                self.in_order += [weight] if model_of(name) in models else []
+        for name, (optimizer, leaves) in live.optimizers.items():
+            if record := self.optimizer(optimizer, leaves):
+                record.name = name
+
+    def optimizer(self, optimizer: object, leaves: Sequence[torch.Tensor]) -> Optimizer | None:
+        """Return its record; None if it holds nothing, or there are too many."""
+        if not leaves:
+            return None
+        key = id(optimizer), self.of(leaves[0])  # an id alone may be used again
+        if key not in self.optimizers and len(self.optimizers) < _MOST_OPTIMIZERS:
+            self.optimizers[key] = Optimizer(self._built.get(optimizer))
+        if (record := self.optimizers.get(key)) and len(record.weights) != len(leaves):
+            record.weights = [*map(self.of, leaves)]
+        return record
 
     def has_changed(self, weight: Weight) -> bool:
         """Whether anything has written to it since its first gradient, seen or unseen."""
-        if (tensor := weight.live()) is None:
-            return False
-        history, then = self._tracker.log.known(tensor), weight.first_values
-        if history and history.writes and history.writes[-1].step > weight.first_fed:
+        writes, then = weight.history.writes if weight.history else [], weight.first_values
+        if writes and writes[-1].step > weight.first_fed:
             return True
-        return then is not None and not torch.equal(
-            gradients.sample(tensor, _GLIMPSE).to(then), then
-        )
+        if then is None or (tensor := weight.live()) is None:
+            return False
+        return not torch.equal(gradients.sample(tensor, _GLIMPSE).to(then), then)
 
     @contextlib.contextmanager
     def hooks(self) -> Iterator[None]:
@@ -178,6 +206,7 @@ class Weights(Listener):
                 continue
             if not weight.feeds:
                 weight.first_fed, weight.fed_in = now, (self.step, self.step)
+                weight.history = self._tracker.log.history(leaf)
                 if weight.is_parameter and gradients.can_read_now(leaf):
                     weight.first_values = gradients.sample(leaf, _GLIMPSE).clone()
             weight.feeds, weight.fed_in = weight.feeds + 1, (weight.fed_in[0], self.step)
@@ -239,13 +268,13 @@ class Weights(Listener):
             self._read[history.number].append(weight)
 
     def _note_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        self.built[optimizer] = LogEntry("made", "", self._tracker.stacks.take(sys._getframe()))
+        self._built[optimizer] = LogEntry("made", "", self._tracker.stacks.take(sys._getframe()))
 
     def _name_by_locals(self) -> None:
         """A model that only a function holds has no name any more when the run has ended."""
         if self._searches < _MOST_SEARCHES and (scopes := running_locals()):
             self._searches += 1
-            self.adopt(LiveNames(scopes).leaves)
+            self.adopt(LiveNames(scopes))
 
     def _bury(self, key: int) -> None:
         weight = self._records.pop(key, None)

@@ -161,6 +161,14 @@ def tracking_error(error: Exception) -> str:
     return f"Some operations were not tracked: {quoted(repr(error))}."
 
 
+def not_looked_for(finding: Finding) -> str:
+    where = f" at {finding.blamed.label}" if finding.blamed else ""
+    return (
+        f"Nothing trains in this cell, so what was found{where} was not looked for again. "
+        "`%inplace` shows that report."
+    )
+
+
 def changed_state(tensors: Sequence[str | None], files: Sequence[str]) -> str | None:
     """The warning that comes first, if the real state is not as it was."""
     named = [quoted(name) for name in tensors if name]

@@ -20,18 +20,18 @@ FAULT_NAMES.update(
 _REBUILD = "Build the optimizer again, from the parameters of the model that you train."
 _OMISSIONS = {
     Omission.LEFT_OUT: (
-        "{optimizer} does not hold them.",
-        "Give them to an optimizer. To keep them fixed, call `requires_grad_(False)` on them, "
+        "{optimizer} does not hold {them}.",
+        "Give {them} to an optimizer. To keep {them} fixed, call `requires_grad_(False)`, "
         "which also saves time.",
     ),
     Omission.UNREGISTERED: (
-        "They stand in a plain list or dict, where `parameters()` does not look, and {optimizer} "
-        "does not hold them.",
+        "`parameters()` does not look into a plain list or dict, and {optimizer} "
+        "does not hold {them}.",
         "Put the layers in an `nn.ModuleList` or `nn.ModuleDict`, and build the optimizer again.",
     ),
-    Omission.MADE_LATER: ("{line} made them after {optimizer} was built.", _REBUILD),
+    Omission.MADE_LATER: ("{line} made {them} after {optimizer} was built.", _REBUILD),
     Omission.NEVER_STEPS: (
-        "{optimizer} holds them, but has taken no step.",
+        "{optimizer} holds {them}, but has taken no step.",
         "Call its `step()` after backward.",
     ),
 }
@@ -65,11 +65,14 @@ _STALLS = {
 @wording.register
 def _not_stepped(cause: training.NotStepped, finding: Finding) -> Wording:
     why, advice = _OMISSIONS[cause.omission]
-    why = why.format(optimizer=_optimizer(cause), line=at(finding.blamed, "A later line"))
+    them = "it" if len(cause.parameters) == 1 else "them"
+    why = why.format(
+        them=them, optimizer=_optimizer(cause), line=at(finding.blamed, "A later line")
+    )
     if cause.is_doubtful:
-        why += " If they are not meant to train here, all is well."
-    headline = f"Nothing updates {_parameters(cause.parameters)}, in spite of their gradients"
-    return Wording("idle-optimizers", headline, why, advice)
+        why += " If that part is not meant to train here, all is well."
+    headline = f"Backward reaches {_parameters(cause.parameters)}, but nothing updates {them}"
+    return Wording("idle-optimizers", headline, why, advice.format(them=them))
 
 
 @wording.register
@@ -95,7 +98,7 @@ def _anew(cause: training.MadeAnew, finding: Finding) -> Wording:
 def _not_cleared(cause: training.NotCleared, finding: Finding) -> Wording:
     names = _parameters(cause.parameters)
     if cause.has_new_gradient:
-        why = f"Backward adds to `.grad`, and nothing has cleared that of {names} in between."
+        why = f"Backward adds to `.grad`, and nothing has cleared it in between for {names}."
     else:
         why = f"Nothing has cleared or renewed the gradients of {names} in between."
     how = "Set `.grad = None`" if cause.is_by_hand else "Call the optimizer's `zero_grad()`"
@@ -108,8 +111,8 @@ def _cleared(cause: training.ClearedTooSoon, finding: Finding) -> Wording:
     return Wording(
         "uncleared-gradients",
         f"{_line(finding)} clears the gradients before the step has read them",
-        f"It runs between backward and {at(cause.step, 'the step')}, which so finds no gradient "
-        f"for {_parameters(cause.parameters)}.",
+        f"It runs between backward and {at(cause.step, 'the step')}, so the gradients of "
+        f"{_parameters(cause.parameters)} are lost.",
         "Clear the gradients before backward, or after the step.",
     )
 

@@ -93,8 +93,7 @@ class Reporter:
             self._keep_baseline(report, history, subject)
         finally:
             if report is not None:
-                latest.remember(report)
-                output.finish(report)
+                output.finish(_remembered(report, subject))
 
     def _session(
         self,
@@ -205,6 +204,19 @@ class Reporter:
         except KeyboardInterrupt:
             report = Report(stopped=True, is_check=True)
         output.finish(report)
+
+
+def _remembered(report: Report, subject: Subject) -> Report:
+    """Make it the latest report, unless that would hide a fault which was not looked for again."""
+    from ipy_inplace.display.wording import notes
+
+    earlier, checks = latest.last_report(), subject.checks
+    faults = (*earlier.findings, *earlier.hazards) if earlier else ()
+    is_idle = checks and not (checks.has_seen_training or report.findings or report.hazards)
+    if is_idle and faults and faults[0].cause.has_one_line:
+        return replace(report, notes=(*report.notes, notes.not_looked_for(faults[0])))
+    latest.remember(report)
+    return report
 
 
 def _place(hazard: Finding) -> object:

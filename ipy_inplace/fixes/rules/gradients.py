@@ -56,6 +56,8 @@ def set_keyword(context: FixContext) -> Iterator[Candidate]:
     name, value = ("use_reentrant", "False") if is_checkpoint else ("create_graph", "True")
     if given := keyword(cut.node, name):
         edit = cut.at(given.value).replace(value)
+    elif not is_checkpoint and (implied := keyword(cut.node, "retain_graph")):
+        edit = cut.at(implied).replace(f"{name}={value}")
     elif (called_name(cut.node) or "").startswith("checkpoint" if is_checkpoint else "grad"):
         edit = cut.add_argument(f"{name}={value}")
     else:

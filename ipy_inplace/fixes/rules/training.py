@@ -10,7 +10,7 @@ from ipy_inplace.core.training import ClearedTooSoon, GraphsPileUp, NotCleared
 from ipy_inplace.fixes.context import Candidate, FixContext
 from ipy_inplace.fixes.moving import side_by_side
 from ipy_inplace.fixes.updates import receiver
-from ipy_inplace.source.syntax.calls import called_name
+from ipy_inplace.source.syntax.calls import called_name, is_method_call
 from ipy_inplace.source.syntax.editing import SourceNode
 from ipy_inplace.source.syntax.variables import own_nodes
 from ipy_inplace.source.syntax.writes import stored_in
@@ -23,7 +23,10 @@ def clear_gradients(context: FixContext) -> Iterator[Candidate]:
         return
     if cause.is_by_hand:
         yield from _clear_by_hand(context, step.statement)
-    elif called_name(step.node) == "step" and (optimizer := receiver(step)):
+    elif is_method_call(step.node) and called_name(step.node) == "step":
+        optimizer = (
+            step.at(step.node.func.value).text if _takes_closure(context) else receiver(step)
+        )
         code = f"{optimizer}.zero_grad()"
         does = action(Alteration.CLEAR_GRADIENTS, code)
         if first := _first_backward(context, context.writes):
@@ -67,7 +70,9 @@ def clear_in_time(context: FixContext) -> Iterator[Candidate]:
         yield Candidate(does, [pair[0].remove(), first.insert_before(pair[0].lines)])
     steps = context.nodes_on(cause.step)
     if pair := side_by_side(context.writes, steps):
-        yield Candidate(does, [pair[0].remove(), pair[1].insert_after(pair[0].lines)])
+        yield Candidate(
+            does, [pair[0].remove(), pair[1].insert_after(pair[0].lines)], is_last_resort=True
+        )
 
 
 def _takes_closure(context: FixContext) -> bool:
@@ -86,14 +91,18 @@ def _first_backward(context: FixContext, later: list[SourceNode]) -> SourceNode 
     if not pair or not any(pair[0].node is each.statement.node for each in later[-1:]):
         return None
     own, backward = pair
-    block, found = own.source.block(own.node), None
-    for statement in block[: block.index(own.node)][::-1] if own.node in block else ():
-        calls = {called_name(node) for node in ast.walk(statement)}
-        if "step" in calls:
-            break
-        if "backward" in calls or statement is backward.node:
-            found = own.at(statement)
-    return found
+    block = own.source.block(own.node)
+    earlier = block[: block.index(own.node)] if own.node in block else []
+    calls = {each: {called_name(node) for node in ast.walk(each)} for each in earlier}
+    backwards = [each for each in earlier if "backward" in calls[each] or each is backward.node]
+    if not backwards:
+        return None
+    steps = [each.lineno for each in earlier if "step" in calls[each]]
+    previous = max((line for line in steps if line < backwards[-1].lineno), default=0)
+    # After another optimizer's step, this one may be meant to read all the backward calls so far.
+    if previous and steps[-1] > previous:
+        return None
+    return own.at(next(each for each in backwards if each.lineno > previous))
 
 
 def detach_what_is_kept(context: FixContext) -> Iterator[Candidate]:
