@@ -73,16 +73,17 @@ class TrackingMode(TorchFunctionMode):
         self.tracker = tracker
         self._known: dict[Any, _Known] = tracker.stream.by_function
         self._known.clear()
+        self._stacks = tracker.stacks
+        self._stacks.dispatch = TrackingMode.__torch_function__.__code__
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         __tracebackhide__ = True
         kwargs = kwargs or _NO_KEYWORDS
-        # `torch.jit.trace` would record our own look at a tensor, and crashes on some.
-        if is_compiling() or not self.tracker.running or is_jit_tracing():
+        if is_compiling():
             return func(*args, **kwargs)
-        tracker = self.tracker
+        tracker, self._stacks.latest_dispatch = self.tracker, None
         try:
             traits, is_plain, watchers, is_ignored = self._known[func]
         except KeyError:
@@ -91,14 +92,16 @@ class TrackingMode(TorchFunctionMode):
             traits, is_plain, watchers, is_ignored = _look_up(func, tracker)
         if is_ignored and not (kwargs or is_inference_mode_enabled()):
             return func(*args)  # most calls end here, so this is the time that tracking costs
+        # `torch.jit.trace` would record our own look at a tensor, and crashes on some.
+        if not tracker.running or is_jit_tracing():
+            return func(*args, **kwargs)
         if kwargs and (kwargs.get("inplace") or "out" in kwargs or "requires_grad" in kwargs):
             is_plain = False
         targets = None if is_plain else tracker.guarded(self._before, traits, args, kwargs)
         result = func(*args, **kwargs)
         written = None
         if not is_plain:
-            details = traits, targets or [], args, kwargs, result, sys._getframe(1)
-            written = tracker.guarded(self._after, *details)
+            written = tracker.guarded(self._after, traits, targets or [], args, kwargs, result)
         if watchers:
             done = Operation(traits.name, args, kwargs, result, written or (), sys._getframe(1))
             tracker.guarded(_tell, watchers, done)
@@ -127,10 +130,10 @@ class TrackingMode(TorchFunctionMode):
         args: Sequence[Any],
         kwargs: Any,
         result: Any,
-        caller: FrameType,
     ) -> list[torch.Tensor]:
         """Log what the operation did, and return the tensors that it wrote to."""
         tracker, written = self.tracker, []
+        caller = sys._getframe(2)  # past `guarded`; the stack is the same as its caller's
         if traits.is_uninitialised and tracker.zeroes_new_memory:
             result.data.zero_()
         if targets:

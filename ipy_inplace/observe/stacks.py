@@ -29,7 +29,6 @@ class Stack:
         self.cell = cell
         self.latest_node = 0
         """When the latest node was made here, by the log's clock."""
-        self._caller = caller  # its id is part of this stack's key
 
     @cached_property
     def text(self) -> str:
@@ -50,15 +49,19 @@ class Stacks:
         """For a re-run of a step: the frames of the user's run that it stands beneath."""
         self.outermost = outermost
         """Stacks end below the function with this code, which runs the cell."""
+        self.dispatch: CodeType | None = None
+        """The code of the mode's method, which clears `latest_dispatch` whenever it is called."""
+        self.latest_dispatch: tuple[int, int, Stack] | None = None
+        """Its frame's address, its thread, and the stack of its caller."""
         self._cell: int | None = None
-        self._known: dict[tuple[int, ...], Stack] = {}
+        self._known: dict[tuple[object, ...], Stack] = {}
         self._by_spans: dict[tuple[object, ...], Stack] = {}
         self._spans: dict[int, tuple[CodeType, list[object]]] = {}
         self._callers: dict[int, Stack | None] = {get_ident(): None}
         self._backward: Stack | None = None
 
     def enter_cell(self, cell: int | None) -> None:
-        self._cell = cell
+        self._cell, self.latest_dispatch = cell, None
         self._forget()
         self._callers[get_ident()] = Stack(self.callers, cell) if self.callers else None
 
@@ -82,24 +85,35 @@ class Stacks:
 
     def take(self, innermost: FrameType | None) -> Stack:
         # Code objects hash their whole content, so ids stand in; the Stack keeps them alive.
-        key: list[int] = []
-        frame, outermost = innermost, self.outermost
+        key: list[object] = []
+        frame, outermost, dispatch = innermost, self.outermost, self.dispatch
         while frame is not None and (code := frame.f_code) is not outermost:
+            if code is dispatch:
+                # One operation may make many nodes, and the way to it is the same for all.
+                known = self.latest_dispatch
+                if known is None or known[0] != _address(frame) or known[1] != get_ident():
+                    known = _address(frame), get_ident(), self.take(frame.f_back)
+                    self.latest_dispatch = known
+                if not key:
+                    return known[2]
+                key.append(known[2])
+                break
             key += (_address(code), frame.f_lasti)
             frame = frame.f_back
-        if caller := self._callers.get(get_ident(), self._backward):
-            key.append(id(caller))
-        stack = self._known.get(frozen := tuple(key))
-        if stack is None:
-            frames = []
-            while innermost is not None and innermost is not frame:
-                frames.append((innermost.f_code, innermost.f_lasti))
-                innermost = innermost.f_back
-            if len(self._known) > _MOST_STACKS:  # recursion over trees makes endless new ones
-                self._forget()
-            spans = (id(caller), *self._spans_of(frames))
-            stack = self._by_spans.setdefault(spans, Stack(frames[::-1], self._cell, caller))
-            self._known[frozen] = stack
+        else:
+            key.append(self._callers.get(get_ident(), self._backward))
+        return self._known.get(frozen := tuple(key)) or self._new(frozen, innermost)
+
+    def _new(self, key: tuple[object, ...], frame: FrameType | None) -> Stack:
+        caller, frames = self._callers.get(get_ident(), self._backward), []
+        while frame is not None and frame.f_code is not self.outermost:
+            frames.append((frame.f_code, frame.f_lasti))
+            frame = frame.f_back
+        if len(self._known) > _MOST_STACKS:  # recursion over trees makes endless new ones
+            self._forget()
+        spans = (caller, *self._spans_of(frames))
+        stack = self._by_spans.setdefault(spans, Stack(frames[::-1], self._cell, caller))
+        self._known[key] = stack
         return stack
 
     def _spans_of(self, instructions: Sequence[Instruction]) -> Iterator[object]:

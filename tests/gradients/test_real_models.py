@@ -119,13 +119,139 @@ batches = torch.utils.data.DataLoader(torch.randn(16, 4), batch_size=4)
 L.Trainer(max_epochs=2, logger=False, enable_checkpointing=False, enable_progress_bar=False).fit(Model(), batches, batches)
 """,
     ),
+    "trainer with lora": (
+        "peft",
+        _LANGUAGE.format(_LORA)
+        + """
+rows = [{"input_ids": row, "labels": row} for row in torch.randint(3, 40, (24, 8))]
+args = t.TrainingArguments("out", max_steps=6, per_device_train_batch_size=2, gradient_accumulation_steps=2, warmup_steps=2, report_to="none", use_cpu=True, save_strategy="no", eval_strategy="steps", eval_steps=3, disable_tqdm=True)
+t.Trainer(model=model, args=args, train_dataset=rows, eval_dataset=rows[:4]).train()
+""",
+    ),
+    "regression head with adafactor": (
+        "transformers",
+        f"""
+import transformers as t
+model = t.BertForSequenceClassification(t.BertConfig({_SIZES}, num_labels=1))
+opt, ids = t.Adafactor(model.parameters()), torch.randint(3, 40, (4, 8))
+for _ in range(5):
+    model(input_ids=ids, labels=torch.rand(4)).loss.backward()
+    opt.step()
+    model.zero_grad()
+""",
+    ),
+    "accelerate": (
+        "accelerate",
+        """
+from accelerate import Accelerator
+accelerator = Accelerator(gradient_accumulation_steps=3, cpu=True)
+model = nn.Sequential(nn.Linear(4, 8), nn.GELU(), nn.Linear(8, 4))
+model, opt, batches = accelerator.prepare(model, torch.optim.AdamW(model.parameters()), torch.utils.data.DataLoader(torch.randn(40, 4), batch_size=4))
+for batch in batches:
+    with accelerator.accumulate(model):
+        accelerator.backward(nn.functional.mse_loss(model(batch), batch))
+        opt.step()
+        opt.zero_grad()
+""",
+    ),
+    "lightning with two optimizers and a metric": (
+        "lightning",
+        """
+import lightning as L, torchmetrics
+class Gan(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.forger, self.judge, self.error = nn.Linear(2, 4), nn.Linear(4, 1), torchmetrics.MeanSquaredError()
+        self.automatic_optimization = False
+    def training_step(self, real):
+        fake = self.forger(torch.randn(4, 2))
+        self.log("error", self.error(fake, real))
+        losses = lambda: self.judge(fake).mean(), lambda: (self.judge(real) - self.judge(fake.detach())).mean()
+        for opt, loss_of in zip(self.optimizers(), losses):
+            self.toggle_optimizer(opt)
+            self.manual_backward(loss_of())
+            opt.step()
+            opt.zero_grad()
+            self.untoggle_optimizer(opt)
+    def configure_optimizers(self):
+        return [torch.optim.Adam(part.parameters()) for part in (self.forger, self.judge)]
+L.Trainer(max_epochs=2, logger=False, enable_checkpointing=False, enable_progress_bar=False).fit(Gan(), torch.utils.data.DataLoader(torch.randn(24, 4), batch_size=4))
+""",
+    ),
+    **{
+        name.lower(): (
+            "stable_baselines3",
+            f"""
+import stable_baselines3 as sb
+agent = sb.{name}("MlpPolicy", {options}, policy_kwargs={{"net_arch": [8]}}).learn(24)
+""",
+        )
+        for name, options in {
+            "PPO": "'Pendulum-v1', n_steps=12, batch_size=6, n_epochs=2",
+            "A2C": "'CartPole-v1', n_steps=4",
+            "TD3": "'Pendulum-v1', learning_starts=12, batch_size=8, buffer_size=50",
+            "DQN": "'CartPole-v1', learning_starts=8, batch_size=8, buffer_size=50, train_freq=2",
+        }.items()
+    },
+    "skorch with lbfgs": (
+        "skorch",
+        """
+from skorch import NeuralNetRegressor
+net = NeuralNetRegressor(nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1)), max_epochs=4, optimizer=torch.optim.LBFGS, optimizer__max_iter=3)
+net.fit(torch.randn(40, 4).numpy(), torch.randn(40, 1).numpy())
+""",
+    ),
+    "pyro with a network and a discrete choice": (
+        "pyro",
+        """
+import pyro, pyro.distributions as d
+pyro.clear_param_store()
+data, encoder, decoder = torch.randn(6, 4), nn.Linear(4, 3), nn.Linear(2, 4)
+def model():
+    pyro.module("decoder", decoder)
+    with pyro.plate("data", 6):
+        z, on = pyro.sample("z", d.Normal(torch.zeros(2), 1).to_event(1)), pyro.sample("on", d.Bernoulli(0.5))
+        pyro.sample("seen", d.Normal(decoder(z) * on[:, None], 1).to_event(1), obs=data)
+def guide():
+    out = pyro.module("encoder", encoder)(data)
+    with pyro.plate("data", 6):
+        pyro.sample("z", d.Normal(out[:, :2], 1).to_event(1)), pyro.sample("on", d.Bernoulli(logits=out[:, 2]))
+svi = pyro.infer.SVI(model, guide, pyro.optim.ClippedAdam({"lr": 0.01}), pyro.infer.TraceGraph_ELBO())
+losses = [svi.step() for _ in range(6)]
+""",
+    ),
+    "graph autoencoder": (
+        "torch_geometric",
+        """
+from torch_geometric.nn import GAE, SAGEConv
+model, x, edges = GAE(SAGEConv(4, 4)), torch.randn(10, 4), torch.randint(9, (2, 20))
+def loss_of():
+    return model.recon_loss(model.encode(x, edges), edges)
+"""
+        + _STEPS,
+    ),
+    "averaged weights": (
+        "torch",
+        """
+from torch.optim import swa_utils
+model = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(4, 8)), nn.BatchNorm1d(8), nn.Linear(8, 1))
+average, x = swa_utils.AveragedModel(model), torch.randn(8, 4)
+opt = torch.optim.RMSprop(model.parameters())
+for _ in range(6):
+    opt.zero_grad()
+    (model(x) - average(x + 1).detach()).square().mean().backward()
+    opt.step()
+    average.update_parameters(model)
+""",
+    ),
 }
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_correct_training_is_all_clear(shell, monkeypatch, name):
+def test_correct_training_is_all_clear(shell, monkeypatch, tmp_path, name):
+    monkeypatch.chdir(tmp_path)
     package, code = MODELS[name]
     monkeypatch.setenv("KERAS_BACKEND", "torch")
     pytest.importorskip(package)
     shell.run("%%gradcheck\n" + code).raise_error()
-    assert "no cut graph or non-finite gradient" in (shell.report.all_clear or str(shell.report))
+    assert "no cut graph" in (shell.report.all_clear or ""), str(shell.report)

@@ -78,5 +78,9 @@ def _moved(moved: Moved) -> str:
         return "No backward call was there to check."
     if not moved.steps:
         return "No weight was updated."
-    share = f"{moved.moved:,} of {counted(moved.trainable, 'trainable parameter')}"
-    return f"{share} followed a gradient in {counted(moved.steps, 'step')}."
+    said = (
+        f"{counted(moved.moved, 'parameter')} followed a gradient in {counted(moved.steps, 'step')}"
+    )
+    if others := moved.trainable - moved.moved:
+        return f"{said}, and {others:,} more with `requires_grad` did not."
+    return f"{said}."
