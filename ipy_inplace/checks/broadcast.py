@@ -15,7 +15,7 @@ from ipy_inplace.core.training import StrayBroadcast
 from ipy_inplace.diagnosis.context import DiagnosisContext
 from ipy_inplace.observe.events import Operation
 from ipy_inplace.source.ownership import is_library
-from ipy_inplace.torch_api.operations import plain_name
+from ipy_inplace.torch_api.operations import plain_name, tensors_in
 from ipy_inplace.torch_api.tensors import storage_of
 
 _ELEMENTWISE = frozenset(
@@ -29,7 +29,7 @@ _NEW_AXIS = re.compile(r"None\s*\]|newaxis|unsqueeze|-1,\s*1\s*\)")
 class _Meeting(NamedTuple):
     shapes: tuple[tuple[int, ...], tuple[int, ...]]
     is_in_loss: bool
-    has_gradient: bool
+    is_constant_product: bool
 
 
 class Broadcasts(Check):
@@ -39,11 +39,9 @@ class Broadcasts(Check):
         return plain_name(name) in _ELEMENTWISE or bool(_ELEMENTWISE_LOSS.fullmatch(name))
 
     def after_operation(self, operation: Operation) -> None:
-        if len(operation.args) < 2:
+        if len(operands := tensors_in([*operation.args, *operation.kwargs.values()])) < 2:
             return
-        first, second = operation.args[:2]
-        if not (isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor)):
-            return
+        first, second = operands[:2]
         if first.dim() == second.dim() or first.is_nested or second.is_nested:
             return
         if first.numel() != second.numel() or not _grows(first.shape, second.shape):
@@ -54,7 +52,9 @@ class Broadcasts(Check):
         if (is_foreign and not _scores(operation)) or storage_of(first) is storage_of(second):
             return
         shapes = tuple(first.shape), tuple(second.shape)
-        meeting = _Meeting(shapes, is_in_loss, first.requires_grad or second.requires_grad)
+        is_product = plain_name(operation.name) in ("mul", "div")
+        has_gradient = first.requires_grad or second.requires_grad
+        meeting = _Meeting(shapes, is_in_loss, is_product and not has_gradient)
         self.flow.tag(operation.result, meeting, self.tracker.stacks.take(operation.caller))
 
     def conclusions(self, context: DiagnosisContext) -> Iterator[Seen]:
@@ -64,7 +64,7 @@ class Broadcasts(Check):
             if not isinstance(meeting, _Meeting) or site is None or site.place in places:
                 continue
             places.add(site.place)
-            is_table = not meeting.has_gradient and _NEW_AXIS.search(site.split()[1])
+            is_table = meeting.is_constant_product and _NEW_AXIS.search(site.split()[1])
             if meeting.is_in_loss or not is_table:
                 result = tuple(torch.broadcast_shapes(*meeting.shapes))
                 cause = StrayBroadcast(meeting.shapes, result, not meeting.is_in_loss)

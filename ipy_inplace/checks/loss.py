@@ -24,6 +24,7 @@ _REFUSES = {
     "cross_entropy": ("softmax", "sigmoid"),
     "binary_cross_entropy_with_logits": ("softmax", "sigmoid"),
     "log_softmax": ("softmax",),
+    "Categorical": ("softmax",),
     "softmax": ("softmax",),
     "sigmoid": ("sigmoid",),
     "nll_loss": ("softmax", "sigmoid"),
@@ -61,10 +62,12 @@ class MisusedLosses(Check):
         """The softmaxes that have had several elements, as attention has after the first token."""
 
     def watches(self, name: str, reads_values: bool) -> bool:
-        return name in _REFUSES or name in _SOFTMAXES
+        return name in _REFUSES or name in _SOFTMAXES or name == "logsumexp"
 
     def after_operation(self, operation: Operation) -> None:
         name, given = operation.name, next(iter(operation.args), operation.kwargs.get("input"))
+        if name == "logsumexp" and operation.caller.f_code.co_qualname == "Categorical.__init__":
+            name = "Categorical"  # it normalises what it got as `logits`
         if not isinstance(given, torch.Tensor) or grad_fn_of(operation.result) is None:
             return
         if name in _SOFTMAXES and given.dim() and not given.is_nested:

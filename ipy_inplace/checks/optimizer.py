@@ -61,7 +61,16 @@ class Optimizers(Check):
             steps.has_rate = steps.has_rate or any(torch.is_tensor(r) or r != 0 for r in rates)
 
     def conclusions(self, context: DiagnosisContext) -> Iterator[Seen]:
-        neglected = [*filter(self._is_neglected, [*self.weights.gone, *self.weights])]
+        everything = [*self.weights.gone, *self.weights]
+        for weights in list(_renewed([*filter(_is_fresh_and_stepped_once, everything)]).values())[
+            :1
+        ]:
+            made, optimizer = weights[0].made, next(iter(self._steps))
+            times = len({weight.fed_in for weight in weights})
+            if made and times > 2:
+                site = site_beside(context, made.stack, self._steps[optimizer].first)
+                yield self._seen(context, MadeAnew((), None, times, True), site, weights, False)
+        neglected = [*filter(self._is_neglected, everything)]
         renewed = _renewed(neglected)
         for stack, weights in renewed.items():
             cause = MadeAnew(names_of(weights), times=len({w.fed_in[0] for w in weights}))
@@ -86,9 +95,13 @@ class Optimizers(Check):
         trainable = {weight for weight, state in states if state != "frozen"}
         moved = {weight for weight, state in states if state == "trains"}
         trainable.update(w for w in self.weights.in_order if w.is_parameter and not w.is_frozen)
-        yield Moved(len(moved), len(trainable), self.weights.step, self.weights.backward_calls)
-        if self.movements.has_unreadable:
+        fed = (weight for weight in self.weights if weight.is_parameter and weight.feeds)
+        if not self.weights.step and any(map(self.weights.has_changed, fed)):
+            yield Gap(Limit.UNSEEN_UPDATE)
+        elif self.movements.has_unreadable:
             yield Gap(Limit.UNREADABLE)
+        elif not self.tracker.missing:
+            yield Moved(len(moved), len(trainable), self.weights.step, self.weights.backward_calls)
 
     def _is_neglected(self, weight: Weight) -> bool:
         if not weight.feeds or weight.is_held or weight.is_updated_by_hand:
@@ -98,7 +111,7 @@ class Optimizers(Check):
         is_weight = weight.is_parameter or (
             weight.feeds > 1
             and not weight.is_differentiated
-            and any(not w.is_parameter for w in held)
+            and (weight.is_unregistered or any(not w.is_parameter for w in held))
         )
         return is_weight and not self.weights.has_changed(weight)
 
@@ -217,10 +230,20 @@ class Optimizers(Check):
         return Seen(fault_at(context, cause, site, name or "a parameter", backward), is_sure)
 
 
+def _is_fresh_and_stepped_once(weight: Weight) -> bool:
+    """A copy of other weights, as a client's in federated learning is, is not fresh."""
+    if weight.feeds != 1 or not weight.is_held or not (weight.made and weight.history):
+        return False
+    is_copy = any(code.co_name == "__deepcopy__" for code, _ in weight.made.stack.instructions)
+    is_loaded = any(write.operation == "copy_" for write in weight.history.writes)
+    return not (is_copy or is_loaded) and bool(weight.history.writes[1:])
+
+
 def _renewed(neglected: list[Weight]) -> dict[Stack, list[Weight]]:
     """Return the places that made, in several steps, a parameter that served only that step."""
     by_place = defaultdict(list)
     for weight in neglected:
-        if weight.made and weight.fed_in[0] == weight.fed_in[1] and not weight.read_at:
+        is_read = weight.read_at and not weight.is_held
+        if weight.made and weight.fed_in[0] == weight.fed_in[1] and not is_read:
             by_place[weight.made.stack].append(weight)
     return {s: found for s, found in by_place.items() if len({w.fed_in for w in found}) > 1}

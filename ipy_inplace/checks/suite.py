@@ -11,6 +11,7 @@ from ipy_inplace.checks.broadcast import Broadcasts
 from ipy_inplace.checks.check import Check, Seen, Tools
 from ipy_inplace.checks.clearing import Clearing
 from ipy_inplace.checks.derivatives import Derivatives
+from ipy_inplace.checks.discarded import DiscardedGradients
 from ipy_inplace.checks.flat import FlatOperations
 from ipy_inplace.checks.leak import Leaks
 from ipy_inplace.checks.loss import MisusedLosses
@@ -38,6 +39,7 @@ CHECKS: list[type[Check]] = [
     DeadTerms,
     FlatOperations,
     Clearing,
+    DiscardedGradients,
     Optimizers,
     Broadcasts,
     MisusedLosses,

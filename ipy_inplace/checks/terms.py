@@ -36,9 +36,9 @@ class _Entries:
     elsewhere: int = 0
     in_layers: int = 0
     """On their way to the loss, they pass a layer."""
+    samples: int = 0
     scored: int = 0
     """They meet the leaves that they were cut from, as a sample does in `log_prob`."""
-    unscored: int = 0
     operations: dict[Stack, bool] = field(default_factory=dict)
     """In the order of the forward pass, each with whether it adds a constant to the sum."""
     escapes: dict[Stack, int] = field(default_factory=dict)
@@ -99,13 +99,14 @@ class DeadTerms(Check):
                 entries.subtracted |= bits
             else:
                 entries.added |= bits
-            if node in behind_layers:
-                entries.in_layers |= bits
+            scored = 0
             for bit, mark in cuts.items():
                 if bit & bits and mark.by is CutBy.SAMPLE:
-                    is_scored = flow.leaves_under(node) & mark.leaves
-                    entries.scored |= bit if is_scored else 0
-                    entries.unscored |= 0 if is_scored else bit
+                    entries.samples |= bit
+                    scored |= bit if flow.leaves_under(node) & mark.leaves else 0
+            entries.scored |= scored
+            if node in behind_layers:
+                entries.in_layers |= bits & ~scored
 
     def _note_numbers(
         self, entries: _Entries, nodes: list[Node], sums: set[Node], times: set[int]
@@ -140,7 +141,9 @@ class DeadTerms(Check):
                 if mark.by is CutBy.GRADIENT and mark.stack in self._input_gradients:
                     in_formula |= bit
             own = trained & entries.leaves
-            for line in lines.lines_of(in_formula | entries.unscored, own, needed):
+            # A policy gradient scores its sample, and needs no path through it.
+            samples = entries.samples & (~entries.scored | entries.in_layers)
+            for line in lines.lines_of(in_formula | samples, own, needed):
                 if line.leaves & own and not _is_in_library(line):
                     yield self._seen(lines, line, own, stack, not line.marks & entries.scored)
 

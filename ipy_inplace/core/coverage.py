@@ -57,6 +57,7 @@ class Limit(Enum):
     TOO_MUCH_TO_TRACE = auto()
     NUMBER = auto()
     UNREADABLE = auto()
+    UNSEEN_UPDATE = auto()
     LIBRARY_FUNCTION = auto()
     SURROGATE = auto()
     UNREPEATABLE_FUNCTION = auto()

@@ -85,6 +85,7 @@ class Alteration(Enum):
     STRAIGHT_THROUGH = auto()
     CLEAR_GRADIENTS = auto()
     CLEAR_IN_TIME = auto()
+    CLEAR_AFTER_STEP = auto()
     DROP_CLEARING = auto()
 
 

@@ -53,6 +53,8 @@ class IdleSteps(OptimizerFault):
 @dataclass(frozen=True)
 class MadeAnew(OptimizerFault):
     times: int = 0
+    is_stepped: bool = False
+    """Each had one update. A sweep of very short runs looks the same."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,8 @@ class NotCleared(ClearingFault):
 @dataclass(frozen=True)
 class ClearedTooSoon(ClearingFault):
     step: Site | None = None
+    keeps_last: bool = False
+    """The step does read the gradients of the last of several backward calls."""
 
 
 @dataclass(frozen=True)

@@ -79,7 +79,7 @@ def diagnose(
         )
         items = tuple(f"{holder}[" for holder in piles)
         hazards = [h for h in hazards if not (h.finding.held_by or "").startswith(items)]
-        faults, hazards = faults + checked, hazards + (doubts if with_hazards else [])
+        faults, hazards = faults + checked, (doubts if with_hazards else []) + hazards
         for fault in (*faults, *hazards):
             if isinstance(fault.cause, Overwrite):
                 fault.cause = causes.cause_of_overwrite(fault, sources)

@@ -130,8 +130,11 @@ def _parts(value: Any, with_private: bool) -> Iterator[tuple[str, object]]:
     if issubclass(kind, dict):
         items = itertools.islice(dict.items(value), _MOST_ITEMS)
         yield from [(f"[{key!r}]", part) for key, part in items if type(key) in (str, int)]
-    elif kind in (list, tuple, deque):
-        yield from [(f"[{i}]", part) for i, part in enumerate(itertools.islice(value, _MOST_ITEMS))]
+    elif kind in (list, deque) or issubclass(kind, tuple):
+        parts = itertools.islice(
+            value if kind in (list, deque) else tuple.__iter__(value), _MOST_ITEMS
+        )
+        yield from [(f"[{i}]", part) for i, part in enumerate(parts)]
     elif str(kind.__module__).startswith(("IPython.", "ipykernel.")):
         return  # a thread or a progress bar leads there, and from there to every variable
     elif not issubclass(kind, (type, ModuleType, FunctionType, torch.optim.Optimizer)):

@@ -218,7 +218,7 @@ def recomputations(tracker: Tracker) -> Iterator[None]:
 HOOKS: dict[Callable[[Tracker], Hook], str] = {
     recomputations: "when a checkpoint computes again",
     new_nodes: "the lines that save tensors",
-    training.backward_calls: "what happens during backward",
+    training.backward_calls: "what happens during backward, and so the gradients",
     training.optimizer_steps: "optimizer steps",
     buffer_broadcasts: "DistributedDataParallel's writes to buffers",
     new_leaves: "new parameters",

@@ -225,6 +225,21 @@ CORRECT = {
             recent.append(loss)
             best = loss if best is None or loss < best else best
         """,
+    "clients that start from the server's weights": """
+        for _ in range(4):
+            client = nn.Linear(4, 6)
+            client.load_state_dict(body.state_dict())
+            opt = torch.optim.SGD(client.parameters(), lr=0.1)
+            train(lambda: client(x).square().mean(), steps=1)
+        """,
+    "return that is computed from the action": """
+        def loss_of():
+            policy = torch.distributions.Normal(body(x), 1.0)
+            move = policy.sample()
+            reward = -move.square().mean(1, keepdim=True)
+            return F.mse_loss(head(x[:, :1].expand(8, 6)), reward) - policy.log_prob(move).mean()
+        train(loss_of)
+        """,
     "sweep over models": """
         results = []
         for rate in (0.1, 0.01, 0.001, 0.0001):

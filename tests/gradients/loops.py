@@ -274,6 +274,35 @@ OPTIMIZERS = {
         """,
         is_hazard=True,
     ),
+    "plain tensor in a module": Loop(
+        "optimizer",
+        """
+        head.gain = torch.ones(1, requires_grad=True)
+        opt = torch.optim.Adam([*body.parameters(), *head.parameters()])  # culprit
+        train(lambda: F.mse_loss(head(body(x)) * head.gain, y))
+        """,
+        is_hazard=True,
+    ),
+    "model copied after the optimizer was built": Loop(
+        "optimizer",
+        """
+        import copy
+        net = nn.Sequential(body, head)
+        opt = torch.optim.Adam(net.parameters())
+        net = copy.deepcopy(net).float()  # culprit
+        train(lambda: F.mse_loss(net(x), y))
+        """,
+    ),
+    "model built in each step": Loop(
+        "optimizer",
+        """
+        for _ in range(4):
+            net = nn.Sequential(nn.Linear(4, 1))  # culprit
+            opt = torch.optim.Adam(net.parameters())
+            train(lambda: F.mse_loss(net(x), y), steps=1)
+        """,
+        is_hazard=True,
+    ),
     "parameter made in each step": Loop(
         "optimizer",
         """
@@ -318,6 +347,27 @@ CLEARING = {
             second.step()  # culprit
         """,
         ["second.zero_grad()"],
+    ),
+    "cleared within an accumulation": Loop(
+        "zero",
+        f"""
+        for i in range(9):
+            opt.zero_grad()  # culprit
+            ({FIT} / 3).backward()
+            if i % 3 == 2:
+                opt.step()
+        """,
+        ["opt.zero_grad()"],
+    ),
+    "named and not called": Loop(
+        "zero",
+        f"""
+        for i in range(3):
+            opt.zero_grad
+            {FIT}.backward()
+            opt.step()  # culprit
+        """,
+        ["opt.zero_grad()"],
     ),
     "closure": Loop(
         "zero",
@@ -443,6 +493,16 @@ LEAKS = {
         """,
         ["seen = torch.cat([seen, out]).detach()"],
     ),
+    "replay buffer of named tuples": Loop(
+        "leak",
+        f"""
+        from collections import deque, namedtuple
+        Memory, replay = namedtuple("Memory", "state value"), deque(maxlen=10_000)
+        for _ in range(6):
+            replay.append(Memory(x, head(body(x))))  # culprit
+            {_STEP}
+        """,
+    ),
     "evaluation with graphs": Loop(
         "leak",
         f"""
@@ -494,6 +554,15 @@ LOSSES = {
         def loss_of():
             chance = torch.sigmoid(head(body(x)))  # culprit
             return nn.BCEWithLogitsLoss()(chance.view(-1), (y > 0).float().view(-1))
+        train(loss_of)
+        """,
+    ),
+    "probabilities as a distribution's logits": Loop(
+        "loss",
+        """
+        def loss_of():
+            chances = body(x).softmax(1)  # culprit
+            return torch.distributions.Categorical(logits=chances).entropy().mean()
         train(loss_of)
         """,
     ),

@@ -76,7 +76,7 @@ def test_missing_private_function_costs_only_its_feature(shell, monkeypatch, pri
     with pytest.warns() if private_function == "backward" else pytest.MonkeyPatch.context():
         result = shell.run(CELL)
     assert "modified by an inplace operation" in str(result.error_in_exec)
-    features = 2 if private_function in ("backward", "function") else 1  # and a gradient check
+    features = 2 if private_function == "function" else 1  # saves, and derivatives
     assert sum("has no" in note for note in shell.report.notes) == features
     assert place(shell.finding.written) in ((3, 4), None)
 

@@ -23,6 +23,8 @@ from ipy_inplace.torch_api.tensors import grad_fn_of
 
 _FEWEST = 3
 _MOST_SUMS = 50
+_WINDOW = 100
+"""A queue that is bounded by no more than this is a window on the last steps."""
 _KEY = re.compile(r"\[(-?\d+|'[^']*')\]")
 _DETACHING = ("item", "detach", "float", "tolist", "numpy", "data")
 
@@ -54,7 +56,10 @@ def piles_in(live: LiveNames, log: Log, since: int, has_ended: bool) -> Iterator
     values = dict(live.values)
     in_containers: set[Node] = set()
     for holder, (items, parts) in _containers(held).items():
-        if type(container := values.get(holder)) is deque and container.maxlen:
+        if (
+            type(container := values.get(holder)) is deque
+            and 0 < (container.maxlen or 0) <= _WINDOW
+        ):
             continue
         if pile := _pile(holder, items, log, since, has_ended):
             in_containers.update(item.node for item in items)

@@ -41,7 +41,7 @@ class Weight:
     name: str | None = None
     is_frozen: bool = False
     is_unregistered: bool = False
-    """A module has it in a plain list or dict."""
+    """A module has it as a plain tensor, or in a plain list or dict."""
     feeds: int = 0
     """How many backward calls have added to its `.grad`."""
     first_fed: int = 0
@@ -94,7 +94,7 @@ class Weights(Listener):
         self.in_order: list[Weight] = []
         """The named ones, as their models list them."""
         self.gone: list[Weight] = []
-        """The first parameters that died with a gradient that nothing had used."""
+        """The first parameters that died with gradients that nothing had used, or only one."""
         self.optimizers: dict[tuple[int, Weight], Optimizer] = {}
         self._built: weakref.WeakKeyDictionary[Any, LogEntry] = (
             earlier._built if earlier else weakref.WeakKeyDictionary()
@@ -106,7 +106,7 @@ class Weights(Listener):
         self._by_hand: list[Step] = []
         self._stepping: set[int] = set()
         self._updated: set[int] = set()
-        self._searches = 0
+        self._step_began = self._searches = 0
 
     def __iter__(self) -> Iterator[Weight]:
         return iter(list(self._records.values()))
@@ -142,7 +142,8 @@ class Weights(Listener):
                 weight = self.of(leaf)
                 weight.name, weight.is_frozen = name, not leaf.requires_grad
                 holder, bracket, _ = name.partition("[")
-                weight.is_unregistered = bool(bracket) and holder.rpartition(".")[0] in owners
+                is_hidden = bool(bracket) or not weight.is_parameter
+                weight.is_unregistered = is_hidden and holder.rpartition(".")[0] in owners
                 self.in_order += [weight] if model_of(name) in models else []
         for name, (optimizer, leaves) in live.optimizers.items():
             if record := self.optimizer(optimizer, leaves):
@@ -248,8 +249,10 @@ class Weights(Listener):
             if updater in self._stepping:  # a subclass calls `super().step()`
                 return
             self._stepping.add(updater)
-        if updater in self._updated or not self._updated:
-            self.step, self._updated = self.step + 1, set()
+        built = self._built.get(step.optimizer) if step.optimizer else None
+        is_successor = built is not None and built.step > self._step_began
+        if updater in self._updated or not self._updated or is_successor:
+            self.step, self._updated, self._step_began = self.step + 1, set(), tick()
         self._updated.add(updater)
 
     def after_step(self, step: Step) -> None:
@@ -282,7 +285,7 @@ class Weights(Listener):
             return
         weight.tensor = weight.first_values = None
         is_unused = weight.feeds and not (weight.is_held or weight.read_at)
-        if weight.is_parameter and is_unused and len(self.gone) < _MOST_GONE:
+        if weight.is_parameter and (is_unused or weight.feeds == 1) and len(self.gone) < _MOST_GONE:
             self.gone.append(weight)
 
 

@@ -37,7 +37,8 @@ _LIMITS = {
     Limit.WRITE_IN_BACKWARD: "writes to saved tensors during backward",
     Limit.TOO_MUCH_TO_TRACE: "cuts beyond the size that can be traced",
     Limit.NUMBER: "Python numbers whose way to the loss the source does not show",
-    Limit.UNREADABLE: "parameters of a type that cannot be read",
+    Limit.UNREADABLE: "the updates of parameters whose values cannot be read",
+    Limit.UNSEEN_UPDATE: "how the weights were updated, since no step was seen",
     Limit.LIBRARY_FUNCTION: "the backward of {}, from a library",
     Limit.SURROGATE: "the backward of {}, a surrogate for a forward that rounds or is the identity",
     Limit.UNREPEATABLE_FUNCTION: "the backward of {}, whose inputs were too large or not seen, or "

@@ -163,6 +163,10 @@ _ALTERATIONS = {
     ),
     Alteration.CLEAR_GRADIENTS: ("Add {all}", "Each step now reads only its own gradients."),
     Alteration.CLEAR_IN_TIME: ("Move {0} from between backward and the step", _READS_GRADIENTS),
+    Alteration.CLEAR_AFTER_STEP: (
+        "Move {0} after the step",
+        "Each step now reads the sum of the gradients since the previous one.",
+    ),
     Alteration.DROP_CLEARING: ("Drop the {0} between backward and the step", _READS_GRADIENTS),
 }
 

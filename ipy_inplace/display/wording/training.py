@@ -25,9 +25,9 @@ _OMISSIONS = {
         "which also saves time.",
     ),
     Omission.UNREGISTERED: (
-        "`parameters()` does not look into a plain list or dict, and {optimizer} "
+        "`parameters()` passes over plain lists, dicts and tensors, and {optimizer} "
         "does not hold {them}.",
-        "Put the layers in an `nn.ModuleList` or `nn.ModuleDict`, and build the optimizer again.",
+        "Use `nn.ModuleList`, `nn.ModuleDict` or `nn.Parameter`, and build the optimizer again.",
     ),
     Omission.MADE_LATER: ("{line} made {them} after {optimizer} was built.", _REBUILD),
     Omission.NEVER_STEPS: (
@@ -86,11 +86,12 @@ def _idle(cause: training.IdleSteps, finding: Finding) -> Wording:
 
 @wording.register
 def _anew(cause: training.MadeAnew, finding: Finding) -> Wording:
+    fate = "one update" if cause.is_stepped else "one gradient and no update"
     return Wording(
         "idle-optimizers",
         f"{_line(finding)} makes new parameters in each step, so they never learn",
-        f"In at least {counted(cause.times, 'step')}, what it made got one gradient and no update.",
-        "Make the layer once, in `__init__`, before the optimizer is built.",
+        f"In at least {counted(cause.times, 'step')}, what it made got {fate}.",
+        "Make each layer once: in `__init__`, before the loop, and before the optimizer is built.",
     )
 
 
@@ -108,6 +109,14 @@ def _not_cleared(cause: training.NotCleared, finding: Finding) -> Wording:
 
 @wording.register
 def _cleared(cause: training.ClearedTooSoon, finding: Finding) -> Wording:
+    if cause.keeps_last:
+        return Wording(
+            "uncleared-gradients",
+            f"{_line(finding)} clears gradients that no step has read",
+            f"Backward runs several times for each {at(cause.step, 'step')}, which reads only the "
+            "gradients of the last.",
+            "To add them up, clear them only after the step. Otherwise, step after each backward.",
+        )
     return Wording(
         "uncleared-gradients",
         f"{_line(finding)} clears the gradients before the step has read them",

@@ -10,7 +10,7 @@ from ipy_inplace.core.training import ClearedTooSoon, GraphsPileUp, NotCleared
 from ipy_inplace.fixes.context import Candidate, FixContext
 from ipy_inplace.fixes.moving import side_by_side
 from ipy_inplace.fixes.updates import receiver
-from ipy_inplace.source.syntax.calls import called_name, is_method_call
+from ipy_inplace.source.syntax.calls import called_name, is_method_call, last_name
 from ipy_inplace.source.syntax.editing import SourceNode
 from ipy_inplace.source.syntax.variables import own_nodes
 from ipy_inplace.source.syntax.writes import stored_in
@@ -29,6 +29,10 @@ def clear_gradients(context: FixContext) -> Iterator[Candidate]:
         )
         code = f"{optimizer}.zero_grad()"
         does = action(Alteration.CLEAR_GRADIENTS, code)
+        statements = (n for n in own_nodes(step.scope) if isinstance(n, ast.Expr))
+        for uncalled in (n for n in statements if last_name(n.value) == "zero_grad"):
+            edit = step.at(uncalled).replace(f"{step.at(uncalled).text}()")
+            yield Candidate(does, [edit], is_root_cause=True)
         if first := _first_backward(context, context.writes):
             yield Candidate(does, [first.insert_before(code)], is_root_cause=True)
         if not _takes_closure(context):
@@ -57,6 +61,11 @@ def _clear_by_hand(context: FixContext, update: SourceNode) -> Iterator[Candidat
 def clear_in_time(context: FixContext) -> Iterator[Candidate]:
     cause, write = context.fault.cause, context.write
     if not isinstance(cause, ClearedTooSoon) or not write:
+        return
+    if cause.keeps_last:
+        if step := context.node_at(cause.step):
+            edits = [write.statement.remove(), step.statement.insert_after(write.statement.lines)]
+            yield Candidate(action(Alteration.CLEAR_AFTER_STEP, write.text), edits)
         return
     clearing = write.statement
     calls = (n for n in own_nodes(write.scope) if isinstance(n, ast.Call) and n is not write.node)
