@@ -15,7 +15,7 @@ from ipy_inplace.core.places import Site, source_label
 
 Evidence = Literal["observed", "reproduced", "graph"]
 Verdict = Literal["verified", "runs", "untested", "differs"]
-EventName = Literal["made", "view", "saved", "written", "gap", "backward", "needed"]
+EventName = Literal["made", "view", "saved", "written", "gap", "backward", "needed", "blamed"]
 ParameterState = Literal[
     "trains", "frozen", "no gradient", "not stepped", "not moving", "non-finite"
 ]
@@ -189,7 +189,9 @@ class Event(NamedTuple):
     version_before: int | None = None
     version_after: int | None = None
     conflict: bool = False
-    """The save, the write or the need of a finding or hazard."""
+    """The save, the write, the need or the blamed line of a finding or hazard."""
+    is_earlier: bool = False
+    """It happened while another cell ran, before the one that the report is about."""
 
 
 class ParameterStep(NamedTuple):

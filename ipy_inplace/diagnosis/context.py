@@ -63,9 +63,14 @@ class Fault:
     """The lines that may have reset that result in place."""
     constants: list[Frame] = field(default_factory=list)
     """The expressions whose results, from an earlier step, are only compared with."""
-    write_steps: set[int] = field(default_factory=set)
-    saves: set[tuple[int | None, int | None, Stack | None]] = field(default_factory=set)
-    """The storage, version and place of each spoiled save."""
+    saves: list[LogEntry] = field(default_factory=list)
+    """The entry of each spoiled save. For a refusal, it is the one that made the tensor so."""
+    writes: list[LogEntry] = field(default_factory=list)
+    """The entries that spoiled them. The fault keeps both, since the log drops old entries."""
+
+    @property
+    def write_steps(self) -> set[int]:
+        return {write.step for write in self.writes}
 
     @property
     def cause(self) -> Cause:

@@ -38,16 +38,19 @@ def fault_of_refusal(context: DiagnosisContext, failure: Failure) -> Fault:
     tensor = next((t for t in operands if _is_refused(context, cause, t)), None)
     history = None if tensor is None else context.log.known(tensor)
     written = context.site_in_traceback(failure.path)
+    writes: list[LogEntry] = []
     if isinstance(cause, ProtectedView) and "its base or another view of its" in failure.message:
         cause = replace(cause, wrote_base=True)
-        written = context.site(history.writes[-1]) if history and history.writes else None
+        writes = history.writes[-1:] if history else []
+        written = context.site(writes[0]) if writes else None
     origin = None if tensor is None else _origin(cause, tensor, history)
     finding = replace(context.blank_finding(failure), written=written, saved=context.site(origin))
     others = [t for t in operands if t is not tensor]
     has_graph = any(grad_fn_of(other) is not None for other in others)
     if not isinstance(None if tensor is None else base_of(tensor), torch.nn.Parameter):
         has_graph |= any(other.requires_grad for other in others)
-    fault = Fault(replace(finding, cause=cause), carries_gradient=has_graph)
+    fault = Fault(replace(finding, cause=cause), carries_gradient=has_graph, writes=writes)
+    fault.saves = [origin] if isinstance(origin, LogEntry) else []
     return context.described(fault, tensor, history)
 
 
@@ -64,11 +67,13 @@ def _refused_in_backward(context: DiagnosisContext, failure: Failure) -> Fault:
         history = next((found for found in histories if found and found.detached), None)
         write = history.detached if history else None
         finding = replace(finding, saved=context.site(made), written=context.site(write))
+        fault = Fault(finding, writes=[write] if write else [])
     else:
         history = made.operands[0][0] if hasattr(made, "operands") else None
         spread = _spread(history) if history and isinstance(cause, Overlap) else None
         finding = replace(finding, saved=context.site(spread), written=context.site(made))
-    return context.described(Fault(finding), None, history)
+        fault = Fault(finding, saves=[spread] if spread else [])
+    return context.described(fault, None, history)
 
 
 def _is_refused(context: DiagnosisContext, cause: Cause, tensor: torch.Tensor) -> bool:
@@ -139,7 +144,7 @@ def fault_of_second_backward(context: DiagnosisContext, failure: Failure) -> Fau
         fault.cause = SecondBackward(
             fault.outlived_backward, bool(earlier and made.stack.latest_node > earlier.step)
         )
-        fault.write_steps.update([earlier.step] if earlier else [])
+        fault.writes = [earlier] if earlier else []
         context.note_old_graph(fault, failure, node)
         note_seams(context, fault, failure.nodes, node)
     saved = context.site(made)

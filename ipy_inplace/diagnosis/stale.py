@@ -14,6 +14,7 @@ from ipy_inplace.diagnosis.context import DiagnosisContext, Fault
 from ipy_inplace.diagnosis.eval_mode import module_left_in_eval
 from ipy_inplace.diagnosis.failure import Failure
 from ipy_inplace.diagnosis.seams import note_seams
+from ipy_inplace.diagnosis.trace import GraphSave
 from ipy_inplace.observe.log import LogEntry, StorageHistory, origin_of
 from ipy_inplace.observe.saves import saves_of
 from ipy_inplace.torch_api import graph
@@ -37,6 +38,7 @@ def faults_of_failure(context: DiagnosisContext, failure: Failure) -> list[Fault
     faults = _faults(context, [first, *others], context.blank_finding(failure))
     if slot and node is not None:
         faults[0].finding = replace(faults[0].finding, saved=_checkpoint_call(context, node))
+        faults[0].saves = _entries(first._replace(node=node), context.log.known(slot.content))
     if faults[0].outlived_backward:
         context.note_old_graph(faults[0], failure, first.node)
     if faults[0].is_optimizer_step and (made := first.node and origin_of(first.node)):
@@ -103,9 +105,8 @@ def _faults(context: DiagnosisContext, stale_saves: Iterable[Stale], blank: Find
             faults[key] = context.described(Fault(finding, slot=slot), stale.tensor, history)
         fault = faults[key]
         counts[key] += 1
-        fault.write_steps.update([write.step] if write else [])
-        storage, place = history.number if history else None, origin.stack if origin else None
-        fault.saves.add((storage, stale.fields.expected, place))
+        fault.saves += _entries(stale, history)
+        fault.writes += [write] if write else []
         if not fault.finding.elements_changed and (changed := _changed(stale, write)) is not None:
             fault.finding = replace(fault.finding, elements_changed=changed)
         if origin and blank.needed and counts[key] == 1:
@@ -115,6 +116,19 @@ def _faults(context: DiagnosisContext, stale_saves: Iterable[Stale], blank: Find
     for key, fault in faults.items():
         fault.finding = replace(fault.finding, count=counts[key])
     return list(faults.values())
+
+
+def _entries(stale: Stale, history: StorageHistory | None) -> list[LogEntry]:
+    """Return the one entry that stands for a stale save, or none if its node was not tracked."""
+    origin = None if stale.node is None else origin_of(stale.node)
+    if origin is None:
+        return []
+    slot, version = stale.slot[:2] if stale.slot else None, stale.fields.expected
+    at_version = [save for save in saves_of(stale.node, set()) if save.after == version]
+    logged = [save for save in at_version if save.slot == slot]
+    # A checkpoint's input is in no slot of the node, and older torch hides a place in a list.
+    logged += [save for save in at_version if save.history is history]
+    return [logged[0] if logged else GraphSave(stale.node, origin, slot, history, version)]
 
 
 def _changed(stale: Stale, write: LogEntry | None) -> bool | None:

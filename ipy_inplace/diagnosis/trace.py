@@ -2,32 +2,60 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Iterator, Sequence
 
 from ipy_inplace.core.records import Event
 from ipy_inplace.diagnosis.context import DiagnosisContext, Fault
 from ipy_inplace.diagnosis.failure import Failure
-from ipy_inplace.observe.log import MOST_EVENTS, LogEntry, origin_of
-from ipy_inplace.torch_api.nodes import slots_in
+from ipy_inplace.observe.log import MOST_EVENTS, LogEntry, NodeOrigin, StorageHistory, origin_of
+from ipy_inplace.torch_api.nodes import Node, slots_in
 from ipy_inplace.torch_api.operations import tensors_in
 from ipy_inplace.torch_api.tensors import version_of
+
+
+class GraphSave(LogEntry):
+    """A save that was not logged as it happened, and is read from its node instead."""
+
+    __slots__ = ("identity",)
+
+    def __init__(
+        self,
+        node: Node,
+        origin: NodeOrigin,
+        slot: tuple[str, int] | None,
+        history: StorageHistory | None,
+        version: int | None,
+    ) -> None:
+        storage = history.number if history else None
+        super().__init__("saved", node.name(), origin.stack, storage, version, version)
+        self.identity = origin.step, slot
+        self.step = origin.step
+        # An in-place operation makes its node, then writes, and only then saves its result.
+        writes = history.writes if history else []
+        position = bisect.bisect(writes, origin.step, key=lambda write: write.step)
+        for write in writes[position : position + 1]:
+            if write.stack is origin.stack and write.after == version:
+                self.step = write.step
 
 
 def events(
     context: DiagnosisContext, faults: Sequence[Fault], failure: Failure | None
 ) -> tuple[list[Event], int]:
-    """Return the rows, and how many older ones were dropped."""
-    log = context.log
+    """Return the rows, and how many older ones were dropped.
+
+    A row is marked only if a fault holds that very entry, and no such entry is dropped.
+    """
+    marked = dict.fromkeys(entry for fault in faults for entry in (*fault.writes, *fault.saves))
     guilty = {fault.finding.storage for fault in faults}
-    entries = {id(entry): entry for entry in log.events}
-    dropped = log.counts.total() - len(entries)
-    for history in list(log.histories.values()):
-        if history.number in guilty:
-            entries.update((id(write), write) for write in history.writes)
-    ordered = sorted([*entries.values(), *_unnoted_saves(context, failure)], key=lambda e: e.step)
+    histories = [each for each in list(context.log.histories.values()) if each.number in guilty]
+    writes = (write for history in histories for write in history.writes)
+    entries = dict.fromkeys([*context.log.events, *writes, *marked])
+    in_graph = [entry.identity for entry in marked if isinstance(entry, GraphSave)]
+    dropped = context.log.counts.total() - (len(entries) - len(in_graph))
+    ordered = [*entries, *_unlogged_saves(context, failure, set(in_graph))]
+    ordered.sort(key=lambda entry: (entry.step, entry.event == "saved"))
     tensor_names = _tensor_names(context, faults, ordered)
-    writes = {step for fault in faults for step in fault.write_steps}
-    saves = {save for fault in faults for save in fault.saves}
     rows: list[Event] = []
     versions: dict[int | None, int] = {}
 
@@ -36,41 +64,47 @@ def events(
         reached = row.version_after if row.event == "needed" else row.version_before
         if last is not None and reached is not None and reached > last and not dropped:
             gap = ("gap", "a write that was not seen", None, row.tensor, row.storage, last, reached)
-            rows.append(Event(len(rows) + 1, *gap))  # type: ignore[arg-type]
+            rows.append(Event(len(rows) + 1, *gap, False, row.is_earlier))  # type: ignore[arg-type]
         if row.storage is not None and row.version_after is not None:
             versions[row.storage] = max(row.version_after, last or 0)
         rows.append(row._replace(step=len(rows) + 1))
 
     for entry in ordered:
-        is_spoiled = entry.event == "saved" and (entry.storage, entry.after, entry.stack) in saves
         tensor = tensor_names.get(entry.storage), entry.storage, entry.before, entry.after
-        conflict = is_spoiled or entry.step in writes
-        add(Event(0, entry.event, entry.operation, context.site(entry), *tensor, conflict))
-    needs = {fault.finding.storage: fault.finding for fault in faults[::-1] if fault.finding.needed}
-    for found in list(needs.values())[::-1]:
-        tensor = found.tensor.name, found.storage, found.saved_version, found.found_version
-        add(Event(0, "needed", found.node or "refused", found.needed, *tensor, True))
+        flags = entry in marked, entry.stack.cell != context.cell
+        add(Event(0, entry.event, entry.operation, context.site(entry), *tensor, *flags))
+    for row in _needs(faults):
+        add(row)
     return rows, dropped
 
 
-def _unnoted_saves(context: DiagnosisContext, failure: Failure | None) -> Iterator[LogEntry]:
-    """Yield the saves in the failed graph. Without checks of values, they were not logged."""
+def _needs(faults: Sequence[Fault]) -> Iterator[Event]:
+    """Yield a row for each tensor that backward asked for, or that torch refused to use."""
+    seen = set()
+    for found in (fault.finding for fault in faults if not fault.cause.has_one_line):
+        if found.needed and found.storage not in seen:
+            seen.add(found.storage)
+            operation = found.node or ("backward" if found.cause.has_save else "refused")
+            tensor = found.tensor.name, found.storage, found.saved_version, found.found_version
+            yield Event(0, "needed", operation, found.needed, *tensor, True)
+
+
+def _unlogged_saves(
+    context: DiagnosisContext,
+    failure: Failure | None,
+    known: set[tuple[int, tuple[str, int] | None]],
+) -> Iterator[GraphSave]:
+    """Yield the other saves in the failed graph. Without checks of values, none was logged."""
     if failure is None or context.tracker is None:
         return
-    expected = {(s.node, s.slot[:2]): s.fields.expected for s in failure.stale if s.slot}
     for node in failure.nodes[:MOST_EVENTS]:
         origin = origin_of(node)
         if origin is None or hasattr(origin, "saves"):
             continue
-        for slot in slots_in(node):
+        for slot in (slot for slot in slots_in(node) if (origin.step, slot[:2]) not in known):
             for tensor in tensors_in([slot.content]):
                 if history := context.log.history(tensor):
-                    version = expected.get((node, slot[:2]), version_of(tensor))
-                    entry = LogEntry(
-                        "saved", node.name(), origin.stack, history.number, version, version
-                    )
-                    entry.step = origin.step
-                    yield entry
+                    yield GraphSave(node, origin, slot[:2], history, version_of(tensor))
 
 
 def _tensor_names(
