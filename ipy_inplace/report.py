@@ -37,8 +37,15 @@ class Report(ReportData):
 
         return to_frame(self)
 
+    @property
+    def gradients(self) -> pandas.DataFrame:
+        """One row per step and parameter, from a run with the gradient checks."""
+        from ipy_inplace.display.table import gradients_frame
+
+        return gradients_frame(self.gradient_history)
+
     def to_dict(self) -> dict[str, Any]:
-        """Return everything but the trace, as plain JSON."""
+        """Return everything but the trace and the gradients, as plain JSON."""
         records = {
             "format": FORMAT,
             "findings": [*map(_finding_as_dict, self.findings)],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,9 @@ from ipy_inplace.display import story, table
 from ipy_inplace.display.button import UndoButton
 from ipy_inplace.display.diff import changed_lines, text_to_copy
 from ipy_inplace.display.highlight import highlight
+from ipy_inplace.display.picture import Painter, explains_lead
 from ipy_inplace.display.wording import applying, checking
+from ipy_inplace.display.wording import picture as picture_words
 from ipy_inplace.display.wording.prose import prose_parts
 
 _STATIC_ROWS = 8
@@ -21,6 +24,14 @@ _STATIC_ROWS = 8
 _MOST_BYTES = 70_000
 """The report's share of the 200 kB that it may add to a saved notebook."""
 _MOST_COPIED = 12_000
+_PLAIN_ROWS, _PLAIN_COLUMNS = 40, 20
+_GLYPHS = {
+    "non-finite": "✕",
+    "no gradient": "○",
+    "not stepped": "‖",
+    "not moving": "=",
+    "frozen": "/",
+}
 
 
 def render_html(report: ReportData, *, widget: str = "off", report_id: str = "") -> str:
@@ -57,12 +68,35 @@ def render_rows(events: Sequence[Event], caption: str = "") -> str:
     return _render("rows.html", events=events, caption=caption)
 
 
+def render_picture(report: ReportData) -> str:
+    """Return a small picture of the gradient norms, as a plain table."""
+    picture = Painter(report.gradient_history).picture(_PLAIN_ROWS, _PLAIN_COLUMNS)
+    cells = (cell for row in picture.rows for cell in row.cells if cell and cell.state == "trains")
+    powers = [math.log10(cell.gradient_norm) for cell in cells if cell.gradient_norm]
+    low, high = min(powers, default=0), max(powers, default=0)
+
+    def shade(norm: float) -> float:
+        return 0.15 + 0.85 * (math.log10(norm) - low) / max(high - low, 1)
+
+    return _render(
+        "picture.html",
+        picture=picture,
+        is_open=explains_lead(report),
+        shade=shade,
+        words=picture_words,
+        glyphs=_GLYPHS,
+    )
+
+
 def static_rows(report: ReportData) -> tuple[list[Event], str]:
     """The rows that tell the most, and prose that says which they are."""
-    storage = table.guilty_storage(report)
-    events = table.history(report, storage)
+    report = table.completed(report)
+    suspect, events = table.opening_suspect(report), table.opening_rows(report)
     rows = table.telling_rows(events, _STATIC_ROWS)
-    subject = "Trace" if storage is None else "Trace of the tensor and its views"
+    subject = "Trace" if len(events) == len(report.events) else "Trace of this cell"
+    if suspect:
+        is_one = len(suspect.storages) == 1
+        subject = f"Trace of the {'tensor and its' if is_one else 'tensors and their'} views"
     count = f"{len(rows)} of {len(events):,}" if len(rows) < len(events) else str(len(rows))
     return rows, f"{subject}: {count} event{'' if len(events) == 1 else 's'}"
 

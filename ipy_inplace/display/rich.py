@@ -1,4 +1,4 @@
-"""The default trace table. It filters, sorts and scrolls in the browser."""
+"""The default widget: the trace table and the heat map, which both work in the browser."""
 
 from __future__ import annotations
 
@@ -13,16 +13,19 @@ import traitlets
 from ipy_inplace.core.records import ReportData, ShownCell
 from ipy_inplace.display.button import Buttons, reply
 from ipy_inplace.display.diff import text_to_copy
-from ipy_inplace.display.payload import pack, preview
+from ipy_inplace.display.payload import payloads
 from ipy_inplace.display.wording import applying
 
 _STATIC = files(__package__) / "static"
 
 
-def _joined_module(*names: str) -> str:
-    """anywidget loads one module from a blob, where an import of a sibling file cannot resolve."""
+def _joined(*names: str) -> str:
+    """Return the files as one text, without indents, since it is saved with each report.
+
+    anywidget loads one module from a blob, where an import of a sibling file cannot resolve.
+    """
     source = "\n".join((_STATIC / name).read_text(encoding="utf-8") for name in names)
-    return re.sub(r'^import .* from "\./.*\n', "", source, flags=re.MULTILINE)
+    return re.sub(r'^import .* from "\./.*\n|^ +', "", source, flags=re.MULTILINE)
 
 
 class RichTable(anywidget.AnyWidget):
@@ -31,8 +34,17 @@ class RichTable(anywidget.AnyWidget):
     It also carries the clicks on the report's buttons, which are plain HTML, to the kernel.
     """
 
-    _esm = _joined_module("dom.js", "trace.js", "grid.js", "detail.js", "apply.js", "widget.js")
-    _css = (_STATIC / "widget.css").read_text(encoding="utf-8")
+    _esm = _joined(
+        "dom.js",
+        "trace.js",
+        "grid.js",
+        "detail.js",
+        "scale.js",
+        "heatmap.js",
+        "apply.js",
+        "widget.js",
+    )
+    _css = _joined("widget.css", "heatmap.css")
 
     preview = traitlets.Unicode().tag(sync=True)
     complete = traitlets.Bool().tag(sync=True)
@@ -42,13 +54,14 @@ class RichTable(anywidget.AnyWidget):
     unanswered = traitlets.Unicode(applying.UNANSWERED).tag(sync=True)
 
     def __init__(self, report: ReportData, report_id: str, kernel: Buttons | None) -> None:
-        packed, complete = preview(report)
+        preview, whole = payloads(report)
+        complete = whole is None
         super().__init__(
-            preview=base64.b64encode(packed).decode(),
+            preview=base64.b64encode(preview).decode(),
             complete=complete,
             report_id=report_id,
         )
-        self._whole = None if complete else pack(report, report.events)
+        self._whole = whole
         self._fixes, self._kernel = report.fixes, kernel
         self.show_buttons()
         self.on_msg(lambda _, message, buffers: self._answer(message))

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from ipy_inplace.core.records import ReportData
 from ipy_inplace.display.button import Buttons
+from ipy_inplace.display.table import completed
 
 WHOLE_TRACES = 5
 """The latest tables keep their whole trace in the kernel, and older ones a few rows."""
@@ -34,7 +35,7 @@ def widget_output(
     report: ReportData, kind: str, report_id: str = "", kernel: Buttons | None = None
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The data and metadata of a new table."""
-    table = _new_table(report, kind, report_id, kernel)
+    table = _new_table(completed(report), kind, report_id, kernel)
     _tables.append(table)
     if len(_tables) > WHOLE_TRACES:
         _tables[-WHOLE_TRACES - 1].release()

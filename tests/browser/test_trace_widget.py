@@ -10,6 +10,12 @@ CELLS = [
     "ReportOutput('rich', True).finish(decoder_report())",
     "ReportOutput('rich', True).finish(markup_report())",
     "ReportOutput('basic', True).finish(decoder_report())",
+    "report = decoder_report(1200)\n"
+    "events = [e._replace(conflict=e.conflict and e.step > 4797) for e in report.events[-40:]]\n"
+    "report = with_finding(replace(report, events=tuple(events)), count=1)\n"
+    "ReportOutput('rich', True).finish(report)",
+    "ReportOutput('rich', True).finish(cut_report(GradientHistory()))",
+    "ReportOutput('off', True).finish(cut_report(GradientHistory()))",
 ]
 ROWS = ".ipi-body .ipi-row"
 
@@ -130,6 +136,37 @@ def test_the_basic_table_pages(notebook, expect):
     expect(cell).to_contain_text("16–26 of 26")
     cell.get_by_role("button", name="Previous").click()
     expect(cell).to_contain_text("1–15 of 26")
+
+
+def test_marked_rows_fold_apart_from_their_repeats(notebook, expect):
+    saves = notebook.cell(4).locator(f"{ROWS}[data-event=saved] > :nth-child(3)")
+    expect(saves).to_have_text(["●saved ×8", "●saved !"])
+
+
+def test_a_cut_opens_on_this_cell_with_the_blamed_row_in_view(notebook, expect):
+    table = notebook.cell(5).locator(".ipi-trace")
+    table.scroll_into_view_if_needed()
+    expect(table.get_by_role("status")).to_have_text("39 of 41 events")
+    blamed = table.locator(f"{ROWS}[data-conflict]")
+    expect(blamed).to_contain_text("In[1024]:120")
+    expect(blamed).to_be_in_viewport()
+
+
+@pytest.mark.parametrize("width", [700, 1200])
+def test_no_version_label_or_code_is_cut_or_wrapped(notebook, expect, width):
+    notebook.page.set_viewport_size({"width": width, "height": 1400})
+    misfits = """cells => cells.filter(cell => {
+        const text = document.createRange();
+        text.selectNodeContents(cell);
+        const { right, height } = text.getBoundingClientRect();
+        const edge = cell.closest(".jp-OutputArea").getBoundingClientRect().right;
+        return cell.scrollWidth > cell.clientWidth || height > 24 || right > edge;
+    }).map(cell => cell.textContent)"""
+    for number, rows in ((4, ROWS), (5, ROWS), (6, "tbody tr")):
+        notebook.cell(number).scroll_into_view_if_needed()
+        cells = notebook.cell(number).locator(f"{rows} > :not(:nth-child(4), :nth-child(5))")
+        expect(cells.last).to_be_visible()
+        assert cells.evaluate_all(misfits) == []
 
 
 def test_nothing_is_loaded_from_the_network(notebook, table, server):

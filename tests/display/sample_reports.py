@@ -1,10 +1,21 @@
 """Reports built by hand, so that the renderers are tested without torch."""
 
+import math
+import random
 from dataclasses import replace
 
-from ipy_inplace.core.causes import IndexAssignment
+from ipy_inplace.core.causes import Cut, CutBy, IndexAssignment
 from ipy_inplace.core.places import Frame, Site
-from ipy_inplace.core.records import Edit, Event, Finding, Fix, Link, TensorInfo
+from ipy_inplace.core.records import (
+    Edit,
+    Event,
+    Finding,
+    Fix,
+    GradientHistory,
+    Link,
+    ParameterStep,
+    TensorInfo,
+)
 from ipy_inplace.report import Report
 
 MODEL = """\
@@ -123,6 +134,54 @@ def decoder_report(iterations=8):
 
 def with_finding(report, **changes):
     return replace(report, findings=(replace(report.findings[0], **changes),))
+
+
+def history(layers=2, steps=range(1, 21)):
+    """Layers that train, and then a parameter in each of the other states."""
+    noise = random.Random(0).uniform
+
+    def trained(size):
+        return tuple(
+            ParameterStep("trains", size * noise(1, 2) / step**0.5, size * noise(1, 2) / 1000)
+            for step in steps
+        )
+
+    def always(*entry):
+        return (ParameterStep(*entry),) * len(steps)
+
+    parameters = {
+        f"model.encoder.{layer}.{name}": trained(10 ** (3 * layer / layers - 3))
+        for layer in range(layers)
+        for name in ("weight", "bias")
+    }
+    blown = list(trained(1))
+    blown[len(steps) // 2] = ParameterStep("non-finite", math.nan, math.inf)
+    parameters |= {
+        "model.embedding.weight": always("frozen"),
+        "model.gate.weight": always("no gradient"),
+        "model.gate.bias": always("not moving", 0.0, 0.0),
+        "model.head.weight": always("not stepped", 0.123456, None),
+        "model.head.bias": tuple(blown),
+        "w": (None, ParameterStep("trains", 0.0, math.inf), *trained(1)[2:]),
+    }
+    return GradientHistory(tuple(steps), steps[-1], parameters)
+
+
+def cut_report(gradients, lines=40):
+    """A cut in an earlier cell, after a trace with the rows of this cell and of an earlier run."""
+    where = site(3, "loss.backward()")
+    events = [
+        Event(step, "written", f"op{step}", where, "w", 1, 999 + step, 1000 + step, False, step < 3)
+        for step in range(1, lines + 1)
+    ]
+    finding = Finding(
+        cause=Cut(CutBy.DETACH),
+        evidence="observed",
+        tensor=TensorInfo("model.gate.weight"),
+        culprit=replace(site(1, "self.embedding(token)"), cell=1024, line=120),
+        headline="`model.gate.weight` gets no gradient",
+    )
+    return Report(findings=(finding,), events=tuple(events), gradient_history=gradients)
 
 
 MARKUP = "<script>window.hacked = 1</script><img src=x onerror='window.hacked = 1'>"

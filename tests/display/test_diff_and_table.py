@@ -1,9 +1,11 @@
 import subprocess
+from dataclasses import replace
 
 import pytest
 from sample_reports import decoder_report
 
 from ipy_inplace.core.records import Edit, Event
+from ipy_inplace.display import table
 from ipy_inplace.display.diff import changed_lines, unified_diff
 from ipy_inplace.report import Report
 
@@ -69,6 +71,26 @@ def test_the_frame_has_one_row_per_event():
         "version_after": 1,
         "code": "tokens[:, i + 1] = logits.argmax(-1)",
         "file": None,
+    }
+
+
+def test_an_excerpt_keeps_a_marked_row_however_early_it_is():
+    report = decoder_report(300)
+    marked = (3, 601, 1203)
+    events = tuple(event._replace(conflict=event.step in marked) for event in report.events)
+    kept = table.excerpt(replace(report, events=events), 8)
+    assert len(kept) == 8
+    assert tuple(event.step for event in kept if event.conflict) == marked
+
+
+def test_an_excerpt_of_many_marked_rows_has_each_kind():
+    report = decoder_report(300)
+    events = sorted(report.events, key=lambda event: event.event != "saved")
+    events = [event._replace(step=step) for step, event in enumerate(events)]
+    assert {event.event for event in table.telling_rows(events, 8)} == {
+        "saved",
+        "written",
+        "needed",
     }
 
 

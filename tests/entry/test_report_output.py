@@ -14,12 +14,13 @@ import nbformat
 import pytest
 from bs4 import BeautifulSoup
 from nbclient import NotebookClient
-from sample_reports import decoder_report
+from sample_reports import cut_report, decoder_report, history
 
 from ipy_inplace.core.records import Handover
 from ipy_inplace.display import widgets
 from ipy_inplace.display.basic import BasicTable
 from ipy_inplace.display.button import ButtonState
+from ipy_inplace.display.table import completed
 from ipy_inplace.entry.ipython import output
 from ipy_inplace.entry.ipython.output import ReportOutput
 from ipy_inplace.report import Report
@@ -93,6 +94,12 @@ def test_no_widget_when_it_is_off_or_has_no_rows(published, widget, report):
     assert "InplaceMagics.widget" not in data["text/html"]
 
 
+@pytest.mark.parametrize("widget", ["rich", "basic"])
+def test_a_history_of_gradients_is_enough_for_a_widget(published, widget):
+    ReportOutput(widget, notebook=True).finish(Report(gradient_history=history()))
+    assert WIDGET in published[-1][0]
+
+
 def steps(table):
     rows = BeautifulSoup(table.rows.value, "html.parser").select("tbody tr")
     return [int(row.td.get_text()) for row in rows]
@@ -111,6 +118,21 @@ def test_the_basic_table_filters_and_pages():
     table.tensor.label = "All tensors"
     assert steps(table) == [34, 35]
     assert "1,200 more events were dropped" in table.rows.value
+
+
+def test_the_basic_table_opens_on_a_conflict_that_no_page_holds():
+    report = decoder_report(30)
+    events = tuple(event._replace(conflict=event.step in (3, 61, 123)) for event in report.events)
+    table = BasicTable(replace(report, events=events))
+    assert steps(table) == [3, 61, 123]
+    table.only_marked.value = False
+    assert table.position.value == "1–15 of 92"
+
+
+def test_the_basic_table_of_a_cut_opens_on_this_cell_with_the_blamed_line():
+    table = BasicTable(completed(cut_report(history(), lines=5)))
+    assert steps(table) == [3, 4, 5, 6]
+    assert "In[1024]:120" in table.rows.value
 
 
 def test_the_basic_table_applies_the_first_fix_and_shows_the_new_text():
@@ -153,7 +175,7 @@ def test_old_tables_let_go_of_their_trace_and_then_of_everything(monkeypatch, ki
 HUGE = """
 import secrets
 from dataclasses import replace
-from sample_reports import decoder_report, site
+from sample_reports import decoder_report, history, site
 from ipy_inplace.entry.ipython.output import ReportOutput
 
 report = decoder_report(25_000)
@@ -162,6 +184,7 @@ written = site(4, source, source=source)
 hazard = replace(report.findings[0], written=replace(written, stack=written.stack * 50))
 fix = replace(report.fixes[0], edits=(replace(report.fixes[0].edits[0], source=source),))
 report = replace(report, hazards=(hazard,) * 200, fixes=(fix,) * 5, sources={"In[4]": source})
+report = replace(report, gradient_history=history(80, range(1, 101)))
 ReportOutput(%r, notebook=True).finish(report)
 """
 

@@ -19,7 +19,7 @@ export function detail(trace, row) {
 
 function timeline(trace, row) {
   const selected = new Set(row.repeats ?? [row]);
-  const anchor = row.repeats?.findLast((event) => event.conflict) ?? row.repeats?.at(-1) ?? row;
+  const anchor = row.repeats?.at(-1) ?? row;
   if (anchor.storage === null) return null;
   const events = trace.events.filter((event) => event.storage === anchor.storage);
   const centred = events.indexOf(anchor) - TIMELINE_MARKS / 2;

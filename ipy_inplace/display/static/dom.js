@@ -1,6 +1,6 @@
 // Small DOM helpers. Text is only ever appended as text nodes, so it cannot become markup.
 
-export const SYMBOLS = { saved: "●", written: "■", gap: "□", needed: "✕", backward: "◀" };
+export const SYMBOLS = { saved: "●", written: "■", gap: "□", needed: "✕", backward: "◀", blamed: "▲" };
 
 /** Attributes whose names start with "on" are listeners; false and null ones are left out. */
 export function element(tag, attributes = {}, ...children) {
@@ -19,6 +19,16 @@ export function markedCode([before, within, after]) {
 
 export function counted(count, noun) {
   return `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+}
+
+/** Calls `action` once the node has a size. Until then it cannot be scrolled. */
+export function whenLaidOut(node, action) {
+  const observer = new ResizeObserver(() => {
+    if (!node.clientHeight) return;
+    observer.disconnect();
+    action();
+  });
+  observer.observe(node);
 }
 
 /** Resolves to whether it worked. The clipboard API is absent on plain HTTP. */

@@ -13,6 +13,16 @@ const KEY_STEPS = {
   Home: -Infinity,
 };
 
+const repeatText = (row) => (row.repeats ? ` ×${row.repeats.length.toLocaleString("en")}` : "");
+const COLUMN_TEXTS = {
+  step: (row) => String(row.step),
+  label: (row) => row.site.label,
+  event: (row) => `${row.event}${row.conflict ? " !" : ""}${repeatText(row)}`,
+  operation: (row) => row.operation,
+  tensor: (row) => row.tensor,
+  version: versionText,
+};
+
 const rowsHigh = (count) => `calc(${count} * var(--row-height))`;
 
 export class Grid {
@@ -61,8 +71,17 @@ export class Grid {
       header.setAttribute("aria-sort", header.textContent === column ? order : "none");
     }
     this.node.setAttribute("aria-rowcount", rows.length + 1);
+    this.fitColumns(rows.filter((row) => !row.heading));
     this.body.style.height = rowsHigh(Math.max(rows.length, 1));
     this.draw();
+  }
+
+  /** Rows are drawn one by one, so each column is told the length of its longest text. */
+  fitColumns(rows) {
+    for (const [name, text] of Object.entries(COLUMN_TEXTS)) {
+      const longest = rows.reduce((most, row) => Math.max(most, text(row).length), 0);
+      this.node.style.setProperty(`--${name}`, `${longest}ch`);
+    }
   }
 
   /** In pixels. It depends on the width, and a detached node has no style. */
@@ -143,7 +162,7 @@ function headingCell({ source, open, saves, writes, conflicts }) {
 
 function eventCells(row) {
   const { site } = row;
-  const times = row.repeats && element("small", {}, ` ×${row.repeats.length.toLocaleString("en")}`);
+  const times = row.repeats && element("small", {}, repeatText(row));
   const symbol = element("span", { class: "ipi-symbol" }, SYMBOLS[row.event] ?? "");
   return [
     gridCell(row.step, String(row.step)),

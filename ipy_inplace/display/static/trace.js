@@ -1,6 +1,7 @@
 // The trace as data: unpacking, filtering, folding, sorting, grouping and CSV. No DOM here.
 
 const NO_SITE = { label: "", source: "(no line)", parts: ["", "", ""], code: "", stack: [] };
+export const THIS_CELL = Symbol();
 const collator = new Intl.Collator("en", { numeric: true });
 
 /** Reads what `payload.py` packed. */
@@ -23,6 +24,7 @@ export async function unpack(bytes) {
     before: columns.version_before[n],
     after: columns.version_after[n],
     conflict: columns.conflict[n],
+    isEarlier: columns.is_earlier[n],
   }));
   return { ...rest, events };
 }
@@ -47,10 +49,10 @@ export function choices(events, key, most = 200) {
     .sort(collator.compare);
 }
 
-/** `tensor` is a storage's number, or a name, which stands for every storage that went by it. */
-export function filtered(events, { tensor, source, kind, text }) {
-  const storages = new Set([tensor]);
-  for (const event of events) {
+/** `tensor` is a suspect's number, or a name, which stands for every storage that went by it. */
+export function filtered({ events, suspects }, { tensor, source, kind, text }) {
+  const storages = new Set(typeof tensor === "number" ? suspects[tensor].storages : []);
+  for (const event of tensor === "" ? [] : events) {
     if (event.tensor === tensor && event.storage !== null) storages.add(event.storage);
   }
   const words = text.toLowerCase().split(/\s+/).filter(Boolean);
@@ -62,19 +64,18 @@ export function filtered(events, { tensor, source, kind, text }) {
   return events.filter(
     (event) =>
       (tensor === "" || event.tensor === tensor || storages.has(event.storage)) &&
-      (source === "" || event.site.source === source) &&
+      (source === "" || (source === THIS_CELL ? !event.isEarlier : event.site.source === source)) &&
       (kind === "" || (kind === "conflict" ? event.conflict : event.event === kind)) &&
       (words.length === 0 || hasWords(event)),
   );
 }
 
-/** One row for all the events of one line, operation and tensor name. */
+/** One row for all the events of one line, operation and tensor name. Marked ones fold apart. */
 export function folded(events) {
-  const key = (event) => `${event.siteNumber} ${event.event} ${event.operation} ${event.tensor}`;
+  const key = ({ siteNumber, event, conflict, operation, tensor }) =>
+    `${siteNumber} ${event} ${conflict} ${operation} ${tensor}`;
   return [...groupBy(events, key).values()].map((repeats) =>
-    repeats.length === 1
-      ? repeats[0]
-      : { ...repeats[0], repeats, conflict: repeats.some((event) => event.conflict) },
+    repeats.length === 1 ? repeats[0] : { ...repeats[0], repeats },
   );
 }
 

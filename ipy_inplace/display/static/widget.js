@@ -1,12 +1,13 @@
-// The rich trace table: its controls, and its talk with the kernel.
+// The rich widget: the trace table's controls, and the talk with the kernel.
 import { answerApplyButtons, showButtons } from "./apply.js";
 import { detail } from "./detail.js";
-import { copyText, counted, download, element } from "./dom.js";
+import { copyText, counted, download, element, whenLaidOut } from "./dom.js";
 import { Grid } from "./grid.js";
-import { choices, filtered, folded, grouped, sorted, toCsv, unpack } from "./trace.js";
+import { HeatMap } from "./heatmap.js";
+import { THIS_CELL, choices, filtered, folded, grouped, sorted, toCsv, unpack } from "./trace.js";
 
 const FOLD_ABOVE = 12;
-const KINDS = ["made", "view", "saved", "written", "gap", "backward", "needed"];
+const KINDS = ["made", "view", "saved", "written", "gap", "backward", "needed", "blamed"];
 
 class TraceTable {
   sort = { column: "Step", descending: false };
@@ -15,8 +16,9 @@ class TraceTable {
   selected = null;
 
   constructor(trace) {
-    this.filter = { tensor: trace.opensOn ?? "", source: "", kind: "", text: "" };
-    this.fold = filtered(trace.events, this.filter).length > FOLD_ABOVE;
+    const [tensor, source] = trace.opensOnSuspect ? [0, ""] : ["", THIS_CELL];
+    this.filter = { tensor, source, kind: "", text: "" };
+    this.fold = filtered(trace, this.filter).length > FOLD_ABOVE;
     this.grid = new Grid({
       sort: (column) => {
         this.sort = { column, descending: column === this.sort.column && !this.sort.descending };
@@ -34,8 +36,7 @@ class TraceTable {
     this.detail = element("div", { class: "ipi-detail" });
     this.node = element(
       "div",
-      // Without the last attribute, JupyterLab takes keys pressed here as notebook commands.
-      { class: "ipi-trace tex2jax_ignore mathjax_ignore", "data-lm-suppress-shortcuts": "true" },
+      { class: "ipi-trace" },
       element("div", { class: "ipi-bar" }, element("b", {}, "Trace"), this.menus, this.searchBox()),
       this.grid.node,
       element(
@@ -55,16 +56,17 @@ class TraceTable {
   /** Shows a trace, or a larger part of it, and keeps the user's choices. */
   load(trace) {
     this.trace = trace;
-    const { events, total, dropped } = trace;
+    const { events, total, notice } = trace;
     const plain = (names) => names.map((name) => [name, name]);
     this.menus.replaceChildren(
       this.menu("Tensor", "tensor", [
-        ...trace.suspects,
+        ...trace.suspects.map(({ label }, number) => [label, number]),
         ["All tensors", ""],
         ...plain(choices(events, (event) => event.tensor)),
       ]),
       this.menu("Cell", "source", [
         ["All cells", ""],
+        ["This cell's run", THIS_CELL],
         ...plain(choices(events, (event) => event.site.source)),
       ]),
       this.menu("Event", "kind", [["All events", ""], ["conflicts", "conflict"], ...plain(KINDS)]),
@@ -73,12 +75,18 @@ class TraceTable {
       events.length < total &&
       `${events.length.toLocaleString("en")} of ${counted(total, "event")} are here. ` +
         "The rest come from the kernel when it is idle, if it still holds them.";
-    this.notice.textContent = [partial, dropped].filter(Boolean).join(" ");
+    this.notice.textContent = [partial, notice].filter(Boolean).join(" ");
     this.refresh();
+    whenLaidOut(this.grid.scroller, () => this.selected || this.showConflict());
+  }
+
+  /** Brings the last marked row into view, and as many as fit of those before it. */
+  showConflict() {
+    this.grid.scrollTo(Math.max(this.grid.rows.findLastIndex((row) => row.conflict), 0));
   }
 
   refresh({ keepScroll = false } = {}) {
-    this.matching = filtered(this.trace.events, this.filter);
+    this.matching = filtered(this.trace, this.filter);
     const { column, descending } = this.sort;
     const listed = sorted(this.fold ? folded(this.matching) : this.matching, column, descending);
     const rows = this.group ? grouped(listed, this.collapsed) : listed;
@@ -141,6 +149,12 @@ function sameRow(a, b) {
   return ["step", "event", "operation", "storage"].every((name) => a[name] === b[name]);
 }
 
+/** The table alone, or folded under its name where the report has nothing for it to show. */
+function tableNode(table, { total, isFolded }) {
+  const summary = element("summary", {}, element("b", {}, "Trace"), ` ${counted(total, "event")}`);
+  return isFolded ? element("details", {}, summary, table.node) : table.node;
+}
+
 export default () => {
   let whole;
   let arrived = false;
@@ -161,15 +175,27 @@ export default () => {
       new IntersectionObserver(() => showButtons(model), { rootMargin: "100%" }).observe(el);
       const bytes = Uint8Array.from(atob(model.get("preview")), (byte) => byte.charCodeAt(0));
       const preview = await unpack(bytes);
-      if (!preview.total) return undefined;
-      const table = new TraceTable(preview);
+      const map = preview.picture && new HeatMap(preview.picture.isOpen);
+      const table = preview.total ? new TraceTable(preview) : null;
+      if (!map && !table) return undefined;
       // The report has a few rows of its own, for where this table does not load.
       const standIn = `.ipi-report[data-report="${model.get("report_id")}"] .ipi-no-widget`;
-      el.append(table.node, element("style", {}, `${standIn} { display: none }`));
-      table.load(preview);
-      whole.then((trace) => table.load(trace));
+      const parts = element(
+        "div",
+        // Without the last attribute, JupyterLab takes keys pressed here as notebook commands.
+        { class: "ipi-widget tex2jax_ignore mathjax_ignore", "data-lm-suppress-shortcuts": "true" },
+        map?.node,
+        table && tableNode(table, preview),
+      );
+      el.append(parts, element("style", {}, `${standIn} { display: none }`));
+      const load = (trace) => {
+        map?.load(trace.picture);
+        table?.load(trace);
+      };
+      load(preview);
+      whole.then(load);
       if (!model.get("complete") && !arrived) model.send({ type: "trace" });
-      return () => table.grid.observer.disconnect();
+      return () => table?.grid.observer.disconnect();
     },
   };
 };

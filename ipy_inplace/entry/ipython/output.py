@@ -13,6 +13,7 @@ from IPython.core.getipython import get_ipython
 from ipy_inplace.core.records import Fix
 from ipy_inplace.display import story
 from ipy_inplace.display.button import Buttons, UndoButton
+from ipy_inplace.display.picture import has_picture
 from ipy_inplace.display.text import render_text, text_blocks
 from ipy_inplace.display.widgets import refresh_buttons, widget_output
 from ipy_inplace.display.wording import applying
@@ -80,7 +81,8 @@ class _Notebook:
         self._shown = True
 
     def finish(self, report: Report) -> None:
-        widget = self._widget if report.events or story.can_apply(report) else "off"
+        has_content = report.events or has_picture(report) or story.can_apply(report)
+        widget = self._widget if has_content else "off"
         self.show(report, widget)
         self._add_widget(report, widget)
 
