@@ -17,9 +17,10 @@ from ipy_inplace.display.wording import picture as words
 
 Json = dict[str, Any]
 
-_MOST_PREVIEW_BYTES = 30_000
+_MOST_TRACE_BYTES = 26_000
 _MOST_PREVIEW_ROWS = 2_000
-_MOST_PICTURE_BYTES = 18_000
+_MOST_PICTURE_BYTES = 14_000
+"""With the trace, the script and the report's HTML, it stays within 200 kB of a notebook."""
 _MOST_PICTURE_CELLS = 8_000
 _FEWEST_ROWS, _FEWEST_COLUMNS = 40, 20
 
@@ -78,11 +79,11 @@ def payloads(report: ReportData) -> tuple[bytes, bytes | None]:
 def _saved_events(report: ReportData) -> tuple[Sequence[Event], bool]:
     """Return the events that the preview has room for, and whether their context fits too."""
     is_short = len(report.events) <= _MOST_PREVIEW_ROWS
-    if is_short and len(pack(report, report.events)) <= _MOST_PREVIEW_BYTES:
+    if is_short and len(pack(report, report.events)) <= _MOST_TRACE_BYTES:
         return report.events, True
     for most, context in ((500, True), (500, False), (20, False)):
         events = table.excerpt(report, most)
-        if len(pack(report, events, context=context)) <= _MOST_PREVIEW_BYTES:
+        if len(pack(report, events, context=context)) <= _MOST_TRACE_BYTES:
             break
     return events, context
 
