@@ -12,6 +12,7 @@ from needs import require
 
 # The checks that a case is known to miss. docs/measurements.md gives the reasons.
 SHORTFALLS = {
+    "accent-head-only-optimizer": {"calm"},
     "optimizer-scheduler-history": {"verified"},
     "guarded-step-of-part-with-no-gradient": {"verified"},
     "batchnorm-eval-pass-then-train-pass": {"plain"},
@@ -26,7 +27,7 @@ NOT_ON_DEVICE = {
 }
 # Scoring these takes minutes, most of it asleep.
 MOSTLY_WAITING = {"thirty-more-steps-outlast-budget"}
-FOLDERS = ["core", "variations", "field", "gradients", "merge"]
+FOLDERS = ["core", "variations", "field", "gradients", "merge", "training"]
 
 
 def cases(*folders, family=None, tag=None):

@@ -14,7 +14,7 @@ def test_example_leads_to_its_page_and_its_fix_is_clean(shell, page):
     broken, mended = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     shell.run("%%gradcheck\n" + broken)
     assert ROOT / shell.finding.page == page
-    has_no_edit = shell.finding.kind in ("nonfinite", "derivative")
+    has_no_edit = not shell.finding.cause.can_be_rerun
     assert shell.report.advice if has_no_edit else shell.report.fixes
     assert shell.run("%%gradcheck\n" + mended).success
     assert shell.report.findings == ()

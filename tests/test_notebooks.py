@@ -29,6 +29,11 @@ EXPECTED = {
         ("findings", "saved", "hidden += features", ".relu()"),
     ],
     "silent-gradients": [("findings", "silent", "opening.data.add_", ".sigmoid()")],
+    "loss-does-not-fall": [
+        ("findings", "optimizer", "model = build(32)", None),
+        ("findings", "zero", "optimizer.step()", None),
+        ("findings", "broadcast", "mse_loss", None),
+    ],
     "gradient-checks": [
         ("findings", "cut", "hidden.detach()", None),
         ("findings", "nonfinite", ".sqrt()", None),

@@ -16,6 +16,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
@@ -43,12 +44,14 @@ CHECKS = [
     "harmless",
     "verified",
     "quiet",
+    "calm",
     "honest",
     "untouched",
 ]
 CRUTCHES = (".data", ".contiguous()", "retain_graph=True")
 HOOKS = "saved_tensors_hooks"
-NO_ERROR = ("silent", "clean", "nonfinite", "derivative")
+TRAINING = ("optimizer", "zero", "broadcast", "loss", "leak")
+NO_ERROR = ("silent", "clean", "nonfinite", "derivative", *TRAINING)
 
 Verdicts = dict[str, str | None]
 """For each check that applies: None where it holds, else what is wrong."""
@@ -258,15 +261,20 @@ def runs_on_device(case: Notebook) -> bool:
     return "needed for gradient computation" in (error or "") and case.header["family"] == "saved"
 
 
-def judge(path: Path, watch: bool, late: bool) -> Verdicts:
-    case, job = Notebook.read(path), partial(judge_runs, path, watch, late)
+def judge(path: Path, watch: bool, late: bool, mended: bool = False) -> Verdicts:
+    case, job = Notebook.read(path), partial(judge_runs, path, watch, late, mended)
     # What a later cell imports may be a part of the case.
     return with_imports(case.cells[:-1][:1], job) if case.header["needs"] else job()
 
 
-def judge_runs(path: Path, watch: bool, late: bool) -> Verdicts:
+def judge_runs(path: Path, watch: bool, late: bool, mended: bool) -> Verdicts:
     case = shown = Notebook.read(path)
     family = case.header["family"]
+    if mended:
+        if not path.with_suffix(".fixed.py").exists():
+            return {}
+        case = replace(Notebook.read(path.with_suffix(".fixed.py")), header=case.header)
+        family = "clean"
     if Notebook.device and not runs_on_device(case):
         return {}
     setup = ["%load_ext ipy_inplace"]
@@ -279,13 +287,15 @@ def judge_runs(path: Path, watch: bool, late: bool) -> Verdicts:
     except Crashed as crash:
         named = ["quiet"] if family == "clean" else ["write", "save", "fix"]
         return dict.fromkeys([*named, "untouched"], f"crashed: {crash}")
-    findings = seen["report"].get("findings", [])
+    findings, hazards = (seen["report"].get(key, []) for key in ("findings", "hazards"))
     verdicts: Verdicts = {"untouched": judge_untouched(case, seen, printed)}
     if family == "clean":
         if seen["error"] and "torch-version-dependent" in case.header["tags"]:
             return verdicts
+        doubts = [hazard["kind"] for hazard in hazards if hazard["kind"] in TRAINING]
+        verdicts["calm"] = f"hazards: {doubts}" if doubts else None
         return verdicts | {"quiet": f"{len(findings)} false alarm(s)" if findings else None}
-    verdicts |= judge_findings(shown, findings)
+    verdicts |= judge_findings(shown, findings + hazards if family in TRAINING else findings)
     if "write" in verdicts and "no-fix" not in case.header["tags"]:
         job = partial(judge_fixes, path, case, seen["report"].get("fixes", []))
         verdicts |= with_imports(case.cells, job)
@@ -356,6 +366,7 @@ def main() -> int:
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--watch", action="store_true", help="run under `%%inplace watch`")
     mode.add_argument("--late", action="store_true", help="load the extension after the failure")
+    mode.add_argument("--mended", action="store_true", help="score each mended version as correct")
     mode.add_argument("--anomaly", action="store_true", help="score torch's anomaly mode instead")
     parser.add_argument("--device", help="the default device for the `saved` cases, like fakegpu")
     parser.add_argument("--require", nargs="*", default=[], metavar="CHECK=PERCENT")
@@ -363,7 +374,7 @@ def main() -> int:
     options.cases = options.cases.resolve()
     prepare(options.device)
     paths = select(options)
-    judge_product = partial(judge, watch=options.watch, late=options.late)
+    judge_product = partial(judge, watch=options.watch, late=options.late, mended=options.mended)
     judge_one = judge_anomaly_mode if options.anomaly else judge_product
     held, tried = Counter(), Counter()
     with ProcessPoolExecutor(os.cpu_count(), get_context("fork")) as pool:

@@ -236,7 +236,8 @@ def _is_fresh_and_stepped_once(weight: Weight) -> bool:
         return False
     is_copy = any(code.co_name == "__deepcopy__" for code, _ in weight.made.stack.instructions)
     is_loaded = any(write.operation == "copy_" for write in weight.history.writes)
-    return not (is_copy or is_loaded) and bool(weight.history.writes[1:])
+    was_initialised = len(weight.history.writes) > 1  # beside its step
+    return was_initialised and not (is_copy or is_loaded)
 
 
 def _renewed(neglected: list[Weight]) -> dict[Stack, list[Weight]]:

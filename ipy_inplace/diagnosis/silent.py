@@ -2,63 +2,37 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-
 from ipy_inplace.core.causes import Cause, SilentWrite, UnknownWrite, Unnoticed
 from ipy_inplace.core.places import Site
 from ipy_inplace.core.records import Finding, GradientError, TensorInfo
 from ipy_inplace.diagnosis.context import DiagnosisContext, Fault
-from ipy_inplace.observe.log import Log, LogEntry
+from ipy_inplace.observe.log import LogEntry
 from ipy_inplace.observe.polling import OUTSIDE_TORCH
-from ipy_inplace.observe.saves import Save, SilentChange
-from ipy_inplace.observe.stacks import Stack
+from ipy_inplace.observe.saves import Save
 
 
 def silent_faults(context: DiagnosisContext) -> list[Fault]:
     watcher = context.tracker and context.tracker.saves
     changes = watcher.changes if watcher else {}
     pinned = {saved for saved, written in changes if written}
-    changed = _changed_saves(context.log) if changes else {}
     faults = []
     for (saved, written), change in changes.items():
         if written is None and saved in pinned:  # a later pass of the loop showed the line
             continue
         leaves = (leaf for reference in change.leaves if (leaf := reference()) is not None)
         wrong = sorted(filter(None, map(context.live.name, leaves)))
-        saves, count = _misread(change, changed.get((saved, written), []), context.log)
+        first = change.saves[0]
         fault = _fault(
             context,
-            SilentWrite(_why_unnoticed(change.save, change.save.culprit)),
-            saves,
-            change.save.culprit,
+            SilentWrite(_why_unnoticed(first, first.culprit)),
+            change.saves,
+            first.culprit,
             context.site(change.backward),
-            count=count,
+            count=change.count,
             wrong=tuple(map(GradientError, wrong)),
         )
         faults.append(fault)
     return faults
-
-
-def _changed_saves(log: Log) -> dict[tuple[Stack, Stack | None], list[Save]]:
-    """Return the logged saves whose values a write was seen to change, by the places of both."""
-    found: dict[tuple[Stack, Stack | None], list[Save]] = defaultdict(list)
-    for entry in log.events:
-        if isinstance(entry, Save) and entry.culprit:
-            found[entry.stack, entry.culprit.stack].append(entry)
-    return found
-
-
-def _misread(change: SilentChange, changed: list[Save], log: Log) -> tuple[list[Save], int]:
-    """Return the saves that backward is known to have read with other values, and their number.
-
-    If more were changed than it has read, only the first is known to be among them.
-    """
-    saves = list(dict.fromkeys([change.save, *changed]))
-    if len(saves) > change.count:
-        return saves[:1], change.count
-    # A graph that is kept has one save read many times.
-    are_all_known = changed and len(log.events) == log.counts.total()
-    return saves, len(saves) if are_all_known else change.count
 
 
 def fault_of_strict_stop(context: DiagnosisContext, save: Save) -> Fault:

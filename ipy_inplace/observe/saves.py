@@ -16,7 +16,7 @@ from typing import Any, Literal
 import torch
 
 from ipy_inplace.observe.events import Backward, Stream
-from ipy_inplace.observe.log import Log, LogEntry, StorageHistory, origin_of
+from ipy_inplace.observe.log import MOST_EVENTS, Log, LogEntry, StorageHistory, origin_of
 from ipy_inplace.observe.stacks import Stack
 from ipy_inplace.torch_api import graph
 from ipy_inplace.torch_api.nodes import (
@@ -67,6 +67,7 @@ class Save(LogEntry):
         "keeper",
         "layout",
         "slot",
+        "was_misread",
     )
     history: StorageHistory
     layout: tuple[torch.dtype, int, torch.Size, tuple[int, ...]]
@@ -74,6 +75,7 @@ class Save(LogEntry):
     keeper: Keeper
     checksum: int | None
     changed: bool
+    was_misread: bool
     culprit: LogEntry | None
     """The write that changed the values, if it was seen."""
 
@@ -111,7 +113,8 @@ class Pending:
 class SilentChange:
     """A backward read other values than were saved."""
 
-    save: Save
+    saves: list[Save]
+    """The first of those that it has read; `count` has them all."""
     backward: LogEntry
     leaves: list[weakref.ref[torch.Tensor]]
     count: int = 1
@@ -178,7 +181,8 @@ class SaveWatcher:
         tensor = unwrapped(tensor)
         save.layout = tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()  # type: ignore[assignment]
         save.history, save.slot, save.keeper = history, slot, keeper
-        save.checksum, save.changed, save.culprit = None, False, None
+        save.checksum = save.culprit = None
+        save.changed = save.was_misread = False
         self._log.add(save)
         for handler in self._stream.handlers["after_save"]:
             handler(save)
@@ -274,12 +278,16 @@ class SaveWatcher:
             for save in saves_of(node, seen):
                 if save.checksum is not None and _is_silently_wrong(save, node, running):
                     key = save.stack, save.culprit.stack if save.culprit else None
-                    if key in self.changes:
-                        self.changes[key].count += 1
+                    if change := self.changes.get(key):
+                        # A graph that is kept has one save read many times.
+                        change.count += not save.was_misread
+                        if not save.was_misread and change.count <= MOST_EVENTS:
+                            change.saves.append(save)
                     else:
                         served = graph.walk([_served(save, node)])
                         behind = graph.leaves(n for n in served if n in running)
-                        self.changes[key] = SilentChange(save, entry, [*map(weakref.ref, behind)])
+                        self.changes[key] = SilentChange([save], entry, [*map(weakref.ref, behind)])
+                    save.was_misread = True
         return nodes
 
     def forget_backward(self, entry: LogEntry) -> None:
@@ -290,6 +298,9 @@ class SaveWatcher:
         for node in nodes:
             origin = origin_of(node)
             if origin is not None and not hasattr(origin, "freed_by"):
+                for item in getattr(origin, "saves", ()):
+                    if type(item) is Pending and item.save.checksum is item.save.culprit is None:
+                        del item.save.history, item.save.layout  # the trace needs neither
                 origin.saves, origin.freed_by = [], entry
 
 

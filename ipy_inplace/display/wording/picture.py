@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from ipy_inplace.display.picture import Picture, Row
+from ipy_inplace.display.wording.prose import counted
 
 
 def summary(picture: Picture) -> str:
     """Return the line that stays in view when the picture is folded."""
-    size = f"{_counted(picture.parameters, 'parameter')}, {_counted(picture.total_steps, 'step')}"
+    size = f"{counted(picture.parameters, 'parameter')}, {counted(picture.total_steps, 'step')}"
     return " · ".join([size, *(f"{count:,} {state}" for state, count in picture.troubles.items())])
 
 
@@ -28,13 +29,9 @@ def notice(picture: Picture) -> str:
         said.append(f"The steps are grouped into {len(picture.columns)} columns.")
     if picture.is_grouped:
         said.append(
-            f"The parameters are grouped by module into {_counted(len(picture.rows), 'row')}; "
+            f"The parameters are grouped by module into {counted(len(picture.rows), 'row')}; "
             "only those with the same states share one."
         )
     if picture.merges_steps or picture.is_grouped:
         said.append("A group shows its worst state, with the largest values in that state.")
     return " ".join(said)
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
