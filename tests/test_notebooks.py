@@ -32,7 +32,7 @@ EXPECTED = {
     "loss-does-not-fall": [
         ("findings", "optimizer", "model = build(32)", None),
         ("findings", "zero", "optimizer.step()", None),
-        ("findings", "broadcast", "mse_loss", None),
+        ("hazards", "broadcast", "model(hours) - height", None),
     ],
     "gradient-checks": [
         ("findings", "cut", "hidden.detach()", None),

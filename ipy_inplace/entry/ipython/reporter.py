@@ -173,6 +173,9 @@ class Reporter:
             return
         from ipy_inplace.display.wording import checking
 
+        cause = baseline.report.findings[0].cause
+        if cause.has_one_line and not baseline.has_raised and was_checked:
+            return  # the all-clear has said it, and the gradients were meant to change
         if was_checked and (shown := latest.last_report()) and shown.findings:
             return
         revisions = baseline.revisions(self._history.notebook())
