@@ -12,6 +12,7 @@ from needs import require
 
 # The checks that a case is known to miss. docs/measurements.md gives the reasons.
 SHORTFALLS = {
+    "metrics-branch-never-backpropagated": {"calm"},
     "accent-head-only-optimizer": {"calm"},
     "optimizer-scheduler-history": {"verified"},
     "guarded-step-of-part-with-no-gradient": {"verified"},

@@ -51,6 +51,8 @@ class Check(Listener):
 
     def __init__(self, tools: Tools) -> None:
         self.tracker, self.weights, self.movements, self.flow = tools
+        self.piles: set[str] = set()
+        """The variables that it has reported to keep old graphs, here or in an earlier cell."""
 
     def take_over(self, earlier: Self) -> None:
         """Go on from what the same check has seen in an earlier cell."""

@@ -123,8 +123,9 @@ class Derivatives(Check):
 
     def conclusions(self, context: DiagnosisContext) -> Iterator[Seen]:
         wrong, self._wrong = self._wrong, []
-        self._gaps[Limit.NO_RERUN].update(function.__name__ for function in self.calls)
-        self.calls = {}
+        if not self.tracker.running:
+            self._gaps[Limit.NO_RERUN].update(function.__name__ for function in self.calls)
+            self.calls = {}
         for function, call, result in wrong:
             fault = _fault(function, call, result, context.sources, context.cell)
             yield Seen(fault, not result.is_doubtful)

@@ -30,7 +30,6 @@ class Leaks(Check):
 
     def __init__(self, tools: Tools) -> None:
         super().__init__(tools)
-        self.reported: set[str] = set()
         self._started, self._first_round = tick(), self.tracker.log.round
         self._piles: dict[str, tuple[Pile, int]] = {}
         """By holder, each with the backward calls that the run had made when it was found."""
@@ -42,7 +41,7 @@ class Leaks(Check):
         self._next_count = 0
 
     def take_over(self, earlier: Self) -> None:
-        self.reported = earlier.reported
+        self.piles = earlier.piles
 
     def before_backward(self, backward: Backward) -> None:
         log = self.tracker.log
@@ -77,7 +76,7 @@ class Leaks(Check):
                 continue
             details = pile.is_sum, pile.parts, keeper is not None, not pile.is_spent
             cause = GraphsPileUp(name, pile.size, *details)
-            self.reported.add(name)
+            self.piles.add(name)
             yield Seen(fault_at(context, cause, site, name, calls=calls), pile.is_spent)
 
     def coverage(self) -> Iterator[Coverage]:
@@ -86,8 +85,9 @@ class Leaks(Check):
 
     def _search(self, live: LiveNames, has_ended: bool) -> None:
         log = self.tracker.log
+        calls_so_far = self.tracker.tally["backward"] + (0 if has_ended else 1)
         for pile in piles_in(live, log, self._started, has_ended):
-            known, calls = self._piles.get(pile.holder, (pile, self.tracker.tally["backward"] + 1))
+            known, calls = self._piles.get(pile.holder, (pile, calls_so_far))
             if min(pile.times) > min(known.times) and pile.size <= known.size:
                 self._renewed.add(pile.holder)
             self._piles[pile.holder] = max(pile, known, key=lambda each: each.size), calls

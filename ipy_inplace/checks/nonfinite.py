@@ -1,29 +1,54 @@
-"""A NaN or an infinity that reaches the gradients, and the operation where it was born."""
+"""A NaN or an infinity that reaches the gradients or stops the loop, and where it was born."""
 
 from __future__ import annotations
 
 import contextlib
+import math
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
+
+import torch
 
 from ipy_inplace.checks.check import Check, Seen, Tools, gradients_of
 from ipy_inplace.checks.tools.births import BadGradient, Births
-from ipy_inplace.checks.tools.readings import Readings
-from ipy_inplace.core.causes import Nonfinite
+from ipy_inplace.checks.tools.readings import Reading, Readings
 from ipy_inplace.core.coverage import Coverage, LookedFor, Unit
+from ipy_inplace.core.nonfinite import (
+    STRICT_PHRASE,
+    BadValue,
+    FromAnotherRank,
+    Nonfinite,
+    Reached,
+    SpoiledWeights,
+)
 from ipy_inplace.core.records import Finding, TensorInfo
 from ipy_inplace.diagnosis.context import DiagnosisContext, Fault
+from ipy_inplace.observe.events import Backward, Operation
+from ipy_inplace.observe.log import tick
+from ipy_inplace.observe.stacks import Stack
+from ipy_inplace.torch_api import gradients
+
+_TESTS = ("isnan", "isinf", "isfinite", "item", "__float__")
+_COMPARISONS = ("eq", "ge", "gt", "le", "lt", "__eq__", "__ge__", "__gt__", "__le__", "__lt__")
+_VALIDATION = "torch.distributions.constraints"
+_LATEST_TESTS = 8
 
 
 class NonfiniteGradients(Check):
-    """Watches each operation's result, and the gradients after each backward call."""
+    """Watches each operation's result, the gradients after each backward, and the code's tests."""
 
     outlasts_errors = True
 
     def __init__(self, tools: Tools) -> None:
         super().__init__(tools)
+        self._started = tick()
         self._births = Births(self.tracker, Readings(self.tracker))
+        self._tested: deque[tuple[Reading, bool]] = deque(maxlen=_LATEST_TESTS)
+        """Since the last backward call, each with whether it may be a loss."""
+        self._bad_loss: Reading | None = None
+        """The first that the code has tested."""
 
     def take_over(self, earlier: Self) -> None:
         self._births = Births(self.tracker, earlier._births.readings)
@@ -36,62 +61,106 @@ class NonfiniteGradients(Check):
         finally:
             self.tracker.guarded(self._births.settle)
 
+    def watches(self, name: str, reads_values: bool) -> bool:
+        return name in (*_TESTS, *_COMPARISONS, "__bool__")
+
+    def after_operation(self, operation: Operation) -> None:
+        name, result = operation.name, operation.result
+        if name in _COMPARISONS and operation.caller.f_globals.get("__name__") != _VALIDATION:
+            return
+        if name != "__bool__" and not (type(result) is float and math.isfinite(result)):
+            tensor = operation.args[0]
+            if isinstance(tensor, torch.Tensor) and (reading := self._births.readings.of(tensor)):
+                self._tested.append((reading, reading.has_graph and tensor.numel() == 1))
+        if not isinstance(result, torch.Tensor):  # the code has just waited for the device itself
+            losses = (r for r, is_loss in self._tested if is_loss and r.is_bad and not r.is_mask)
+            self._bad_loss = self._bad_loss or next(losses, None)
+
+    def before_backward(self, backward: Backward) -> None:
+        self._tested.clear()
+
+    @contextlib.contextmanager
+    def around_backward(self, backward: Backward) -> Iterator[None]:
+        __tracebackhide__ = True
+        yield
+        if self.tracker.is_strict and self.has_reached(backward.stack):
+            raise FloatingPointError(f"{STRICT_PHRASE}.")
+
+    def has_reached(self, place: Stack) -> bool:
+        """Whether the backward call or the step at this place has just met a bad gradient."""
+        births = self._births
+        return (
+            births.latest is not None and births.latest.backward is place and not births.is_scaled
+        )
+
     @property
     def has_faults(self) -> bool:
-        return self._births.is_certain
+        return self._births.is_certain or bool(self._bad_loss or self._refused())
 
     def conclusions(self, context: DiagnosisContext) -> Iterator[Seen]:
         """Only the first that counts: after it, the weights are lost and everything is NaN."""
         births = self._births
+        births.settle()
+        tested = self._bad_loss or (None if context.ended_well else self._refused())
         if births.is_certain:
             lasting = (bad for bad in births.bad if not bad.was_skipped)
-            yield Seen(_bad_gradient(context, next(lasting, births.bad[-1]), False), True)
+            yield Seen(self._fault(context, next(lasting, births.bad[-1]), Reached.GRADIENTS), True)
         # A loss scaler is there to skip gradients that overflow, but not a loss that does.
         elif skipped := [b for b in births.bad if not (births.has_scaler and b.is_loss_finite)]:
-            yield Seen(_bad_gradient(context, skipped[0], was_skipped=True), False)
+            yield Seen(self._fault(context, skipped[0], Reached.SKIPPED_STEP), False)
         elif births.bad_loss and births.bad_loss.birth:
-            fault = _bad_gradient(context, births.bad_loss, was_skipped=False)
-            if isinstance(fault.cause, Nonfinite) and fault.finding.written:
-                fault.cause = replace(fault.cause, is_only_loss=True)
+            fault = self._fault(context, births.bad_loss, Reached.LOSS_ONLY)
+            if fault.finding.written:
                 yield Seen(fault, False)
+        elif tested and (bad := births.explain_value(tested)):
+            yield Seen(self._fault(context, bad, Reached.NO_BACKWARD), True)
 
     def coverage(self) -> Iterator[Coverage]:
         yield LookedFor(Nonfinite, self._births.checked, Unit.BACKWARD)
 
+    def _refused(self) -> Reading | None:
+        """Return the latest bad value that was tested, which may be why the code has raised."""
+        return next((r for r, _ in reversed(self._tested) if r.is_bad and not r.is_mask), None)
 
-def _bad_gradient(context: DiagnosisContext, bad: BadGradient, was_skipped: bool) -> Fault:
-    birth, wrong = bad.birth, gradients_of(context, (history for history, _ in bad.leaves))
-    site = context.site(birth)
-    name = (site and context.assigned_name(site)) or (site.split()[1] if site else "the gradient")
-    tensor, cause = TensorInfo(name), Nonfinite(call=bad.number, was_skipped=was_skipped)
-    if birth and site:
-        operation, is_given = birth.operation, birth.given is not None
-        if birth.given is not None:
-            held = context.live.find(birth.given())
-            name = held[0] if held else "an input"
-            writes = birth.given.writes
-            if writes and writes[-1].operation.endswith(".step"):  # the mode sees no part of it
-                site, operation, is_given = context.site(writes[-1]), writes[-1].operation, False
-        mask = context.site(bad.mask) if bad.mask and bad.mask.given is None else None
-        tensor = TensorInfo(name, birth.shape, str(birth.dtype).removeprefix("torch."))
-        cause = Nonfinite(
-            operation,
-            is_nan=birth.has_nan,
-            inputs=tuple((float(low), float(high)) for low, high in birth.inputs),
-            call=bad.number,
-            is_loss_finite=bad.is_loss_finite,
-            in_backward=birth.in_backward,
-            is_given=is_given,
-            mask=mask.label if mask else None,
-            was_skipped=was_skipped,
+    def _fault(self, context: DiagnosisContext, bad: BadGradient, reached: Reached) -> Fault:
+        facts: dict[str, Any] = {"reached": reached, "call": bad.number}
+        facts["is_loss_finite"] = bad.is_loss_finite
+        is_received = bad.is_loss_finite and gradients.has_other_ranks()
+        finding = Finding(
+            cause=(FromAnotherRank if is_received else Nonfinite)(**facts),
+            evidence=context.evidence,
+            tensor=TensorInfo("the gradient"),
+            needed=context.site_of_stack(bad.backward),
+            wrong_gradients=gradients_of(context, (history for history, _ in bad.leaves)),
         )
-    finding = Finding(
-        cause=cause,
-        evidence=context.evidence,
-        tensor=tensor,
-        written=site,
-        needed=context.site_of_stack(bad.backward),
-        write_operation=cause.operation,
-        wrong_gradients=wrong,
-    )
-    return Fault(finding)
+        birth = bad.birth
+        if birth and birth.is_weight and (step := birth.written_by) and step.step > self._started:
+            # Only a step that read finite gradients is to blame itself.
+            spoiled = next((each.chain()[-1] for each in bad.read_by_step if each.is_bad), None)
+            birth = spoiled or replace(
+                birth, stack=step.stack, operation=step.operation, given=None
+            )
+        if birth is None or (site := context.site(birth)) is None:
+            return Fault(finding if birth is None else replace(finding, cause=Nonfinite(**facts)))
+        held = context.live.find(birth.given()) if birth.given is not None else None
+        name = context.assigned_name(site) or site.split()[1]
+        name = name if birth.given is None else held[0] if held else "an input"
+        tensor = TensorInfo(name, birth.shape, str(birth.dtype).removeprefix("torch."))
+        facts["is_nan"] = birth.has_nan
+        if birth.is_weight and birth.given is not None:
+            tensor = replace(tensor, name=held[0] if held else None)
+            return Fault(replace(finding, cause=SpoiledWeights(**facts), tensor=tensor))
+        mask = context.site(bad.mask) if bad.mask and bad.mask.given is None else None
+        cause = BadValue(
+            operation=birth.operation,
+            inputs=tuple((float(low), float(high)) for low, high in birth.inputs),
+            element=None if birth.is_weight else birth.element,
+            bad_rows=birth.bad_rows,
+            in_backward=birth.in_backward,
+            is_given=birth.given is not None,
+            is_of_one_element=birth.is_of_one_element,
+            mask=mask.label if mask else None,
+            **facts,
+        )
+        found = replace(finding, cause=cause, tensor=tensor, written=site)
+        return Fault(replace(found, write_operation=birth.operation))

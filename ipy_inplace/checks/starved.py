@@ -84,7 +84,7 @@ class StarvedParameters(Check):
                 starved = line.leaves & wanted & ~blamed
                 born = flow.births[line.marks & -line.marks]
                 starved &= ~sum(bit for bit, last_fed in lapsed.items() if born < last_fed)
-                if line.by is CutBy.FREEZE or not starved:
+                if line.by is CutBy.FREEZE or not starved or _is_copy(line):
                     continue
                 if not (meant or reach.starts_at_leaf) and _is_usual(line):
                     continue
@@ -169,6 +169,11 @@ class StarvedParameters(Check):
             if is_in_training and not ("__init__" in callers or write.operation.endswith(".step")):
                 return True
         return False
+
+
+def _is_copy(line: CutLine) -> bool:
+    """A deep copy is a new model, rather than a cut in the old one."""
+    return any((frame.function or "").endswith("__deepcopy__") for frame in line.first.stack)
 
 
 def _is_usual(line: CutLine) -> bool:

@@ -54,7 +54,12 @@ CHECKS: list[type[Check]] = [
 class Checks:
     """Follows one run. Without a tracker it checks nothing, and only explains torch's errors."""
 
-    def __init__(self, tracker: Tracker | None = None, earlier: Checks | None = None) -> None:
+    def __init__(
+        self,
+        tracker: Tracker | None = None,
+        earlier: Checks | None = None,
+        only: type[Check] | None = None,
+    ) -> None:
         """One cell may cut a tensor or spoil the data, and the next one train on it."""
         self._checks: list[Check] = []
         self._tools: Tools | None = None
@@ -65,7 +70,7 @@ class Checks:
         flow = before.flow if before and before.flow.has_room else Flow(tracker)
         flow.begin_cell()
         self._tools = Tools(tracker, weights, Movements(weights), flow)
-        self._checks = [check(self._tools) for check in CHECKS]
+        self._checks = [check(self._tools) for check in CHECKS if only in (None, check)]
         for check, old in zip(self._checks, earlier._checks if earlier else (), strict=False):
             check.take_over(old)
 
@@ -90,10 +95,12 @@ class Checks:
         """Call this once the conclusions are drawn; see `Weights`."""
         if self._tools:
             self._tools.weights.release()
+            self._tools.movements.release()
 
     @property
-    def has_faults(self) -> bool:
-        return any(check.has_faults for check in self._checks)
+    def faulty(self) -> set[type[Check]]:
+        """Those that know of a finding without drawing all their conclusions."""
+        return {type(check) for check in self._checks if check.has_faults}
 
     @property
     def has_seen_training(self) -> bool:
@@ -119,7 +126,7 @@ class Checks:
             [each.fault for each in seen if each.is_sure],
             [each.fault for each in seen if not each.is_sure],
             self._tools.movements.history(context),
-            self[Leaks].reported,
+            [holder for check in self._checks for holder in check.piles],
         )
 
     def coverage(self) -> list[Coverage]:

@@ -37,6 +37,13 @@ class Cause:
     keeps_gradients: ClassVar[bool] = False
     """The gradients are right in spite of it, so a fix has to leave them as they are."""
     can_be_rerun: ClassVar[bool] = True
+    has_no_line: ClassVar[bool] = False
+    """It is fully known, and no line of this run is to blame."""
+
+    @property
+    def is_minor(self) -> bool:
+        """Whether it is reported as a hazard, although it is certain and gets a checked fix."""
+        return False
 
     @property
     def family(self) -> type:
@@ -294,31 +301,6 @@ class UnusedInput(MissingPath):
     """`autograd.grad` was asked about a tensor that the output was not computed from."""
 
     reason: Unused
-
-
-@dataclass(frozen=True)
-class Nonfinite(GradientFault):
-    """Without an `operation`, its birth was not seen."""
-
-    kind = "nonfinite"
-    shows_in_gradients = True
-    can_be_rerun = False  # the weights that made it are gone
-
-    operation: str | None = None
-    is_nan: bool = True
-    inputs: tuple[tuple[float, float], ...] = ()
-    """The least and greatest value of each; they are equal where the very element is known."""
-    call: int = 1
-    """Which backward call from its place was the first to be hit."""
-    is_loss_finite: bool = False
-    is_only_loss: bool = False
-    """The gradients are finite, as they are for the logarithm of a negative number."""
-    in_backward: bool = False
-    is_given: bool = False
-    """The value was in a tensor before any tracked operation."""
-    mask: str | None = None
-    """The label of the line whose infinity the operation turned into NaN."""
-    was_skipped: bool = False
 
 
 @dataclass(frozen=True)

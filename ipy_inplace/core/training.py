@@ -8,6 +8,8 @@ from enum import Enum, auto
 from ipy_inplace.core.causes import GradientFault
 from ipy_inplace.core.places import Frame, Site
 
+_MANY_GRAPHS = 20
+
 
 @dataclass(frozen=True)
 class OptimizerFault(GradientFault):
@@ -96,6 +98,11 @@ class GraphsPileUp(GradientFault):
     """The blamed line keeps the results. Otherwise it only makes them."""
     is_doubtful: bool = False
     """A backward call could still go through them."""
+
+    @property
+    def is_minor(self) -> bool:
+        """The gradients are right, and a few graphs cost little."""
+        return self.count < _MANY_GRAPHS
 
 
 @dataclass(frozen=True)

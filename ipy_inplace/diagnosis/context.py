@@ -83,6 +83,8 @@ class Fault:
     @property
     def is_complete(self) -> bool:
         """Whether all of its lines are known. A culprit stands in `written` until it is folded."""
+        if self.cause.has_no_line:
+            return True
         return bool(self.finding.written and (self.finding.saved or not self.cause.has_origin))
 
     @property
@@ -104,7 +106,9 @@ class DiagnosisContext:
         tracker: Tracker | None,
         evidence: Evidence,
         cell: int | None,
+        ended_well: bool = True,
     ) -> None:
+        self.ended_well = ended_well
         self.sources = sources
         self.live = names.LiveNames(scopes)
         self.tracker = tracker

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
 from ipy_inplace.core.causes import MissingPath, Overwrite, SecondBackward
-from ipy_inplace.core.records import Event, Evidence, Finding, GradientHistory
+from ipy_inplace.core.nonfinite import Nonfinite
+from ipy_inplace.core.records import Event, Evidence, Finding, GradientHistory, TensorInfo
 from ipy_inplace.diagnosis import causes, refused, silent, stale, trace
 from ipy_inplace.diagnosis.context import DiagnosisContext, Fault
 from ipy_inplace.diagnosis.failure import Failure
@@ -59,10 +60,11 @@ def diagnose(
     *,
     with_trace: bool = True,
     with_hazards: bool = False,
+    ended_well: bool = True,
 ) -> Diagnosis:
     with unobserved():
         scopes = [namespace, *(failure.own_locals if failure else ())]
-        context = DiagnosisContext(sources, scopes, tracker, evidence, cell)
+        context = DiagnosisContext(sources, scopes, tracker, evidence, cell, ended_well)
         faults = _faults_of(context, failure, checks) if failure else []
         faults += silent.silent_faults(context)
         hazards = stale.hazards(context) if with_hazards else []
@@ -77,6 +79,10 @@ def diagnose(
         checked, doubts, history, piles = checks.conclusions(
             context, has_failed=failure is not None
         )
+        if faults and isinstance(faults[0].cause, Nonfinite):  # our own stop, which was checked
+            seen = [each for each in checked + doubts if isinstance(each.cause, Nonfinite)]
+            faults[:1] = seen or faults[:1]
+            checked, doubts = ([f for f in each if f not in seen] for each in (checked, doubts))
         items = tuple(f"{holder}[" for holder in piles)
         hazards = [h for h in hazards if not (h.finding.held_by or "").startswith(items)]
         faults, hazards = faults + checked, (doubts if with_hazards else []) + hazards
@@ -95,6 +101,8 @@ def diagnose(
 def _faults_of(context: DiagnosisContext, failure: Failure, checks: GradientChecks) -> list[Fault]:
     if isinstance(failure.error, OverwriteError):
         return [silent.fault_of_strict_stop(context, failure.error.save)]
+    if isinstance(failure.cause, Nonfinite):
+        return [Fault(replace(context.blank_finding(failure), tensor=TensorInfo("the gradient")))]
     if isinstance(failure.cause, Overwrite):
         return stale.faults_of_failure(context, failure)
     if isinstance(failure.cause, MissingPath):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ipy_inplace.core import causes
+from ipy_inplace.core import causes, nonfinite
 from ipy_inplace.core.causes import Cause, InferenceUse, Unsupported, ViewOrigin
 
 STRICT_PHRASE = "this writes to a tensor that"
@@ -38,10 +38,13 @@ _INFERENCE = {
     "Inference tensors do not track version counter": InferenceUse.SAVE,
     "Setting requires_grad=True on inference tensor": InferenceUse.FLAG,
 }
+_TYPES = RuntimeError, FloatingPointError
 # The first phrase that fits counts.
 _PHRASES: tuple[tuple[str, Cause], ...] = (
     ("modified by an inplace operation", causes.UnknownWrite()),
     (STRICT_PHRASE, causes.UnknownWrite()),
+    (nonfinite.GUARD_PHRASE, nonfinite.Nonfinite(nonfinite.Reached.GUARD)),
+    (nonfinite.STRICT_PHRASE, nonfinite.Nonfinite()),
     ("backward through the graph a second time", causes.SecondBackward()),
     ("does not require grad and does not have a grad_fn", causes.UnknownCut()),
     ("appears to not have been used in the graph", causes.UnknownCut(is_unused_input=True)),
@@ -77,7 +80,7 @@ def recognise(outer: BaseException | None) -> Recognised | None:
         if outer is None or error is None or id(error) in seen:
             continue
         seen.add(id(error))
-        if isinstance(error, RuntimeError) and error.args and isinstance(error.args[0], str):
+        if isinstance(error, _TYPES) and error.args and isinstance(error.args[0], str):
             for phrase, cause in _PHRASES:
                 if phrase in error.args[0]:
                     found = Recognised(error, outer, cause)

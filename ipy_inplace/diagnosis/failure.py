@@ -9,6 +9,7 @@ from types import FrameType
 import torch
 
 from ipy_inplace.core.causes import Overwrite
+from ipy_inplace.core.nonfinite import Nonfinite, Reached
 from ipy_inplace.diagnosis.errors import STRICT_PHRASE, Recognised
 from ipy_inplace.source.bytecode import instructions_of
 from ipy_inplace.source.ownership import is_library
@@ -83,7 +84,11 @@ class Failure:
 
     @property
     def is_strict_stop(self) -> bool:
-        return STRICT_PHRASE in self.message
+        return STRICT_PHRASE in self.message or self.cause == Nonfinite()
+
+    @property
+    def is_guard_stop(self) -> bool:
+        return self.cause == Nonfinite(Reached.GUARD)
 
     @property
     def is_from_compiler(self) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ipy_inplace.core import causes
+from ipy_inplace.core.nonfinite import Nonfinite
 from ipy_inplace.core.places import Frame, Site
 from ipy_inplace.core.records import Finding, Link, ReportData
 from ipy_inplace.display.wording.prose import listing, quoted
@@ -33,7 +34,7 @@ _LABELS: dict[type, tuple[str, str]] = {
 }
 _CULPRIT_LABELS: dict[type, str] = {
     causes.MissingPath: "Cut",
-    causes.Nonfinite: "Born",
+    Nonfinite: "Born",
     causes.WrongDerivative: "Wrong",
 }
 _MOST_SIDE_LINES = 3
@@ -65,7 +66,7 @@ def stages(finding: Finding) -> list[Section]:
             "written", label, finding.culprit, "", _way([], finding.culprit, finding.needed)
         )
         backward = [_stage("needed", "Backward", finding.needed, "", [])] if finding.needed else []
-        return [blamed, *backward]
+        return backward if finding.cause.has_no_line else [blamed, *backward]
     first, second = _LABELS.get(finding.cause.family, ("Made", "Written"))
     saved, written, needed = finding.saved, finding.written, finding.needed
     if not finding.cause.has_save and _same_line(written or needed, needed):

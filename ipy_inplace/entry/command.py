@@ -1,21 +1,25 @@
-"""`python -m ipy_inplace train.py ARGS`: run a script or module under tracking."""
+"""`ipy-inplace train.py ARGS`: run a script or a module, and report on its gradients."""
 
 from __future__ import annotations
 
 import argparse
 import builtins
+import contextlib
+import functools
 import importlib.util
 import json
+import math
 import os
 import signal
 import sys
 import traceback
+from dataclasses import replace
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
-from ipy_inplace.entry.watch import Watch, print_diff, process_rank
+from ipy_inplace.entry.watch import Options, Watch, print_diff, process_rank
 from ipy_inplace.report import Report
 from ipy_inplace.run.cell_snapshot import CellRun
 from ipy_inplace.source.ownership import is_ours
@@ -24,35 +28,63 @@ from ipy_inplace.source.text import Source
 SILENT_FAULT_STATUS = 3
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """One line, without the usage that would bury it."""
+        self.exit(2, f"{self.prog}: {message}\n")
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="python -m ipy_inplace",
-        usage="%(prog)s [--gradients] [--fix] [--html FILE] [--json FILE] "
-        "(SCRIPT | -m MODULE) [ARGS ...]",
-        description="Run a script, and name the lines behind its in-place faults.",
+    parser = _Parser(
+        prog="ipy-inplace",
+        usage="%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [ARGS ...]",
+        description="Run a script, and name the lines behind its faulty gradients.",
         epilog=f"The exit status is the script's, or {SILENT_FAULT_STATUS} if it ended well but "
-        "some gradients were silently wrong. Under torchrun, each rank writes FILE.rankN.",
+        "had a finding. Under torchrun, each rank writes FILE.rankN.",
         allow_abbrev=False,
     )
-    parser.add_argument(
-        "--gradients",
-        action="store_true",
-        help="also look for cut graphs, non-finite gradients and wrong derivatives",
+    flag = functools.partial(parser.add_argument, action="store_true")
+    flag("--gradients", help="run all the checks of %%%%gradcheck")
+    flag("--fix", help="check fixes on a copy, and print a diff")
+    flag("--on-error", help="track nothing; re-run a failure on a copy, and print a diff")
+    flag("--guard", help="as --on-error, and stop a step that would read a non-finite gradient")
+    add = parser.add_argument
+    add("--budget", type=_seconds, default=Options.budget, metavar="SECONDS", help="for re-runs")
+    add(
+        "--allow",
+        type=_package,
+        action="append",
+        default=[],
+        metavar="PACKAGE",
+        help="let re-runs call it for real; may be repeated",
     )
-    parser.add_argument(
-        "--fix", action="store_true", help="check fixes on a copy, and print a diff"
-    )
-    parser.add_argument("--html", type=Path, metavar="FILE", help="also write the report as HTML")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the report as JSON")
-    parser.add_argument("-m", dest="is_module", action="store_true", help="run a module")
-    parser.add_argument("command", nargs=argparse.REMAINDER, help="the script and its arguments")
+    add("--html", type=Path, metavar="FILE", help="also write the report as HTML")
+    add("--json", type=Path, metavar="FILE", help="also write the report as JSON")
+    flag("-m", dest="is_module", help="run a module")
+    add("command", nargs=argparse.REMAINDER, help="the script and its arguments")
     return parser
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"takes a positive number, not {text!r}")
+
+
+def _package(name: str) -> str:
+    """It is not looked up, since it may also be a namespace of operators."""
+    if not name.isidentifier():
+        raise argparse.ArgumentTypeError(f"takes the import name of a package, not {name!r}")
+    return name
 
 
 def _prepare(command: list[str], is_module: bool) -> tuple[ModuleType, CodeType]:
     """A fresh `__main__` and its code, with `sys.argv` and `sys.path` as Python would set them."""
     name, main = command[0], ModuleType("__main__")
     if is_module:
+        if os.getcwd() not in sys.path:  # the installed command starts from its own folder
+            sys.path[0] = os.getcwd()
         spec = importlib.util.find_spec(name)
         if spec and spec.submodule_search_locations is not None:
             spec = importlib.util.find_spec(f"{name}.__main__")
@@ -62,6 +94,8 @@ def _prepare(command: list[str], is_module: bool) -> tuple[ModuleType, CodeType]
         code, name = loader.get_code(spec.name), spec.origin
         main.__spec__, main.__package__ = spec, spec.parent
     else:
+        if not os.path.isfile(name):
+            raise OSError(f"there is no script {name}")
         loader = SourceFileLoader("__main__", os.path.abspath(name))
         code = loader.source_to_code(loader.get_data(name), loader.path)
         sys.path[0] = os.path.dirname(os.path.realpath(name))
@@ -98,6 +132,12 @@ def _deliver(report: Report, error_text: str, outputs: dict[str, Path]) -> None:
             print(f"ipy_inplace could not write {path}: {error.strerror}", file=sys.stderr)
 
 
+def _announce(report: Report) -> None:
+    """Print a finding at once, in case the job is killed before its end."""
+    sys.stderr.write(f"ipy_inplace, so far: {replace(report, rank=process_rank())}\n")
+    sys.stderr.flush()
+
+
 def _traceback_text(error: BaseException) -> str:
     """As Python would print it, without our frames."""
     summary = traceback.TracebackException.from_exception(error)
@@ -110,6 +150,8 @@ def main() -> Any:
     options = parser.parse_args()
     if not options.command:
         parser.error("name a script, or a module after -m")
+    if options.on_error and options.gradients:
+        parser.error("--on-error tracks nothing, so it does not go with --gradients")
     wanted = {form: path for form in ("html", "json") if (path := getattr(options, form))}
     try:
         module, code = _prepare(options.command, options.is_module)
@@ -119,11 +161,13 @@ def main() -> Any:
     if len(set(outputs.values())) < len(outputs):
         parser.error("--html and --json name the same file")
     sys.modules["__main__"] = module
-    source = Source.read(code.co_filename) if options.fix else None
+    tracks = options.gradients or not (options.on_error or options.guard)
+    may_rerun = options.fix or options.on_error or options.guard
+    source = Source.read(code.co_filename) if may_rerun else None
     script = CellRun.before(source, source.names, vars(module)) if source else None
-    watch = Watch(
-        namespace=vars(module), gradients=options.gradients, fix=options.fix, script=script
-    )
+    wishes = options.gradients, options.fix or options.on_error, options.guard
+    settings = Options(tracks, False, *wishes, options.budget, options.allow)
+    watch = Watch(settings, vars(module), script, _announce)
     folder = Path.cwd()
     status: Any = 0
     error_text = ""

@@ -1,4 +1,4 @@
-"""`pytest --inplace`. Without the flag this does nothing, and imports no torch."""
+"""`pytest --inplace`. Without one of its flags this does nothing, and imports no torch."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Generator
 
 import pytest
 
-from ipy_inplace.entry.watch import Watch
+from ipy_inplace.entry.watch import Options, Watch
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -16,19 +16,28 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="store_true",
         help="track each test, and add the lines behind an in-place fault to its failure",
     )
+    parser.addoption(
+        "--inplace-gradients",
+        action="store_true",
+        help="as --inplace, with all the checks of %%%%gradcheck",
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if config.getoption("inplace"):
-        config.pluginmanager.register(_TrackEachTest(), "ipy_inplace-tracking")
+    gradients = config.getoption("inplace_gradients")
+    if gradients or config.getoption("inplace"):
+        config.pluginmanager.register(_TrackEachTest(gradients), "ipy_inplace-tracking")
 
 
 class _TrackEachTest:
+    def __init__(self, gradients: bool) -> None:
+        self._options = Options(gradients=gradients)
+
     # The older form of a wrapper, since the plugin is loaded by any pytest that it is found by.
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, object, None]:
         module = getattr(item, "module", None)
-        watch = Watch(namespace=vars(module) if module else {})
+        watch = Watch(self._options, vars(module) if module else {})
         watch.__enter__()
         outcome = yield
         kind, error, traceback = getattr(outcome, "excinfo", None) or (None, None, None)

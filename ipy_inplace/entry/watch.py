@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, Any
 
+from ipy_inplace.core.causes import MissingPath
 from ipy_inplace.core.own_errors import own_errors_as_one_line
-from ipy_inplace.diagnosis.errors import recognise
+from ipy_inplace.diagnosis.errors import Recognised, recognise
 from ipy_inplace.entry import latest
 from ipy_inplace.report import Report
 from ipy_inplace.run.cell_snapshot import CellRun
@@ -19,9 +21,19 @@ from ipy_inplace.source.ownership import working_folder
 if TYPE_CHECKING:
     from ipy_inplace.checks.suite import Checks
     from ipy_inplace.observe.tracker import Tracker
+    from ipy_inplace.run.guard import Guard
 
-BUDGET = 30.0
-"""Seconds for the re-runs of `fix=True`."""
+
+@dataclass(frozen=True)
+class Options:
+    tracks: bool = True
+    strict: bool = False
+    gradients: bool = False
+    fix: bool = False
+    guard: bool = False
+    budget: float = 30.0
+    """Seconds for the re-runs."""
+    allow: Sequence[str] = ()
 
 
 class Watch:
@@ -29,40 +41,55 @@ class Watch:
 
     def __init__(
         self,
-        strict: bool = False,
+        options: Options,
         namespace: dict[str, Any] | None = None,
-        *,
-        gradients: bool = False,
-        fix: bool = False,
         script: CellRun | None = None,
+        on_finding: Callable[[Report], None] | None = None,
     ) -> None:
         """`namespace` has the names of tensors, if the code around the block does not.
 
         `script` is the file that the block runs, which a re-run can then take from its start.
+        `on_finding` hears of each finding while the block still runs.
         """
-        self._fix, self._script, self._line = fix, script, 0
         self.report: Report | None = None
-        """Set when the block is left."""
-        self._namespace = namespace
-        self._strict, self._gradients = strict, gradients
+        """Set when the block is left, unless nothing was watched and nothing went wrong."""
+        self._options, self._namespace, self._script = options, namespace, script
+        self._on_finding, self._line = on_finding, 0
+        self._is_running = False
         self._tracker: Tracker | None = None
         self._checks: Checks | None = None
+        self._guard: Guard | None = None
         self._tracking = contextlib.ExitStack()
 
     def __enter__(self) -> Watch:
-        if self._tracker is not None:
+        if self._is_running:
             raise RuntimeError("this watch() is already running")
-        self._line = sys._getframe(1).f_lineno
-        with own_errors_as_one_line("start tracking"):
-            from ipy_inplace.checks.suite import Checks
-            from ipy_inplace.observe.tracker import Tracker
-            from ipy_inplace.observe.tracking import track
+        self._is_running, self._line = True, sys._getframe(1).f_lineno
+        if self._options.guard:
+            from ipy_inplace.run.guard import Guard
 
-            tracker = Tracker()
-            self._tracking.enter_context(track(tracker, values=True, strict=self._strict))
-            self._tracker, self._checks = tracker, Checks(tracker if self._gradients else None)
-            self._tracking.enter_context(self._checks.listening())
+            self._guard = Guard()
+            self._tracking.enter_context(self._guard.steps())
+            with own_errors_as_one_line("follow backward calls for the guard"):
+                self._tracking.enter_context(self._guard.passes())
+        if self._options.tracks:
+            with own_errors_as_one_line("start tracking"):
+                self._start_tracking()
         return self
+
+    def _start_tracking(self) -> None:
+        from ipy_inplace.checks.suite import Checks
+        from ipy_inplace.investigation.so_far import FindingsSoFar
+        from ipy_inplace.observe.tracker import Tracker
+        from ipy_inplace.observe.tracking import track
+
+        tracker = Tracker()
+        self._tracking.enter_context(track(tracker, values=True, strict=self._options.strict))
+        self._tracker, self._checks = tracker, Checks(tracker if self._options.gradients else None)
+        self._tracking.enter_context(self._checks.listening())
+        if self._on_finding:
+            herald = FindingsSoFar(tracker, self._checks, self._namespace or {}, self._on_finding)
+            self._tracking.enter_context(tracker.stream.listening(herald))
 
     def __exit__(
         self,
@@ -71,40 +98,59 @@ class Watch:
         traceback: TracebackType | None,
     ) -> None:
         self._tracking.close()
-        tracker, checks, self._tracker, self._checks = self._tracker, self._checks, None, None
-        if tracker is not None and checks is not None:
-            with own_errors_as_one_line("write its report"), contextlib.closing(checks):
-                self._conclude(tracker, checks, error, sys._getframe(1))
+        try:
+            with own_errors_as_one_line("write its report"):
+                self._conclude(error, sys._getframe(1))
+        finally:
+            if self._checks:
+                self._checks.close()
+            self._is_running, self._tracker, self._checks, self._guard = False, None, None, None
 
-    def _conclude(
-        self, tracker: Tracker, checks: Checks, error: BaseException | None, caller: FrameType
-    ) -> None:
-        from ipy_inplace.entry.ipython.history import runs_of_current_shell
-        from ipy_inplace.investigation.investigate import investigate
-        from ipy_inplace.investigation.session import Session
-
-        namespace = self._namespace or {**caller.f_globals, **caller.f_locals}
-        recognised = recognise(error)
-        if recognised and recognised.cause.needs_gradient_checks and not self._gradients:
+    def _conclude(self, error: BaseException | None, caller: FrameType) -> None:
+        options, recognised = self._options, recognise(error)
+        is_unwanted = recognised and isinstance(recognised.cause, MissingPath) and options.tracks
+        if is_unwanted and not options.gradients:
             recognised = None
-        session = Session(namespace, [self._script] if self._script else runs_of_current_shell())
-        if self._fix and self._script:
-            session = replace(session, budget=BUDGET)
-        elif self._fix:
-            session = replace(session, namespace=caller.f_globals, budget=BUDGET)
-            session = replace(session, block=(caller, self._line))
-        *_, (report, _) = investigate(
-            session, recognised, tracker, checks, checked=True, ended_well=error is None
-        )
-        self.report = replace(report, rank=process_rank())
+        if recognised or self._tracker:
+            self.report = replace(
+                self._investigated(recognised, error, caller), rank=process_rank()
+            )
+        elif self._guard and error is None:
+            from ipy_inplace.display.wording import coverage
+
+            self.report = Report(all_clear=coverage.guarded(self._guard.checked_steps))
+        else:
+            return
         latest.remember(self.report)
         if error is not None and self.report.findings:
             error.add_note(f"\n{self.report}")
         if not self._script:
             print_diff(self.report, working_folder() or os.sep)
 
+    def _investigated(
+        self, recognised: Recognised | None, error: BaseException | None, caller: FrameType
+    ) -> Report:
+        from ipy_inplace.entry.ipython.history import runs_of_current_shell
+        from ipy_inplace.investigation.investigate import investigate
+        from ipy_inplace.investigation.session import Session
 
-def watch(*, strict: bool = False, gradients: bool = False, fix: bool = False) -> Watch:
+        options, tracker = self._options, self._tracker
+        namespace = self._namespace or {**caller.f_globals, **caller.f_locals}
+        session = Session(namespace, [self._script] if self._script else runs_of_current_shell())
+        session = replace(session, allowed=options.allow)
+        # Without tracking, only a re-run can tell the line.
+        if options.fix or not tracker or (options.guard and isinstance(error, FloatingPointError)):
+            session = replace(session, budget=options.budget)
+            if not self._script:
+                session = replace(session, namespace=caller.f_globals, block=(caller, self._line))
+        seen = recognised, tracker, self._checks
+        *_, last = investigate(session, *seen, checked=bool(tracker), ended_well=error is None)
+        return last.report
+
+
+def watch(
+    *, strict: bool = False, gradients: bool = False, fix: bool = False, guard: bool = False
+) -> Watch:
     """Track a block of code as `%%gradcheck` tracks a cell.
 
         with ipy_inplace.watch() as w:
@@ -115,8 +161,13 @@ def watch(*, strict: bool = False, gradients: bool = False, fix: bool = False) -
     An in-place error leaves the block with the report attached as a note. With `strict`, the
     write itself raises. With `fix`, the failing step is run again on a copy, to check fixes.
     With `gradients`, it runs all the checks of `%%gradcheck`.
+
+    With `guard`, a step that would read a non-finite gradient raises `FloatingPointError`, and is
+    run again on a copy to find the line. Nothing is tracked then, unless `strict` or `gradients`
+    asks for it.
     """
-    return Watch(strict, gradients=gradients, fix=fix)
+    tracks = strict or gradients or not guard
+    return Watch(Options(tracks, strict, gradients, fix, guard))
 
 
 def print_diff(report: Report, folder: str | os.PathLike[str]) -> None:

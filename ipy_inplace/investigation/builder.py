@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from ipy_inplace.apply.plan import planned_fix
 from ipy_inplace.core.coverage import Compared, Coverage, Gap, Limit
+from ipy_inplace.core.nonfinite import Reached
 from ipy_inplace.core.outcomes import Declined, Ending, Obstacle, OutOfTime
 from ipy_inplace.core.records import Finding, Fix, GradientError
 from ipy_inplace.core.remedies import Action
@@ -68,7 +69,24 @@ class ReportBuilder:
     def use(self, found: Reproduction) -> None:
         """Fill in what the user's own run left unknown."""
         seen = self._seen
+        self._note_rerun(found)
         ours, theirs = seen.faults[0].finding, found.diagnosis.faults[0].finding
+        if seen.is_complete:
+            if ours.elements_changed is None and _line(ours) == _line(theirs):
+                seen.faults[0].finding = replace(ours, elements_changed=theirs.elements_changed)
+        elif theirs.written or not ours.written:
+            first, *others = found.diagnosis.faults
+            finding = replace(theirs, needed=ours.needed, backward=ours.backward)
+            faults = [replace(first, finding=finding), *others]
+            self.diagnosis = replace(found.diagnosis, faults=faults, hazards=seen.hazards)
+
+    def take(self, found: Reproduction) -> None:
+        """Report a re-run's first fault in place of one that the user's run knew nothing of."""
+        self._note_rerun(found)
+        faults = [*found.diagnosis.faults, *self._seen.faults[1:]]
+        self.diagnosis = replace(found.diagnosis, faults=faults, hazards=self._seen.hazards)
+
+    def _note_rerun(self, found: Reproduction) -> None:
         runs = found.program.runs if isinstance(found.program, Cells) else ()
         skipped = [
             f"{run.source.label}:{line}" for run in runs for line in run.source.plain.skipped
@@ -78,14 +96,6 @@ class ReportBuilder:
             *map(notes.deviation, found.deviations),
             *notes.skipped_magics(skipped),
         ]
-        if seen.is_complete:
-            if ours.elements_changed is None and _line(ours) == _line(theirs):
-                seen.faults[0].finding = replace(ours, elements_changed=theirs.elements_changed)
-        elif theirs.written or not ours.written:
-            first, *others = found.diagnosis.faults
-            finding = replace(theirs, needed=ours.needed, backward=ours.backward)
-            faults = [replace(first, finding=finding), *others]
-            self.diagnosis = replace(found.diagnosis, faults=faults, hazards=seen.hazards)
 
     def note_no_match(self, reproducer: Reproducer) -> None:
         """Note that no re-run is known to have had the user's fault, and what they had instead."""
@@ -132,7 +142,8 @@ class ReportBuilder:
         if findings and not diagnosis.is_complete:
             unknown = notes.unknown(findings[0], self._obstacle_in_words(), self._next_step())
             findings[0] = replace(findings[0], unknown=unknown)
-        hazards = folded(diagnosis.hazards)
+        hazards = [*(f for f in findings if f.cause.is_minor), *folded(diagnosis.hazards)]
+        findings = [finding for finding in findings if not finding.cause.is_minor]
         sites = {id(event.site): event.site for event in diagnosis.events if event.site}
         is_clear = self._ended_well and not findings and not hazards
         pending = notes.CHECKING_MORE_STEPS if self.fixes else notes.LOOKING_FOR_A_FIX
@@ -170,7 +181,9 @@ class ReportBuilder:
             return notes.reload(map(module_name, sorted(self._sources.changed_files)))
         if self.tracked_next:
             return notes.run_again(self.tracked_next)
-        can_help = self._session.has_magics and self.diagnosis.faults[0].cause.can_be_rerun
+        cause = self.diagnosis.faults[0].cause
+        has_weights = cause.can_be_rerun or getattr(cause, "reached", None) is Reached.GUARD
+        can_help = self._session.has_magics and has_weights
         return notes.TRACK_BY_HAND if can_help else ""
 
     def _advice(self) -> str | None:

@@ -18,6 +18,7 @@ from ipy_inplace.fixes.candidates import rules_for
 from ipy_inplace.fixes.search import Search, first_guess
 from ipy_inplace.investigation.builder import ReportBuilder
 from ipy_inplace.investigation.session import Session, warning_of_changes
+from ipy_inplace.investigation.stopped import explain_stop
 from ipy_inplace.observe.tracker import Tracker
 from ipy_inplace.report import Report
 from ipy_inplace.reproduce.reproducer import Reproducer
@@ -52,14 +53,18 @@ def investigate(
         where = sources, session.namespace, session.cell
         checks = checks or Checks()
         warning = _check_functions(session, checks)
-        seen = diagnose(failure, *where, tracker, checks, evidence, with_hazards=checked)
+        seen = diagnose(
+            failure, *where, tracker, checks, evidence, with_hazards=checked, ended_well=ended_well
+        )
         builder = ReportBuilder(session, seen, sources, tracker, checks.coverage(), ended_well)
         builder.warning = warning
         may_guess = session.fixes
-        if seen.faults and not seen.faults[0].cause.can_be_rerun:
-            builder.obstacle = Obstacle.UNSEEN
+        if failure and failure.is_guard_stop:
+            explain_stop(session, sources, failure, builder)
         elif failure and failure.is_strict_stop:
             failure.end_at_own_code()
+        elif seen.faults and not seen.faults[0].cause.can_be_rerun:
+            builder.obstacle = Obstacle.UNSEEN
         elif seen.faults and session.budget and (session.fixes or not seen.is_complete):
             rerun = _Rerun(session, sources, failure, builder, was_tracked=tracker is not None)
             yield from rerun.stages()

@@ -66,7 +66,7 @@ class Tracker:
         self.own_error: Exception | None = None
         self.running = self.has_new_nodes = False
         self.refusal: Save | None = None
-        self._strict = False
+        self.is_strict = False
         self._counts_before: Counter[str] = Counter()
 
     @property
@@ -84,7 +84,7 @@ class Tracker:
         self.log.begin_cell(values)
         self._counts_before = self.log.counts.copy()
         self.saves = SaveWatcher(self.log, self.stream, self._exposed) if values else None
-        self.missing, self.own_error, self._strict = {}, None, strict
+        self.missing, self.own_error, self.is_strict = {}, None, strict
         self.poller.other_threads = False
 
     def guarded(self, work: Callable[..., T], *args: Any) -> T | None:
@@ -153,13 +153,13 @@ class Tracker:
         return error
 
     def _spoiled(self, save: Save) -> None:
-        if self._strict:
+        if self.is_strict:
             self.refusal = save
 
     def _exposed(self, pending: Pending) -> None:
         stack = pending.save.stack
         escaped_before = self.saves is not None and (stack, None) in self.saves.changes
-        if self._strict or escaped_before or self.is_suspect(stack):
+        if self.is_strict or escaped_before or self.is_suspect(stack):
             self.poller.watch(pending)
 
 

@@ -68,7 +68,7 @@ class Execution:
 
     def bindings(self, tensors: Mapping[int, Any]) -> dict[str, object]:
         """Return what the cells' names were bound to before they first ran."""
-        bindings: dict[str, object] = {}
+        bindings = {} if isinstance(self.program, Cells) else dict(self.program.bindings)
         for run in self._runs[::-1]:
             noted = run.bindings(self._namespace, tensors).items()
             bindings |= {

@@ -10,8 +10,8 @@ import copy
 import dis
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from types import CellType, FrameType, FunctionType
 from typing import Any
 
@@ -46,6 +46,8 @@ class Call:
     """The traceback's way to the frame. The stacks of a re-run go on from it."""
     passes: int = _USUAL_PASSES
     """A graph that outlives its step fails only in a later pass."""
+    bindings: Mapping[str, object] = field(default_factory=dict)
+    """Globals that are to have other values than the failure has left."""
 
     @property
     def extent(self) -> Extent:
@@ -85,6 +87,7 @@ class Resumed:
     """Keep the batch and the random numbers that the failed pass drew, and take random branches."""
     within: Any = None
     """The `with watch():` that it stands in, or is. Nothing outside that is run."""
+    bindings: Mapping[str, object] = field(default_factory=dict)
 
     @property
     def is_loop(self) -> bool:
@@ -174,16 +177,19 @@ def steps_of(
     cell: int | None,
     is_in_graph: Callable[[object], bool],
     block: Resumed | None = None,
+    in_libraries: bool = False,
 ) -> Iterator[Step]:
     """Yield the steps that a traceback offers, smallest first.
 
     One that starts from a tensor in the graph is passed over, since it cannot build that again.
+    A library's statements and loops are taken only where a callee has lost its arguments, or
+    `in_libraries`.
     """
     loops, callee_lost_arguments = 0, False
     for depth in reversed(range(len(frames))):
         frame, code = frames[depth], frames[depth].f_code
         is_own = not is_library(code.co_filename)
-        within = block.node if block and block.frame is frame else None
+        within = block.node if block and block.frame.f_code is code else None
         if runs_as_it_is(frame):
             continue
         is_function = not is_top_level(code)
@@ -191,7 +197,7 @@ def steps_of(
             continue
         variables, parameters = frame.f_locals, _parameters(frame)
         is_inside_step = any(is_in_graph(variables.get(name)) for name in parameters)
-        if is_own or (callee_lost_arguments and not is_inside_step):
+        if is_own or ((in_libraries or callee_lost_arguments) and not is_inside_step):
             source, node = _statement(path[: depth + 1], sources, cell)
             if source and node:
                 read = (n.id for n in ast.walk(node) if isinstance(n, ast.Name))

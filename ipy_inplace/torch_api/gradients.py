@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from types import FrameType
 from typing import Any
 
@@ -17,6 +18,7 @@ GRAD_SWITCH = "_set_grad_enabled"
 """What a function mode sees of `no_grad`, `enable_grad` and `set_grad_enabled`."""
 UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 """What it sees of a loss scaler."""
+SCALER_MODULE = "torch.amp.grad_scaler"
 RECOMPUTING = ("CheckpointFunctionBackward",)
 REENTRANT_FORWARD = "CheckpointFunction.forward"
 
@@ -115,4 +117,36 @@ def rounds_quotient(node: Node) -> bool:
     """Whether a node is a division with a `rounding_mode`."""
     return type(node).__name__ in ("DivBackward2", "DivBackward3") and bool(
         node._saved_rounding_mode
+    )
+
+
+def are_finite(tensors: list[torch.Tensor]) -> bool:
+    """Whether no element is NaN or infinite. While that is so, it waits once for each device."""
+    groups = defaultdict(list)
+    for tensor in tensors:
+        values = tensor if type(tensor) is torch.Tensor else _local_part(tensor)
+        values = dense_part(values)
+        if values.is_complex():
+            values = torch.view_as_real(values.resolve_conj())
+        groups[values.device, values.dtype].append(values)
+    for group in groups.values():
+        if not can_read_now(group[0]):
+            group[:] = filter(can_read_now, group)
+        # A norm is quickest, but may overflow although its elements do not.
+        if group and not math.isfinite(norms(group).sum()):
+            return all(bool(each.isfinite().all()) for rest in groups.values() for each in rest)
+    return True
+
+
+def _local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """Return this rank's part of a distributed tensor, or any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def has_other_ranks() -> bool:
+    distributed = torch.distributed
+    return (
+        distributed.is_available()
+        and distributed.is_initialized()
+        and distributed.get_world_size() > 1
     )

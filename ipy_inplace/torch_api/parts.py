@@ -103,6 +103,12 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
+def module_buffers(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield its own buffers, without calling any method that a subclass may have changed."""
+    buffers = vars(module).get("_buffers", {})
+    return ((name, buffer) for name, buffer in buffers.items() if buffer is not None)
+
+
 def module_members(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
     state = vars(module)
     for group in ("_parameters", "_buffers", "_modules"):

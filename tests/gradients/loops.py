@@ -444,12 +444,13 @@ LEAKS = {
         means = [epoch() for _ in range(2)]
         """,
         ["total = total + (loss * len(x)).detach()"],
+        is_hazard=True,
     ),
     "moving average": Loop(
         "leak",
         f"""
         smooth = 0.0
-        for _ in range(6):
+        for _ in range(24):
             {_STEP}
             smooth = 0.9 * smooth + 0.1 * loss  # culprit
         """,
@@ -459,7 +460,7 @@ LEAKS = {
         "leak",
         f"""
         log = {{"step": [], "loss": []}}
-        for step in range(6):
+        for step in range(24):
             {_STEP}
             log["step"].append(step)
             log["loss"].append(loss)  # culprit
@@ -476,7 +477,7 @@ LEAKS = {
                 self.rows.append({{"step": step, "loss": loss}})  # culprit
         diary = Diary()
         # %%
-        for step in range(6):
+        for step in range(24):
             {_STEP}
             diary.note(step, loss)
         """,
@@ -486,7 +487,7 @@ LEAKS = {
         "leak",
         """
         seen = torch.empty(0, 1)
-        for _ in range(6):
+        for _ in range(24):
             out = head(body(x))
             seen = torch.cat([seen, out])  # culprit
             opt.zero_grad(); F.mse_loss(out, y).backward(); opt.step()
@@ -498,7 +499,7 @@ LEAKS = {
         f"""
         from collections import deque, namedtuple
         Memory, replay = namedtuple("Memory", "state value"), deque(maxlen=10_000)
-        for _ in range(6):
+        for _ in range(24):
             replay.append(Memory(x, head(body(x))))  # culprit
             {_STEP}
         """,

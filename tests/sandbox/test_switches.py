@@ -222,7 +222,7 @@ def test_without_replay_no_code_of_the_users_runs_again(shell):
         "%%gradcheck\nTwice.apply(torch.ones(2, requires_grad=True)).sum().backward()",
     )
     assert not shell.report.findings
-    assert "`Twice`, since nothing was re-run." in shell.report.notes[0]
+    assert "`Twice`, since nothing was re-run." in shell.report.all_clear
 
 
 def test_the_table_of_modules_keeps_its_entries():

@@ -6,7 +6,7 @@ import functools
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from ipy_inplace.checks.tools.readings import (
     Reading,
     Readings,
     extremes_of,
+    is_read_at_once,
     reading_of_node,
     values_at_fault,
 )
@@ -47,7 +48,8 @@ _HOPELESS = 20
 class BadGradient:
     """A backward that left a gradient non-finite."""
 
-    backward: Stack
+    backward: Stack | None
+    """Or the step, if the gradient turned bad after backward."""
     number: int
     """Of this call, among those from its place."""
     leaves: list[tuple[StorageHistory, torch.dtype]]
@@ -57,6 +59,8 @@ class BadGradient:
     birth: Reading | None = None
     mask: Reading | None = None
     """Where the infinity came from that `birth` turned into NaN."""
+    read_by_step: Sequence[Reading] = ()
+    """Of the gradients of the step before it, which on a device were not read then."""
     was_returned: bool = False
     """By `autograd.grad`, to code that may deal with it."""
     has_recovered: bool = False
@@ -73,8 +77,8 @@ class _Passage(NamedTuple):
     outgoing: list[Extremes]
     saved: list[Extremes]
     made_by: Reading | None
-    shape: tuple[int, ...]
-    dtype: torch.dtype
+    form: Reading
+    """Of the first gradient that came out."""
 
 
 class Births(Listener):
@@ -86,7 +90,12 @@ class Births(Listener):
         self.bad_loss: BadGradient | None = None
         """The first backward with finite gradients from a loss that is not."""
         self.steps = self.checked = 0
-        self.has_scaler = False
+        self.latest: BadGradient | None = None
+        """Of the latest backward call or step, if that has met one."""
+        self.has_scaler = self.is_scaled = False
+        """A scaler has looked at gradients, and has scaled a loss."""
+        self._at_step: list[Reading] = []
+        """What was known of the gradients that the latest step read."""
         self._tracker = tracker
         self._bad_in_a_row = 0
         self._number = 0
@@ -101,13 +110,33 @@ class Births(Listener):
         return any(not bad.was_skipped for bad in self.bad)
 
     def watches(self, name: str, reads_values: bool) -> bool:
-        return name == gradients.UNSCALE
+        return name in (gradients.UNSCALE, "mul")
 
     def after_operation(self, operation: Operation) -> None:
-        self.has_scaler = True
+        self.has_scaler |= operation.name == gradients.UNSCALE
+        self.is_scaled |= operation.caller.f_globals.get("__name__") == gradients.SCALER_MODULE
 
     def before_step(self, step: Step) -> None:
+        """Code between backward and the step, such as clipping, may spoil the gradients too."""
+        found = (self.readings.of(p.grad) for p in step.parameters if p.grad is not None)
+        read = [*filter(None, found)] if not self.readings.is_empty else []
+        self._at_step, self.latest = read, None
+        known = (r for r in read if type(r.extremes[0]) is float and r.has_nan)
+        if not self.bad and (first := next(known, None)) and (bad := self.explain_value(first)):
+            bad.backward, bad.is_loss_finite = step.stack, True
+            bad.leaves = [
+                (h, p.dtype) for p in step.parameters if (h := self._tracker.log.history(p))
+            ]
+            self.bad.append(bad)
+            self.latest = bad
+
+    def after_step(self, step: Step) -> None:
         self.steps += step.optimizer is not None
+
+    def explain_value(self, reading: Reading) -> BadGradient | None:
+        """Trace a bad value back that no backward has been through."""
+        bad = BadGradient(None, 1, [], self.steps, is_loss_finite=False)
+        return bad if _trace_back(bad, reading) else None
 
     def before_backward(self, backward: Backward) -> None:
         if not self.readings.is_on or gradients.is_transformed():
@@ -143,15 +172,16 @@ class Births(Listener):
             return
         before = [extremes for t in _readable(incoming) if (extremes := extremes_of(t))]
         gradient, name = found[0][0], type(node).__name__
-        if gradient.is_cpu and before:
+        if is_read_at_once(gradient) and before:
             return
         slots = slots_in(node) if _is_steep(type(node)) else []  # type: ignore[arg-type]
         slots.sort(key=lambda slot: (slot.name.startswith("result"), slot.name != "self"))
         saved = [slot.content for slot in slots if not slot.hooked and slot.content is not None]
         values = values_at_fault(saved[:1], gradient if _ELEMENTWISE.fullmatch(name) else None)
         made_by = self.readings.of(gradient) if is_custom(node) else None
-        after, form = [extremes for _, extremes in found], (tuple(gradient.shape), gradient.dtype)
-        self._passages.append(_Passage(node, before, after, values, made_by, *form))
+        after = [extremes for _, extremes in found]
+        form = Reading(None, name, after[0], tuple(gradient.shape), gradient.dtype).locate(gradient)
+        self._passages.append(_Passage(node, before, after, values, made_by, form))
 
     def after_backward(self, backward: Backward) -> None:
         is_unreadable = gradients.is_transformed() or gradients.has_dispatch_mode()
@@ -162,7 +192,7 @@ class Births(Listener):
         results = _readable(call.results or [node.variable.grad for node in leaves])
         if not results or gradients.is_capturing(results[0]):
             return
-        self.checked, bad = self.checked + 1, None
+        self.checked, self.latest = self.checked + 1, None
         is_sound = _are_finite([*results, *_readable(call.roots)])
         if is_sound or _are_finite(results):
             if not is_sound and self.bad_loss is None:
@@ -173,10 +203,13 @@ class Births(Listener):
         else:
             self._bad_in_a_row += 1
             if len(self.bad) < _MOST_BAD_CALLS:
-                self.bad.append(bad := self._explain(call, stack, leaves))
+                self.latest = self._explain(call, stack, leaves)
+                self.bad.append(self.latest)
             self.readings.is_on = self._bad_in_a_row < _MOST_BAD_CALLS
         self.readings.forget_step()
-        if bad and bad.birth and call.results:  # the mode has not seen what made them
+        if (
+            (bad := self.latest) and bad.birth and call.results
+        ):  # the mode has not seen what made them
             for result in results:
                 if not _are_finite([result]):
                     self.readings.assign(result, bad.birth)
@@ -199,7 +232,7 @@ class Births(Listener):
         histories = [(h, leaf.dtype) for leaf in tensors if (h := log.history(leaf))]
         roots = [root for root in _readable(call.roots) if not _are_finite([root])]
         bad = BadGradient(stack, self._number, histories, self.steps, is_loss_finite=not roots)
-        bad.was_returned = bool(call.results)
+        bad.was_returned, bad.read_by_step = bool(call.results), self._at_step
         if not (roots and _trace_back(bad, self.readings.of(roots[0]))):
             self._search_backward(bad, [] if call.results else leaves)
         return bad
@@ -222,7 +255,7 @@ class Births(Listener):
             readings = (reading_of_node(node) for node in self._nodes if node in upstream)
             any(_trace_back(bad, reading) for reading in readings)
             return
-        node, _, outgoing, saved, made_by, shape, dtype = births[0]
+        node, _, outgoing, saved, made_by, form = births[0]
         if _trace_back(bad, made_by) or _trace_back(bad, reading_of_node(node)):
             return
         if origin := origin_of(node):
@@ -234,7 +267,9 @@ class Births(Listener):
             name = name.partition("Backward")[0]
             name = name if is_custom(node) else _snake_case(name)
             extremes = next(each for each in outgoing if _any_bad([each]))
-            bad.birth = Reading(stack, name, extremes, shape, dtype, inputs=saved, in_backward=True)
+            bad.birth = replace(form, stack=stack, operation=name, extremes=extremes, inputs=saved)
+            bad.birth.in_backward = True
+            bad.birth.element = None if forward else form.element
 
 
 def _trace_back(bad: BadGradient, reading: Reading | None) -> bool:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import torch
 
-from ipy_inplace.checks.tools.weights import Weight, Weights
+from ipy_inplace.checks.tools.weights import Optimizer, Weight, Weights
 from ipy_inplace.core.records import GradientHistory, ParameterState, ParameterStep
 from ipy_inplace.diagnosis.context import DiagnosisContext
 from ipy_inplace.observe.events import Backward, Listener, Step
@@ -75,6 +75,7 @@ class Movements(Listener):
         self._before[_key(step)] = [(g, gradients.copies(_samples(g))) for g in groups]
 
     def after_step(self, step: Step) -> None:
+        vars(self).pop("measured", None)
         before, column = self._before.pop(_key(step), None), self._columns.get(self._weights.step)
         if before is None or column is None:
             return
@@ -89,11 +90,12 @@ class Movements(Listener):
 
     @cached_property
     def measured(self) -> dict[int, dict[Weight, ParameterStep]]:
-        """By step. Reading this waits for the device, so it is for when the run has ended."""
-        self._before.clear()
-        found = {number: dict(_read(column)) for number, column in self._columns.items()}
-        self._columns = {}
-        return found
+        """By step. Reading this waits for the device, so it is only for a report."""
+        return {number: dict(_read(column)) for number, column in self._columns.items()}
+
+    def release(self) -> None:
+        """Let go of what is on the device."""
+        self._before, self._columns = {}, {}
 
     def steps_of(self, weights: Sequence[Weight]) -> list[ParameterStep]:
         return [column[w] for column in self.measured.values() for w in weights if w in column]
@@ -102,6 +104,7 @@ class Movements(Listener):
         columns = self.measured
         rows: dict[str, list[ParameterStep | None]] = {}
         labels: dict[Weight, str] = {}
+        optimizers = self._weights.optimizers.values()
         measured = {weight for column in columns.values() for weight in column}
         for weight in self._weights.in_order if columns else ():
             is_idle = weight not in measured and not weight.last_fed
@@ -109,7 +112,7 @@ class Movements(Listener):
                 rows[weight.name] = [_IDLE[weight.is_frozen] if is_idle else None] * len(columns)
         for position, column in enumerate(columns.values()):
             for weight, entry in column.items():
-                label = labels[weight] = labels.get(weight) or _label(context, weight)
+                label = labels[weight] = labels.get(weight) or _label(context, weight, optimizers)
                 # Weights that share a label in one step are different ones.
                 while (row := rows.setdefault(label, [None] * len(columns)))[position]:
                     label = labels[weight] = f"{label}'"
@@ -120,6 +123,7 @@ class Movements(Listener):
     def _column(self, number: int) -> _Column | None:
         """Return the column of a step, or None if that step is not kept."""
         self._latest = number
+        vars(self).pop("measured", None)
         if number not in self._columns and not (number - 1) % self._stride:
             if len(self._columns) == _MOST_STEPS:
                 self._stride *= 2
@@ -201,8 +205,10 @@ def _state(is_frozen: bool | None, gradient: float | None, change: float | None)
     return "trains" if change else "not moving"
 
 
-def _label(context: DiagnosisContext, weight: Weight) -> str:
+def _label(context: DiagnosisContext, weight: Weight, optimizers: Iterable[Optimizer]) -> str:
     if weight.name:
         return weight.name
     site, shape = context.site(weight.made), "×".join(map(str, weight.shape)) or "scalar"
-    return f"({shape} from {site.label})" if site else f"({shape})"
+    origin = f" from {site.label}" if site else ""
+    holders = (each.name for each in optimizers if each.name and weight in each.weights)
+    return f"{next(holders, '')}[{shape}{origin}]"

@@ -6,9 +6,11 @@ mean waiting, so there every result leaves its extremes behind, to be read if a 
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import FrameType
@@ -17,7 +19,7 @@ from typing import Any
 import torch
 
 from ipy_inplace.observe.events import Listener, Operation
-from ipy_inplace.observe.log import StorageHistory
+from ipy_inplace.observe.log import LogEntry, StorageHistory
 from ipy_inplace.observe.stacks import Stack
 from ipy_inplace.observe.tracker import Tracker
 from ipy_inplace.source.syntax.writes import VIEWS
@@ -37,6 +39,8 @@ _ELEMENTWISE = frozenset(
     log log10 log1p log2 logit mul multiply pow reciprocal rsqrt sinh sqrt square sub tan to
     true_divide truediv xlogy""".split()  # noqa: SIM905
 )
+_SPREADS = ("std", "var", "std_mean", "var_mean")
+_may_wait = contextvars.ContextVar("may_wait", default=False)
 _REVERSED = {"rdiv": "div", "rtruediv": "div", "rpow": "pow", "rsub": "sub"}
 
 
@@ -44,7 +48,7 @@ _REVERSED = {"rdiv": "div", "rtruediv": "div", "rpow": "pow", "rsub": "sub"}
 class Reading:
     """One result, or with `given`, an input that no tracked operation made."""
 
-    stack: Stack
+    stack: Stack | None
     operation: str
     extremes: Extremes
     shape: tuple[int, ...]
@@ -59,6 +63,23 @@ class Reading:
     depth: int = 0
     in_backward: bool = False
     """It stands for the operation's derivative, and the forward pass was finite."""
+
+    element: tuple[int, ...] | None = None
+    """The first bad one. On a device it is known only in a run that may wait."""
+    bad_rows: int = 0
+    is_of_one_element: bool = False
+    is_weight: bool = False
+    written_by: LogEntry | None = None
+    """For a `given` weight, the step that had written it last."""
+
+    def locate(self, tensor: torch.Tensor) -> Reading:
+        """Note where the tensor is non-finite."""
+        if is_read_at_once(tensor) and tensor.dim():
+            is_bad = ~tensor.detach().isfinite()
+            first = torch.unravel_index(is_bad.flatten().byte().argmax(), is_bad.shape)
+            self.element = tuple(map(int, first))
+            self.bad_rows = int(is_bad.reshape(len(is_bad), -1).any(1).sum())
+        return self
 
     @cached_property
     def _bounds(self) -> tuple[float, float]:
@@ -94,10 +115,24 @@ class Reading:
         return self.depth < 0
 
 
+@contextlib.contextmanager
+def waiting() -> Iterator[None]:
+    """Read a device's results at once too. That is slow, and tells the very elements."""
+    token = _may_wait.set(True)
+    try:
+        yield
+    finally:
+        _may_wait.reset(token)
+
+
+def is_read_at_once(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu or _may_wait.get()
+
+
 def extremes_of(tensor: torch.Tensor) -> Extremes | None:
     """None for a tensor that is known to be finite."""
     values = tensor.detach()
-    if not values.is_cpu:
+    if not is_read_at_once(values):
         bounds = torch.aminmax(values)
         return bounds.min, bounds.max
     # A sum is quicker, but may overflow, as it does for a mask of the least finite number.
@@ -115,11 +150,11 @@ def values_at_fault(inputs: Sequence[Any], result: torch.Tensor | None) -> list[
             found.append((value, value))
         elif isinstance(value, torch.Tensor) and gradients.is_readable(value):
             values = value.detach()
-            if result is not None and result.is_cpu and _broadcasts(values, result):
+            if result is not None and is_read_at_once(result) and _broadcasts(values, result):
                 position = int((~result.detach().isfinite()).flatten().byte().argmax())
                 values = values.expand(result.shape).flatten()[position]
             low, high = torch.aminmax(values)
-            found.append((low.item(), high.item()) if values.is_cpu else (low, high))
+            found.append((low.item(), high.item()) if is_read_at_once(values) else (low, high))
     return found
 
 
@@ -144,6 +179,10 @@ class Readings(Listener):
         storage = storage_of(tensor) if self._by_storage else None
         return None if storage is None else self._by_storage.get(storage)
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._by_storage
+
     def assign(self, tensor: torch.Tensor, reading: Reading) -> None:
         if (storage := storage_of(tensor)) is not None:
             self._by_storage[storage] = reading
@@ -163,7 +202,9 @@ class Readings(Listener):
         name, args, result = operation.name, operation.args, operation.result
         if name == "__setitem__":
             result = args[0]
-            if result.is_cpu and not _may_be_bad(args[2]):  # the target may be a large buffer
+            if is_read_at_once(result) and not _may_be_bad(
+                args[2]
+            ):  # the target may be a large buffer
                 if (known := self.of(result)) and "empty" in known.operation:
                     self._forget(result)
                 return
@@ -206,7 +247,7 @@ class Readings(Listener):
         is_in_place = len(others) < len(tensors)
         if is_in_place and (before := self.of(result)):
             parents.append(before)
-        if result.is_cpu and (carrier := next((p for p in parents if p.has_nan), None)):
+        if is_read_at_once(result) and (carrier := next((p for p in parents if p.has_nan), None)):
             reading = carrier  # a NaN is only handed on
         else:
             reading = Reading(
@@ -215,8 +256,14 @@ class Readings(Listener):
             reading.is_literal = any(type(a) is float and math.isinf(a) for a in args)
             reading.is_literal |= operation == "tensor" and not tensors
             reading.has_graph = result.requires_grad
+            reading.is_of_one_element = operation in _SPREADS and args[0].numel() == result.numel()
+            # A mask comes in every step, and is rarely to blame.
+            if is_read_at_once(result) and not (
+                reading.is_mask or (parents and not reading.has_nan)
+            ):
+                reading.locate(result)
             is_elementwise = operation in _ELEMENTWISE
-            if not result.is_cpu:
+            if not is_read_at_once(result):
                 numbers = [(a, a) for a in args if type(a) in (int, float) and is_elementwise]
                 reading.inputs = [*(parent.extremes for parent in parents), *numbers]
             elif not is_in_place:
@@ -231,14 +278,20 @@ class Readings(Listener):
 
     def _parent(self, tensor: torch.Tensor, stack: Stack, operation: str) -> Reading | None:
         known = self.of(tensor)
-        if known and not tensor.is_cpu:
+        if known and not is_read_at_once(tensor):
             return known
         if (extremes := extremes_of(tensor)) is None:
             return None
         if known and (known.has_nan or not math.isnan(extremes[0])):
             return known
         history = self._tracker.log.history(tensor)
-        return Reading(stack, operation, extremes, tuple(tensor.shape), tensor.dtype, given=history)
+        given = Reading(
+            stack, operation, extremes, tuple(tensor.shape), tensor.dtype, given=history
+        )
+        steps = [w for w in history.writes[-1:] if w.operation.endswith(".step")] if history else []
+        given.written_by = next(iter(steps), None)
+        given.is_weight = bool(steps) or isinstance(base_of(tensor), torch.nn.Parameter)
+        return given if not is_read_at_once(tensor) or given.is_mask else given.locate(tensor)
 
 
 def _may_be_bad(value: Any) -> bool:

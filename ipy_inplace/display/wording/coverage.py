@@ -68,6 +68,13 @@ def all_clear(covered: Sequence[Coverage]) -> str:
     return " ".join([f"{'; '.join(clauses)}.", *sentences, *not_checked(covered)])
 
 
+def guarded(steps: int) -> str:
+    if not steps:
+        return "The guard has seen no optimizer step."
+    extent = counted(steps, "step")
+    return f"The guard found no non-finite gradient in {extent}. It checks nothing else."
+
+
 def not_checked(covered: Sequence[Coverage]) -> list[str]:
     """Return one sentence on the limits that the run has met, if it has met any."""
     gaps = [_LIMITS[g.limit].format(some_names(g.names)) for g in covered if isinstance(g, Gap)]

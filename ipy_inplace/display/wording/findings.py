@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ipy_inplace.core.records import Finding
-from ipy_inplace.display.wording import gradients, refused, training  # noqa: F401  they register
+
+# These register the sentences of their causes.
+from ipy_inplace.display.wording import gradients, nonfinite, refused, training  # noqa: F401
 from ipy_inplace.display.wording.causes import at, wording
 from ipy_inplace.display.wording.prose import quoted
 

@@ -1,9 +1,6 @@
-"""The sentences for cut graphs, non-finite gradients, wrong derivatives and shared gradients."""
+"""The sentences for cut graphs, wrong derivatives and shared gradients."""
 
 from __future__ import annotations
-
-import math
-import re
 
 from ipy_inplace.core import causes
 from ipy_inplace.core.causes import CutBy, Lost, Unused
@@ -12,7 +9,7 @@ from ipy_inplace.display.wording.causes import Wording, snippet, wording
 from ipy_inplace.display.wording.coverage import FAULT_NAMES
 from ipy_inplace.display.wording.prose import listing, quoted, some_names
 
-FAULT_NAMES.update({causes.MissingPath: "cut graph", causes.Nonfinite: "non-finite gradient"})
+FAULT_NAMES[causes.MissingPath] = "cut graph"
 _CUTS = {
     CutBy.DETACH: (
         "`.detach()` and `.data` keep the values but not their history, so backward stops there.",
@@ -92,29 +89,6 @@ _UNUSED = {
         "Leave it out of `inputs`, or pass `allow_unused=True` to get `None` for it.",
     ),
 }
-_CURES = {
-    "softmax|logsumexp|attention|cross_entropy": "Keep one entry of each row unmasked, or mask "
-    "with `torch.finfo(x.dtype).min` rather than `-inf`.",
-    "^r?sqrt|norm|std|dist|hypot": "Keep the input above 0: `(x + eps).sqrt()`. Masking the result "
-    "afterwards does not help.",
-    "^x?log": "Keep the input above 0 with `.clamp_min(eps)`, or use `log_softmax`, `logsigmoid` "
-    "or `torch.xlogy`.",
-    "^exp": "Stay in log space with `logsumexp`, `log_softmax` or `softplus`, or subtract the "
-    "maximum first.",
-    "pow": "Keep the base of a fractional or negative power above 0 with `.clamp_min(eps)`.",
-    "div|reciprocal": "Keep the divisor away from 0 with `+ eps` or `.clamp_min(eps)`. A "
-    "`torch.where` around the result does not help.",
-    "^a(rc)?(cos|sin|tanh)": "Clamp the input inside the range: `.clamp(-1 + eps, 1 - eps)`.",
-    "^atan2|angle": "Keep the point away from the origin, where the angle has no derivative.",
-    "svd|eig": "Its derivative is infinite where two singular values or eigenvalues are equal: add "
-    "a little noise to the matrix.",
-    r"\.step": "Lower the learning rate. In half precision, raise the optimizer's `eps`.",
-    "^mean": "The mean of no elements is NaN: skip the term when the selection is empty.",
-    "empty": "`torch.empty` leaves whatever was in memory: initialise the tensor.",
-}
-_OTHER_CURE = (
-    "If the inputs have grown over the steps, lower the learning rate or clip the gradients."
-)
 
 
 @wording.register
@@ -163,57 +137,6 @@ def _unused(cause: causes.UnusedInput, finding: Finding) -> Wording:
 
 
 @wording.register
-def _nonfinite(cause: causes.Nonfinite, finding: Finding) -> Wording:
-    value, operation = "NaN" if cause.is_nan else "an infinity", cause.operation
-    sentences = []
-    if operation is None:
-        headline, advice = "A gradient is NaN or infinite", _OTHER_CURE
-    elif cause.is_given:
-        name = finding.tensor.name or "an input"
-        name = name if " " in name else quoted(name)
-        headline = f"{_line(finding)} reads {name}, which already holds {value}"
-        sentences.append("No tracked operation put it there.")
-        advice = (
-            "If it is data, clean it before the first operation: masking later does not help. If "
-            "it is a weight, an earlier step spoiled it: build the model again, and check that run."
-        )
-    else:
-        what = f"has {'a NaN' if cause.is_nan else 'an infinite'} derivative"
-        # A long chain of calls is cut short before the one that counts.
-        subject = quoted(operation) if _line(finding).endswith("…`") else _line(finding)
-        headline = f"{subject} {what if cause.in_backward else f'makes {value}'}"
-        headline += f", which reaches the {'loss' if cause.is_only_loss else 'gradients'}"
-        inputs = listing([_values(*pair) for pair in cause.inputs])
-        sentences += [f"{quoted(operation)} got {inputs}."] if inputs else []
-        sentences += [f"The infinity comes from {cause.mask}."] if cause.mask else []
-        advice = _cure(cause, finding.tensor.dtype)
-    if cause.is_loss_finite:
-        sentences.append("The loss itself is finite.")
-    if cause.is_only_loss:
-        sentences.append("The loss is not finite, although the gradients are.")
-    if cause.call > 1:
-        sentences.append(f"It first happened in backward call {cause.call:,} from this line.")
-    if cause.was_skipped:
-        sentences.append("The step seems to have been skipped or cleaned up.")
-    return Wording("non-finite-gradients", headline, " ".join(sentences), advice)
-
-
-def _cure(cause: causes.Nonfinite, dtype: str | None) -> str:
-    operation = cause.operation or ""
-    if cure := next((c for pattern, c in _CURES.items() if re.search(pattern, operation)), None):
-        return cure
-    if cause.mask or (
-        cause.is_nan and any(abs(v) == float("inf") for p in cause.inputs for v in p)
-    ):
-        return (
-            "`0 * inf` and `inf - inf` are NaN: replace the masked entries before this operation."
-        )
-    if dtype == "float16":
-        return "float16 ends at 65,504: compute this in float32 with `.float()`, or use bfloat16."
-    return _OTHER_CURE
-
-
-@wording.register
 def _derivative(cause: causes.WrongDerivative, finding: Finding) -> Wording:
     name = finding.tensor.name or "?"
     element = f"{name}[{', '.join(map(str, cause.element))}]" if cause.element else name
@@ -253,10 +176,3 @@ def _shared(cause: causes.SharedGradientWrite, finding: Finding) -> Wording:
 
 def _line(finding: Finding) -> str:
     return snippet(finding.blamed) or "This code"
-
-
-def _values(low: float, high: float) -> str:
-    if math.isnan(low):
-        return "NaN"
-    low, high = low + 0.0, high + 0.0  # no negative zero
-    return f"{low:.4g}" if low == high else f"values from {low:.4g} to {high:.4g}"

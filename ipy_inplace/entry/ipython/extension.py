@@ -31,6 +31,7 @@ def unload(shell: InteractiveShell) -> None:
     if magics is None:
         return
     magics.handler.stop()
+    magics.handler.set_guard(False)
     shell.events.unregister("pre_run_cell", magics.handler.before_cell)
     shell.events.unregister("post_run_cell", magics.handler.after_cell)
     shell.input_transformers_cleanup.remove(without_gradcheck_line)

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
     from ipy_inplace.checks.suite import Checks
     from ipy_inplace.observe.tracker import Tracker
+    from ipy_inplace.run.guard import Guard
 
 Mode = Literal["on", "off", "watch"]
 
@@ -44,6 +45,8 @@ class Handler:
         self._tracker: Tracker | None = None
         self._checks: Checks | None = None
         """Those of the latest checked cell."""
+        self._guard: Guard | None = None
+        self._guarding = contextlib.ExitStack()
         self._tracking = contextlib.ExitStack()
         self._cells: list[object] = []
         """The cells now running; `%%capture` and `%run` nest them."""
@@ -67,10 +70,28 @@ class Handler:
         with own_errors_as_one_line("note how the cell starts"):
             self._run = self.history.begin(info)
         self._error_before = getattr(sys, "last_value", None)
+        self._follow_passes()
         is_awaited = self._run is not None and self._is_awaited(self._run.source)
         if self._check or is_awaited or (self.mode == "watch" and not self._is_hidden(info)):
             with own_errors_as_one_line("track the cell"):
                 self._start_tracking()
+
+    def set_guard(self, is_on: bool) -> None:
+        """The hooks on optimizers stay between cells, for training that goes on in a thread."""
+        self._guarding.close()
+        self._guard = None
+        if is_on:
+            from ipy_inplace.run.guard import Guard
+
+            self._guard = Guard()
+            self._guarding.enter_context(self._guard.steps())
+            self._follow_passes()
+
+    def _follow_passes(self) -> None:
+        """This patches backward as tracking does, so the two have to end in order."""
+        if self._guard and self._cells:
+            with own_errors_as_one_line("follow backward calls for the guard"):
+                self._tracking.enter_context(self._guard.passes())
 
     def _is_awaited(self, cell: Source) -> bool:
         def is_same(other: Source) -> bool:
@@ -171,7 +192,7 @@ class Handler:
         checked = bool(self._check and tracker)
         checks = self._checks if checked else None
         # After another error, there is no all-clear to give.
-        has_faults = (tracker and tracker.has_faults) or (checks and checks.has_faults)
+        has_faults = (tracker and tracker.has_faults) or (checks and checks.faulty)
         has_news = checked and (error is None or bool(has_faults))
         if has_news or (recognised and (self.mode != "off" or checked)):
             budget = self._settings.budget if self._settings.replay else 0

@@ -20,13 +20,17 @@ from ipy_inplace.entry.ipython.handler import Handler
 from ipy_inplace.entry.ipython.settings import Settings
 
 _USAGE = (
-    "use %inplace [on | off | watch | apply [N] | undo | fix [N] | "
+    "use %inplace [on | off | watch | guard [off] | apply [N] | undo | fix [N] | "
     "(replay | check) [--budget SECONDS] [--allow PACKAGE…]]"
 )
 _STATUS = {
     "on": "ipy_inplace is on: a cell that fails with an in-place error gets a report.",
     "off": "ipy_inplace is off: only cells with %%gradcheck get a report.",
     "watch": "ipy_inplace is watching: every cell is tracked as it runs.",
+}
+_GUARD = {
+    True: "The guard is on: a step that would read a NaN or an infinity raises instead.",
+    False: "The guard is off.",
 }
 
 
@@ -39,18 +43,21 @@ class InplaceMagics(Settings):
     def __init__(self, shell: InteractiveShell) -> None:
         super().__init__(shell=shell)
         self.handler = Handler(shell, self)
+        self.handler.set_guard(self.guard)
+        self.observe(lambda change: self.handler.set_guard(change["new"]), "guard")
 
     @cell_magic
     def gradcheck(self, line: str, cell: str) -> None:
-        """Check a cell for in-place faults; this is not torch.autograd.gradcheck.
+        """Check whether a cell trains; this is not torch.autograd.gradcheck.
 
         Usage: %%gradcheck [--strict]
 
         The cell runs once, for real, under tracking. The report names in-place errors, gradients
-        that are wrong without an error, and tensors that a later backward would fail on.
+        that are wrong or missing, and steps that do not do their work.
         Tracking carries over from one such cell to the next.
 
-        --strict  Raise at the write itself, so that %debug opens in the guilty frame.
+        --strict  Raise at the write itself, so that %debug opens in the guilty frame, and at the
+                  first backward call that gives a non-finite gradient.
         """
         if line.strip() in ("", "--strict"):
             raise UsageError("%%gradcheck works only at the top of a cell")
@@ -64,6 +71,7 @@ class InplaceMagics(Settings):
         %inplace on                         diagnose failing cells (the default)
         %inplace off                        do nothing
         %inplace watch                      track every cell, so that the lines need no re-run
+        %inplace guard [off]                stop a step that would read a non-finite gradient
         %inplace replay [--budget SECONDS]  re-run the last failure now
         %inplace replay --allow PACKAGE…    and let it call these packages for real
         %inplace apply [N]                  put fix N to work now, and keep the weights
@@ -80,7 +88,13 @@ class InplaceMagics(Settings):
                 if mode != "watch":
                     self.handler.stop()
                 self.handler.mode = mode
+                self.guard = self.guard and mode != "off"
                 print(_STATUS[mode])
+            case ["guard"] | ["guard", "on" | "off"] as words:
+                self.guard = words[-1] != "off"
+                if self.guard and self.handler.mode == "off":
+                    self.handler.mode = "on"
+                print(_GUARD[self.guard])
             case ["replay", *options]:
                 self._replay(*self._rerun_options(options))
             case ["check", *options]:
@@ -98,7 +112,8 @@ class InplaceMagics(Settings):
         if report := latest.last_report():
             self.handler.reporter.new_output().finish(report)
         else:
-            print(_STATUS[self.handler.mode], "There is no report yet.")
+            guard = [_GUARD[True]] if self.guard else []
+            print(_STATUS[self.handler.mode], *guard, "There is no report yet.")
 
     def _rerun_options(self, options: list[str]) -> tuple[float, list[str]]:
         """The budget, and the packages to allow."""

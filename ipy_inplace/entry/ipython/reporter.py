@@ -76,7 +76,12 @@ class Reporter:
             # After a Stop that came before anything was known, the graph alone still tells much.
             for each in (session, replace(session, budget=0, fixes=False)):
                 seen = subject.error, subject.tracker, subject.checks
-                reports = investigate(each, *seen, checked=subject.checks is not None)
+                reports = investigate(
+                    each,
+                    *seen,
+                    checked=subject.checks is not None,
+                    ended_well=not subject.run.failed,
+                )
                 with contextlib.suppress(KeyboardInterrupt), contextlib.closing(reports):  # type: ignore[type-var]
                     while not is_final:
                         with stop.interruptible():
@@ -162,7 +167,7 @@ class Reporter:
         causes = [finding.cause for finding in report.findings[:1]]
         # Silent faults in an edit of the failing cell are what a check is there to measure.
         is_workaround = self._baseline and self._baseline.is_failing_cell(subject.run.source)
-        if causes and (subject.error or (causes[0].can_be_rerun and not is_workaround)):
+        if causes and causes[0].can_be_rerun and (subject.error or not is_workaround):
             self._baseline = Baseline(history, report, self._baseline, bool(subject.error))
             self._has_offered_check = False
 

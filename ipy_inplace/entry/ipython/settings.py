@@ -17,6 +17,7 @@ class Settings(Magics):
     )
     budget = Float(30.0, help="Seconds for the re-run and the fixes together.").tag(config=True)
     fixes = Bool(True, help="Look for fixes, and check them.").tag(config=True)
+    guard = Bool(False, help="Stop a step that would read a non-finite gradient.").tag(config=True)
     widget = Enum(
         ["rich", "basic", "off"],
         "rich",

@@ -1,0 +1,229 @@
+"""Re-run a step that the guard has stopped, to see where its non-finite value was born.
+
+The weights are still those that made it. A re-run counts as the same failure only if it is
+non-finite just where the user's run was: in the loss, and in each variable that both have.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, cast
+
+import torch
+
+from ipy_inplace.checks.nonfinite import NonfiniteGradients
+from ipy_inplace.checks.suite import Checks
+from ipy_inplace.checks.tools import readings
+from ipy_inplace.checks.tools.frames import users_frames
+from ipy_inplace.core.nonfinite import Nonfinite
+from ipy_inplace.core.outcomes import Declined, Ending, MatchLevel, Obstacle, OutOfTime, Raised
+from ipy_inplace.diagnosis.diagnose import Diagnosis, diagnose
+from ipy_inplace.diagnosis.failure import Failure
+from ipy_inplace.observe.events import Backward, Step
+from ipy_inplace.observe.observer import LiveRun, Observer
+from ipy_inplace.reproduce.certainty import Certainty
+from ipy_inplace.reproduce.reproduction import Reproduction
+from ipy_inplace.run.cell_snapshot import RandomStates
+from ipy_inplace.run.cells import Cells
+from ipy_inplace.run.execution import Program
+from ipy_inplace.run.runner import Runner
+from ipy_inplace.run.steps import RESUMED, Resumed, steps_of
+from ipy_inplace.run.stopped import EVIDENCE, Evidence
+from ipy_inplace.source.ownership import is_library
+from ipy_inplace.torch_api import gradients
+from ipy_inplace.torch_api.operations import tensors_in
+from ipy_inplace.torch_api.tensors import grad_fn_of, unobserved
+
+_LARGEST_COMPARED = 1 << 24
+_MOST_ERRORS = 5
+_TRIES_FOR_SAME_VALUES = 2
+_TOLERANCE = 1e-3
+
+
+class _Values(NamedTuple):
+    """What a tensor is compared by."""
+
+    shape: tuple[int, ...]
+    bad: int
+    size: float
+    """The sum of the magnitudes of its finite elements."""
+
+
+_Moment = dict[tuple[str, str], _Values]
+"""By function and variable. The loss goes by two empty names."""
+_LOSS = "", ""
+
+
+@dataclass(frozen=True)
+class _Sighting:
+    diagnosis: Diagnosis
+    moment: _Moment
+    """When the gradients turned non-finite, or else at the last backward call."""
+
+
+class _Pass(Observer[_Sighting]):
+    """Runs under the check for non-finite values, and ends at the first that reaches a gradient."""
+
+    needs_values = True
+
+    def __init__(self, random: RandomStates | None, keeps_weights: bool) -> None:
+        self._random, self._keeps_weights = random, keeps_weights
+
+    @contextlib.contextmanager
+    def watch(self, live: LiveRun) -> Iterator[None]:
+        self._live, self._moment = live, _Moment()
+        self._checks = Checks(live.tracker, only=NonfiniteGradients)
+        self._cleared: set[int] = set()
+        if self._random:
+            self._random.restore()
+        try:
+            with readings.waiting(), self._checks.listening():
+                yield
+        except BaseException:
+            del self._checks
+            raise
+        finally:
+            del self._live
+
+    def before_backward(self, backward: Backward) -> None:
+        """The copies start with the gradients that the guard has refused."""
+        for leaf in backward.leaves if backward.call.accumulates else ():
+            if id(leaf) not in self._cleared:
+                self._cleared.add(id(leaf))
+                leaf.grad = None
+
+    def after_backward(self, backward: Backward) -> None:
+        if backward.call.accumulates and not backward.is_nested:
+            loss = next(iter(tensors_in(backward.call.roots)), None)
+            self._moment = _moment_of(users_frames(), loss)
+            if self._checks[NonfiniteGradients].has_reached(backward.stack):
+                self._live.stop()
+
+    def before_step(self, step: Step) -> None:
+        if self._checks[NonfiniteGradients].has_reached(step.stack):
+            self._live.stop()
+        # The steps that came before the failure have had their effect already.
+        for parameter in step.parameters if self._keeps_weights and not step.has_closure else ():
+            parameter.grad = None
+
+    def result(self, live: LiveRun, error: BaseException | None) -> _Sighting:
+        checks = vars(self).pop("_checks")
+        where = live.sources, live.namespace, live.cell
+        return _Sighting(diagnose(None, *where, live.tracker, checks, "reproduced"), self._moment)
+
+
+class StoppedStep:
+    """Tries the smallest programs first. `obstacle` says why none failed alike."""
+
+    def __init__(self, runner: Runner, failure: Failure, block: Resumed | None) -> None:
+        self.obstacle: Obstacle | Ending = Obstacle.NO_MATCH
+        self.was_finite_here = False
+        """A re-run had the very same values, and finite gradients."""
+        self._runner, self._block = runner, block
+        self._evidence: Evidence = getattr(failure.error, EVIDENCE, Evidence())
+        frozen = self._evidence.frames
+        self._frames = cast(list[Any], frozen or failure.frames)
+        self._path = [(f.f_code, f.f_lasti) for f in frozen] if frozen else failure.path
+        own = (frame for frame in self._frames if not is_library(frame.f_code.co_filename))
+        with unobserved():
+            self._original = _moment_of(own, self._evidence.loss)
+
+    def search(self) -> Reproduction | None:
+        best, tries_left = None, _TRIES_FOR_SAME_VALUES
+        for program, random in self._programs():
+            found = self._attempt(program, random)
+            if found and found.match is MatchLevel.SAME_VALUES:
+                return found
+            tries_left -= best is not None
+            best = best or found
+            if tries_left <= 0 or self.was_finite_here or isinstance(self.obstacle, OutOfTime):
+                break
+        return best
+
+    def _programs(self) -> Iterator[tuple[Program, RandomStates | None]]:
+        runner, frames = self._runner, self._frames
+        # A frozen cell has the variables of its own moment.
+        tops = [f.f_locals for f in self._evidence.frames or () if f.f_globals is runner.namespace]
+        then = (
+            {n: v for n, v in tops[0].items() if runner.namespace.get(n) is not v} if tops else {}
+        )
+        where = runner.sources, runner.cell
+        for step in steps_of(
+            frames, self._path, *where, _has_graph, self._block, in_libraries=True
+        ):
+            for random in self._evidence.random or [RandomStates.now()]:
+                yield replace(step, passes=1, bindings=then), random
+        if self._block:
+            yield self._block, None
+        elif runner.history and (runner.history[-1].seconds or 0) < runner.budget.remaining:
+            yield Cells((runner.history[-1],)), None
+
+    def _attempt(self, program: Program, random: RandomStates | None) -> Reproduction | None:
+        runner, is_whole = self._runner, isinstance(program, Cells) or program is self._block
+        observer = _Pass(random, keeps_weights=not is_whole)
+        left_out = dict(runner.left_out.reasons)
+        limit = None if is_whole else runner.budget.seconds / 3
+        for _ in range(_MOST_ERRORS):
+            run = runner.run(program, observers=[observer], limit=limit)
+            if not (isinstance(run.ending, Raised) and runner.leave_out_error(run)):
+                break
+        if seen := run[observer]:
+            match, found = _match(self._original, seen.moment), seen.diagnosis
+            faults = [
+                each for each in found.faults + found.hazards if isinstance(each.cause, Nonfinite)
+            ]
+            if faults and match is not MatchLevel.OTHER:
+                diagnosis = Diagnosis(faults[:1], events=found.events)
+                return Reproduction(program, diagnosis, match, 1, run.deviations, Certainty(True))
+            loss = seen.moment.get(_LOSS)
+            self.was_finite_here |= match is MatchLevel.SAME_VALUES and bool(loss and not loss.bad)
+        runner.left_out.reasons = left_out
+        is_out_of_time = isinstance(run.ending, OutOfTime) and runner.budget.remaining < 1
+        is_first_refusal = isinstance(run.ending, Declined) and self.obstacle is Obstacle.NO_MATCH
+        if is_out_of_time or is_first_refusal:
+            self.obstacle = run.ending
+        return None
+
+
+def _has_graph(value: Any) -> bool:
+    with unobserved():
+        return issubclass(type(value), torch.Tensor) and grad_fn_of(value) is not None
+
+
+def _moment_of(frames: Iterable[Any], loss: torch.Tensor | None) -> _Moment:
+    named: dict[tuple[str, str], Any] = {_LOSS: loss}
+    for frame in frames:
+        function = frame.f_code.co_name.removesuffix(RESUMED)
+        variables: Mapping[str, Any] = frame.f_locals
+        own = (item for item in list(variables.items()) if not item[0].startswith("_"))
+        named.update(((function, name), value) for name, value in own)
+    tensors = ((key, v) for key, v in named.items() if issubclass(type(v), torch.Tensor))
+    return {
+        key: _values_of(tensor.detach())
+        for key, tensor in tensors
+        if gradients.is_readable(tensor) and tensor.numel() <= _LARGEST_COMPARED
+    }
+
+
+def _values_of(tensor: torch.Tensor) -> _Values:
+    size = (
+        tensor.nan_to_num(0, 0, 0).abs().sum(dtype=torch.promote_types(tensor.dtype, torch.float))
+    )
+    return _Values(tuple(tensor.shape), int((~tensor.isfinite()).sum()), float(size))
+
+
+def _match(original: _Moment, rerun: _Moment) -> MatchLevel:
+    # A running total has had this pass added already, so of single numbers only the loss counts.
+    keys = [k for k in original.keys() & rerun.keys() if original[k].shape or k == _LOSS]
+    pairs = [(original[key], rerun[key]) for key in keys]
+    if any(bool(ours.bad) != bool(theirs.bad) for ours, theirs in pairs):
+        return MatchLevel.OTHER
+    is_same = all(
+        ours[:2] == theirs[:2] and math.isclose(ours.size, theirs.size, rel_tol=_TOLERANCE)
+        for ours, theirs in pairs
+    )
+    has_values = any(ours.size for ours, _ in pairs)
+    return MatchLevel.SAME_VALUES if is_same and has_values else MatchLevel.ALIKE

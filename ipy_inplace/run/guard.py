@@ -1,0 +1,196 @@
+"""The guard: an optimizer's step that would read a non-finite gradient raises instead.
+
+It tracks nothing. It notes only what a re-run of that step could not have otherwise: the random
+state, and where gradients accumulate, the variables of the pass that spoiled them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.compiler import is_compiling
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from ipy_inplace.core.nonfinite import GUARD_PHRASE
+from ipy_inplace.run.cell_snapshot import RandomStates
+from ipy_inplace.run.stopped import EVIDENCE, Evidence, FrozenFrame, frames_above
+from ipy_inplace.sandbox.membership import current
+from ipy_inplace.torch_api import gradients
+from ipy_inplace.torch_api.backward import BackwardCall, around_backward
+from ipy_inplace.torch_api.operations import tensors_in
+from ipy_inplace.torch_api.parts import has_step_hooks
+from ipy_inplace.torch_api.tensors import unobserved
+
+Optimizer = torch.optim.Optimizer
+_MOST_PLACES = 100
+
+
+class Guard:
+    """`steps` guards the optimizers. While `passes` lasts too, a re-run has more to go by."""
+
+    def __init__(self) -> None:
+        self.checked_steps = 0
+        self._after_step: weakref.WeakKeyDictionary[Optimizer, RandomStates] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._latest = Evidence()
+        """Of the pass that is under way, or has just ended."""
+        self._spoiling: Evidence | None = None
+        """Of the pass that made accumulated gradients non-finite."""
+        self._places: set[int] = set()
+        """Of the backward calls since the last step."""
+        self._accumulates = False
+        self._last_hooks = contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def steps(self) -> Iterator[None]:
+        with (
+            register_optimizer_step_pre_hook(self._before_step),
+            register_optimizer_step_post_hook(self._note_step),
+            self._last_hooks,
+        ):
+            yield
+
+    @contextlib.contextmanager
+    def passes(self) -> Iterator[None]:
+        self._latest, self._places = Evidence([RandomStates.now()]), set()
+        try:
+            with around_backward(self._backward):
+                yield
+        finally:
+            self._latest, self._spoiling = Evidence(), None
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if is_compiling() or current():
+            return None
+        # A loss scaler hands its verdict to a fused optimizer, which then skips the step.
+        if getattr(optimizer, "found_inf", None) is not None:
+            return None
+        closure = kwargs.get("closure") or next(filter(callable, args[1:]), None)
+        if closure is not None:
+            checked = self._checked(optimizer, closure)
+            args = tuple(checked if value is closure else value for value in args)
+            return args, {key: checked if v is closure else v for key, v in kwargs.items()}
+        if has_step_hooks(optimizer):  # one of them may clean the gradients, so go after them
+            self._last_hooks.enter_context(optimizer.register_step_pre_hook(self._check))
+        else:
+            self._check(optimizer)
+        return None
+
+    def _checked(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
+        """With a closure, the gradients come into being within the step."""
+        restore = _noted(optimizer) if isinstance(optimizer, torch.optim.LBFGS) else None
+
+        def checked() -> Any:
+            __tracebackhide__ = True
+            loss = closure()
+            try:
+                self._check(optimizer)
+            except FloatingPointError:
+                if restore:  # it calls the closure again after it has moved the weights
+                    restore()
+                raise
+            return loss
+
+        return checked
+
+    def _check(self, optimizer: Optimizer, *_: Any) -> None:
+        __tracebackhide__ = True
+        if current():
+            return
+        self.checked_steps += 1
+        if _are_gradients_finite(optimizer):
+            return
+        self._last_hooks.close()
+        evidence = self._spoiling or self._latest
+        # With several optimizers, the loop's body began after this one's last step.
+        if evidence is self._latest and (own := self._after_step.get(optimizer)):
+            evidence.random += [] if any(own is each for each in evidence.random) else [own]
+        self._latest, self._spoiling = Evidence([RandomStates.now()]), None
+        error = FloatingPointError(f"{GUARD_PHRASE}. It has changed no weight.")
+        setattr(error, EVIDENCE, evidence)
+        raise error
+
+    def _note_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if not (is_compiling() or current()):
+            self._last_hooks.close()
+            state = self._after_step[optimizer] = RandomStates.now()
+            self._latest, self._spoiling = Evidence([state]), None
+            self._places.clear()
+
+    def _backward(self, call: BackwardCall) -> AbstractContextManager[None]:
+        if current() or not call.accumulates or gradients.current_node() is not None:
+            return contextlib.nullcontext()
+        with unobserved():
+            roots = tensors_in(call.roots)
+            is_number = len(roots) == 1 and gradients.is_readable(roots[0]) and not roots[0].dim()
+            self._latest.loss = roots[0].detach().clone() if is_number else None
+        place = _place_of(sys._getframe(2))
+        self._accumulates |= place in self._places
+        if len(self._places) < _MOST_PLACES:
+            self._places.add(place)
+        return (
+            self._accumulating(sys._getframe(2)) if self._accumulates else contextlib.nullcontext()
+        )
+
+    @contextlib.contextmanager
+    def _accumulating(self, caller: FrameType) -> Iterator[None]:
+        """By the time of the step, the loop's variables will be those of another batch."""
+        __tracebackhide__ = True
+        if self._spoiling and self._are_all_finite():  # the code has cleared them
+            self._spoiling = None
+        yield
+        if not self._spoiling and not self._are_all_finite():
+            self._spoiling = self._latest
+            self._spoiling.frames = [*map(FrozenFrame.of, frames_above(caller))]
+        self._latest = Evidence([RandomStates.now()], self._latest.loss)
+
+    def _are_all_finite(self) -> bool:
+        return all(map(_are_gradients_finite, list(self._after_step)))
+
+
+def _place_of(frame: FrameType | None) -> int:
+    """Return a hash of the call stack. Lines, since Python changes the instructions as it runs."""
+    lines = []
+    while frame is not None:
+        lines.append(frame.f_lineno)
+        frame = frame.f_back
+    return hash(tuple(lines))
+
+
+def _are_gradients_finite(optimizer: Optimizer) -> bool:
+    with unobserved():
+        found = (p.grad for group in optimizer.param_groups for p in group["params"])
+        return gradients.are_finite([gradient for gradient in found if gradient is not None])
+
+
+def _noted(optimizer: Optimizer) -> Callable[[], None]:
+    """Return what puts the weights and the state of L-BFGS back as they are now."""
+
+    def copied(value: Any) -> Any:
+        is_tensor = isinstance(value, torch.Tensor)
+        return value.clone() if is_tensor else list(value) if isinstance(value, list) else value
+
+    with unobserved(), torch.no_grad():
+        weights = [(p, p.clone()) for group in optimizer.param_groups for p in group["params"]]
+        state = {p: {k: copied(v) for k, v in own.items()} for p, own in optimizer.state.items()}
+
+    def restore() -> None:
+        with torch.no_grad():
+            for parameter, values in weights:
+                parameter.copy_(values)
+        optimizer.state.clear()
+        optimizer.state.update(state)
+
+    return restore
