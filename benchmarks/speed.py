@@ -76,6 +76,7 @@ def overhead() -> None:
     modes = {
         "plain": ("", "", ""),
         "anomaly mode": (anomaly.format(True), "", anomaly.format(False)),
+        "%inplace guard": ("%inplace guard", "", "%inplace guard off"),
         "%inplace watch": ("%inplace watch", "", "%inplace on"),
         "%%gradcheck": ("", "%%gradcheck\n", "%inplace on"),
     }
@@ -162,7 +163,7 @@ def scaling() -> None:
         ("%%gradcheck", "", "%%gradcheck\n"),
     ):
         found = []
-        for steps in (500, 5000):
+        for steps in (1_000, 10_000):
             with kernel(START, LOAD, "step = workloads.rnn()", setup, header + timed_loop(5)) as k:
                 seconds = k.run(header + timed_loop(steps))
                 peak = k.value("resource.getrusage(resource.RUSAGE_SELF).ru_maxrss")

@@ -147,7 +147,8 @@ class NonfiniteGradients(Check):
         name = name if birth.given is None else held[0] if held else "an input"
         tensor = TensorInfo(name, birth.shape, str(birth.dtype).removeprefix("torch."))
         facts["is_nan"] = birth.has_nan
-        if birth.is_weight and birth.given is not None:
+        known = self.weights.known(held[1]) if held else None
+        if birth.given is not None and (birth.is_weight or (known and known.is_held)):
             tensor = replace(tensor, name=held[0] if held else None)
             return Fault(replace(finding, cause=SpoiledWeights(**facts), tensor=tensor))
         mask = context.site(bad.mask) if bad.mask and bad.mask.given is None else None

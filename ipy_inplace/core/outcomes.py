@@ -119,10 +119,12 @@ class MatchLevel(IntEnum):
     """How closely a re-run's failure resembles the original."""
 
     OTHER = 0
-    ALIKE = 1
+    NONFINITE_ALIKE = 1
+    """For a step that the guard has stopped: the same variables are non-finite."""
+    ALIKE = 2
     """The same operations, up to sizes and the number of loop repeats."""
-    SAME_GRAPH = 2
-    SAME_VALUES = 3
+    SAME_GRAPH = 3
+    SAME_VALUES = 4
 
 
 class Obstacle(Enum):

@@ -6,18 +6,19 @@ non-finite just where the user's run was: in the loss, and in each variable that
 
 from __future__ import annotations
 
+import ast
 import contextlib
-import math
-from collections.abc import Iterable, Iterator, Mapping
+import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, cast
+from types import FrameType
+from typing import Any, cast
 
 import torch
 
 from ipy_inplace.checks.nonfinite import NonfiniteGradients
 from ipy_inplace.checks.suite import Checks
 from ipy_inplace.checks.tools import readings
-from ipy_inplace.checks.tools.frames import users_frames
 from ipy_inplace.core.nonfinite import Nonfinite
 from ipy_inplace.core.outcomes import Declined, Ending, MatchLevel, Obstacle, OutOfTime, Raised
 from ipy_inplace.diagnosis.diagnose import Diagnosis, diagnose
@@ -25,42 +26,30 @@ from ipy_inplace.diagnosis.failure import Failure
 from ipy_inplace.observe.events import Backward, Step
 from ipy_inplace.observe.observer import LiveRun, Observer
 from ipy_inplace.reproduce.certainty import Certainty
+from ipy_inplace.reproduce.moments import LOSS, Moment, match_of, moment_of
 from ipy_inplace.reproduce.reproduction import Reproduction
 from ipy_inplace.run.cell_snapshot import RandomStates
 from ipy_inplace.run.cells import Cells
 from ipy_inplace.run.execution import Program
 from ipy_inplace.run.runner import Runner
-from ipy_inplace.run.steps import RESUMED, Resumed, steps_of
+from ipy_inplace.run.steps import Call, Resumed, steps_of
 from ipy_inplace.run.stopped import EVIDENCE, Evidence
-from ipy_inplace.source.ownership import is_library
-from ipy_inplace.torch_api import gradients
+from ipy_inplace.sandbox.unwinding import ENTRY
+from ipy_inplace.source.index import SourceIndex
+from ipy_inplace.source.syntax.calls import called_name, last_name
+from ipy_inplace.source.syntax.variables import assignments, read_first
 from ipy_inplace.torch_api.operations import tensors_in
 from ipy_inplace.torch_api.tensors import grad_fn_of, unobserved
 
-_LARGEST_COMPARED = 1 << 24
+_KEEPING_VALUES = ("to", "cuda", "cpu", "float", "half", "view", "reshape", "flatten", "contiguous")
 _MOST_ERRORS = 5
 _TRIES_FOR_SAME_VALUES = 2
-_TOLERANCE = 1e-3
-
-
-class _Values(NamedTuple):
-    """What a tensor is compared by."""
-
-    shape: tuple[int, ...]
-    bad: int
-    size: float
-    """The sum of the magnitudes of its finite elements."""
-
-
-_Moment = dict[tuple[str, str], _Values]
-"""By function and variable. The loss goes by two empty names."""
-_LOSS = "", ""
 
 
 @dataclass(frozen=True)
 class _Sighting:
     diagnosis: Diagnosis
-    moment: _Moment
+    moment: Moment
     """When the gradients turned non-finite, or else at the last backward call."""
 
 
@@ -74,7 +63,7 @@ class _Pass(Observer[_Sighting]):
 
     @contextlib.contextmanager
     def watch(self, live: LiveRun) -> Iterator[None]:
-        self._live, self._moment = live, _Moment()
+        self._live, self._moment = live, Moment()
         self._checks = Checks(live.tracker, only=NonfiniteGradients)
         self._cleared: set[int] = set()
         if self._random:
@@ -98,7 +87,7 @@ class _Pass(Observer[_Sighting]):
     def after_backward(self, backward: Backward) -> None:
         if backward.call.accumulates and not backward.is_nested:
             loss = next(iter(tensors_in(backward.call.roots)), None)
-            self._moment = _moment_of(users_frames(), loss)
+            self._moment = moment_of(_frames_of_rerun(), loss)
             if self._checks[NonfiniteGradients].has_reached(backward.stack):
                 self._live.stop()
 
@@ -127,9 +116,8 @@ class StoppedStep:
         frozen = self._evidence.frames
         self._frames = cast(list[Any], frozen or failure.frames)
         self._path = [(f.f_code, f.f_lasti) for f in frozen] if frozen else failure.path
-        own = (frame for frame in self._frames if not is_library(frame.f_code.co_filename))
         with unobserved():
-            self._original = _moment_of(own, self._evidence.loss)
+            self._original = moment_of(self._frames, self._evidence.loss)
 
     def search(self) -> Reproduction | None:
         best, tries_left = None, _TRIES_FOR_SAME_VALUES
@@ -171,14 +159,17 @@ class StoppedStep:
             if not (isinstance(run.ending, Raised) and runner.leave_out_error(run)):
                 break
         if seen := run[observer]:
-            match, found = _match(self._original, seen.moment), seen.diagnosis
+            match, found = (
+                match_of(self._original, seen.moment, _carried(program, runner.sources)),
+                seen.diagnosis,
+            )
             faults = [
                 each for each in found.faults + found.hazards if isinstance(each.cause, Nonfinite)
             ]
             if faults and match is not MatchLevel.OTHER:
                 diagnosis = Diagnosis(faults[:1], events=found.events)
                 return Reproduction(program, diagnosis, match, 1, run.deviations, Certainty(True))
-            loss = seen.moment.get(_LOSS)
+            loss = seen.moment.get(LOSS)
             self.was_finite_here |= match is MatchLevel.SAME_VALUES and bool(loss and not loss.bad)
         runner.left_out.reasons = left_out
         is_out_of_time = isinstance(run.ending, OutOfTime) and runner.budget.remaining < 1
@@ -193,37 +184,22 @@ def _has_graph(value: Any) -> bool:
         return issubclass(type(value), torch.Tensor) and grad_fn_of(value) is not None
 
 
-def _moment_of(frames: Iterable[Any], loss: torch.Tensor | None) -> _Moment:
-    named: dict[tuple[str, str], Any] = {_LOSS: loss}
-    for frame in frames:
-        function = frame.f_code.co_name.removesuffix(RESUMED)
-        variables: Mapping[str, Any] = frame.f_locals
-        own = (item for item in list(variables.items()) if not item[0].startswith("_"))
-        named.update(((function, name), value) for name, value in own)
-    tensors = ((key, v) for key, v in named.items() if issubclass(type(v), torch.Tensor))
-    return {
-        key: _values_of(tensor.detach())
-        for key, tensor in tensors
-        if gradients.is_readable(tensor) and tensor.numel() <= _LARGEST_COMPARED
-    }
+def _frames_of_rerun() -> list[FrameType]:
+    frames: list[FrameType] = []
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not ENTRY:
+        frames.insert(0, frame)
+        frame = frame.f_back
+    return frames
 
 
-def _values_of(tensor: torch.Tensor) -> _Values:
-    size = (
-        tensor.nan_to_num(0, 0, 0).abs().sum(dtype=torch.promote_types(tensor.dtype, torch.float))
-    )
-    return _Values(tuple(tensor.shape), int((~tensor.isfinite()).sum()), float(size))
-
-
-def _match(original: _Moment, rerun: _Moment) -> MatchLevel:
-    # A running total has had this pass added already, so of single numbers only the loss counts.
-    keys = [k for k in original.keys() & rerun.keys() if original[k].shape or k == _LOSS]
-    pairs = [(original[key], rerun[key]) for key in keys]
-    if any(bool(ours.bad) != bool(theirs.bad) for ours, theirs in pairs):
-        return MatchLevel.OTHER
-    is_same = all(
-        ours[:2] == theirs[:2] and math.isclose(ours.size, theirs.size, rel_tol=_TOLERANCE)
-        for ours, theirs in pairs
-    )
-    has_values = any(ours.size for ours, _ in pairs)
-    return MatchLevel.SAME_VALUES if is_same and has_values else MatchLevel.ALIKE
+def _carried(program: Program, sources: SourceIndex) -> set[str]:
+    """Return the inputs that a step overwrites, so that its re-run does not start as it did."""
+    body: list[ast.stmt] = []
+    if isinstance(program, Resumed):
+        body = program.node.body if program.is_loop else [program.node]
+    elif isinstance(program, Call) and (found := sources.definition(program.frame.f_code)):
+        body = [] if isinstance(found[1], ast.Lambda) else found[1].body
+    pairs = ((target, value) for target, value, _ in assignments(ast.Module(body, [])))
+    changed = (t for t, value in pairs if called_name(value) not in _KEEPING_VALUES)
+    return read_first(body) & {name for target in changed if (name := last_name(target))}

@@ -29,6 +29,29 @@ with torch.autograd.profiler.profile() as profile:
 print(sum(event.name == "aten::item" for event in profile.function_events))
 print(check(lambda out: (out * 0).sqrt().mean()))
 print(check(lambda out: (out - 50).sqrt().mean()))
+
+model.zero_grad()
+opt = torch.optim.SGD(model.parameters(), lr=0.1)
+for options in ({{"gradients": True}}, {{"guard": True}}):
+    with torch.autograd.profiler.profile() as profile, ipy_inplace.watch(**options) as watched:
+        for _ in range(20):
+            opt.zero_grad()
+            model(x).square().mean().backward()
+            opt.step()
+        profile.toggle_collection_dynamic(False, [torch.profiler.ProfilerActivity.CPU])
+    assert watched.report.all_clear
+    print(sum(event.name == "aten::item" for event in profile.function_events))
+
+keep = torch.ones(9, 5)
+keep[7, 3] = 0
+try:
+    with ipy_inplace.watch(guard=True) as watched:
+        for rows in keep.to("fakegpu"):
+            opt.zero_grad()
+            (model(x).square().sum(1) * rows).sqrt().mean().backward()
+            opt.step()
+except FloatingPointError:
+    print(watched.report.findings[0].why)
 """
 
 
@@ -38,7 +61,8 @@ def test_one_wait_per_backward_and_the_same_lines(tmp_path):
     script.write_text(SCRIPT.format(folder=str(Path(__file__).parents[1] / "simulated_gpu")))
     done = subprocess.run([sys.executable, script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    waits, in_backward, in_forward = done.stdout.splitlines()
-    assert waits == "3"
+    waits, in_backward, in_forward, *in_training, stopped = done.stdout.splitlines()
+    assert (waits, in_training) == ("3", ["20", "20"])
+    assert "sample 3" in stopped
     assert "'(out * 0).sqrt()', '`sqrt` got 0." in in_backward
     assert "'(out - 50).sqrt()', '`sqrt` got values from -5" in in_forward

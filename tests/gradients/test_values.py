@@ -197,7 +197,7 @@ def test_data_spoiled_in_an_earlier_checked_cell(shell):
 def test_weights_that_were_spoiled_before_are_said_to_be(shell):
     shell.run("w = nn.Parameter(torch.tensor([1.0, float('nan')]))")
     run(shell, "w.square().sum().backward()")
-    assert "reads `w`, which already holds NaN" in shell.finding.headline
+    assert "`w` already held NaN" in shell.finding.headline
 
 
 def test_loss_scaler_that_never_recovers_is_a_finding(shell):

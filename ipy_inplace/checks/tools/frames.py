@@ -11,15 +11,15 @@ from ipy_inplace.source.ownership import is_library, is_ours
 
 def running_locals() -> list[dict[str, object]]:
     """Return the locals of each function, outermost first."""
-    functions = (f for f in users_frames() if f.f_code.co_flags & inspect.CO_OPTIMIZED)
+    functions = (f for f in _users_frames() if f.f_code.co_flags & inspect.CO_OPTIMIZED)
     return [*map(_locals_of, functions)]
 
 
 def running_globals() -> list[dict[str, object]]:
-    return list({id(frame.f_globals): frame.f_globals for frame in users_frames()}.values())
+    return list({id(frame.f_globals): frame.f_globals for frame in _users_frames()}.values())
 
 
-def users_frames() -> list[FrameType]:
+def _users_frames() -> list[FrameType]:
     found = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:

@@ -53,6 +53,7 @@ _DEVIATIONS = {
     "exchange with others.",
 }
 _MATCHES = {
+    MatchLevel.NONFINITE_ALIKE: "the same variables were non-finite, but the values may differ",
     MatchLevel.SAME_VALUES: "it failed in the same way, with the same values",
     MatchLevel.SAME_GRAPH: "it failed with the same graph, but other values",
     MatchLevel.ALIKE: "it failed with the same operations; sizes, versions or repeats may differ",

@@ -1,0 +1,91 @@
+"""A non-finite value is blamed on the line that made it, and the advice fits its values."""
+
+import pytest
+from marked import blamed, run
+
+UNREACHED = {
+    "break": "if not loss.isfinite(): break",
+    "skip": "if np.isnan(loss.item()): continue",
+    "assert": "assert not torch.isnan(out).any()",
+    "distribution": "torch.distributions.Normal(out, 1.0)",
+}
+ADVICE = {
+    "x[:1, 0].std()": "One element has no spread",
+    "(x - 50).sqrt()": "well below 0",
+    "torch.tensor([float('nan')])": "Clean the data",
+    "(x * 1e30) * 1e30": "lower the learning rate",
+}
+POISON = "train(lambda: head(body(x)).mul(0).sqrt().mean())"
+
+
+@pytest.mark.parametrize("name", UNREACHED)
+def test_a_nan_that_never_reaches_backward(shell, name):
+    code = f"""
+        for shift in (50, -50, 50):
+            out = (head(body(x)) + shift).log()  # culprit
+            loss = out.mean()
+            {UNREACHED[name]}
+            opt.zero_grad(); loss.backward(); opt.step()
+        """
+    assert run(shell, code) == blamed(shell)
+    assert "no backward went through it" in shell.finding.why
+
+
+def test_a_nan_that_a_metric_copes_with_is_no_finding(shell):
+    run(shell, "ratio = torch.zeros(3) / 0\nprint(ratio[~ratio.isnan()], ratio[0].item())")
+    assert shell.report.all_clear
+
+
+@pytest.mark.parametrize("spoiling", [POISON, f"%%gradcheck\n{POISON}"])
+def test_weights_that_were_spoiled_before_the_cell(shell, spoiling):
+    run(shell, "pass")
+    shell.run(spoiling, "%%gradcheck\ntrain(lambda: head(body(x)).mean())")
+    assert blamed(shell) == [None]
+    assert "already held NaN" in shell.finding.headline and not shell.finding.unknown
+    assert "`%inplace guard`" in shell.report.advice
+
+
+def test_a_step_is_blamed_if_it_read_finite_gradients(shell):
+    code = """
+        opt.param_groups[0]["lr"] = 1e30
+        for _ in range(3):
+            opt.zero_grad(); (body(x).square().sum() * 1e15).backward()
+            opt.step()  # culprit
+        """
+    assert run(shell, code) == blamed(shell)
+    assert "Lower the learning rate" in shell.report.advice
+
+
+def test_a_step_is_not_blamed_for_what_clipping_did(shell):
+    code = """
+        def loss_of():
+            return head(body(x)).mean()
+        for _ in range(3):
+            opt.zero_grad(); loss_of().backward()
+            head.bias.grad = head.bias.grad * 0 / 0  # culprit
+            opt.step()
+        """
+    assert run(shell, code) == blamed(shell)
+
+
+@pytest.mark.parametrize("value", ADVICE)
+def test_the_advice_follows_from_the_values(shell, value):
+    run(shell, f"(body(x).sum() * ({value})).sum().backward()")
+    assert ADVICE[value] in shell.report.advice
+
+
+def test_strict_stops_at_the_first_bad_gradient(shell):
+    marked = run(shell, f"{POISON}  # culprit", "%%gradcheck --strict\n")
+    assert type(shell.result.error_in_exec) is FloatingPointError
+    assert blamed(shell) == marked
+    assert shell.variables["body"].weight.isfinite().all()
+
+
+def test_strict_lets_a_loss_scaler_overflow(shell):
+    code = """
+        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**126)
+        scaler.scale(head(body(x)).sum() * 1e4).backward()
+        scaler.step(opt)
+        """
+    run(shell, code, "%%gradcheck --strict\n")
+    shell.result.raise_error()
