@@ -25,6 +25,7 @@ from ipy_inplace.torch_api.tensors import base_of, grad_fn_of, shape_of, storage
 _MANY_VIEWS = frozenset(
     {"chunk", "dsplit", "hsplit", "split", "split_with_sizes", "unbind", "vsplit"}
 )
+_TELLING_KEYWORDS = frozenset({"inplace", "out", "requires_grad"})
 _NO_KEYWORDS: dict[str, Any] = {}
 
 
@@ -90,14 +91,19 @@ class TrackingMode(TorchFunctionMode):
             traits, is_plain, watchers, is_ignored = self._known[func] = _look_up(func, tracker)
         except TypeError:
             traits, is_plain, watchers, is_ignored = _look_up(func, tracker)
-        if is_ignored and not (kwargs or is_inference_mode_enabled()):
-            return func(*args)  # most calls end here, so this is the time that tracking costs
+        if is_ignored and not is_inference_mode_enabled():
+            # Most calls end here, so this is the time that tracking costs.
+            if not kwargs:
+                return func(*args)
+            if _TELLING_KEYWORDS.isdisjoint(kwargs):
+                return func(*args, **kwargs)
         # `torch.jit.trace` would record our own look at a tensor, and crashes on some.
         if not tracker.running or is_jit_tracing():
             return func(*args, **kwargs)
         if kwargs and (kwargs.get("inplace") or "out" in kwargs or "requires_grad" in kwargs):
             is_plain = False
-        targets = None if is_plain else tracker.guarded(self._before, traits, args, kwargs)
+        may_write = not is_plain and (kwargs or traits.targets or traits.is_export)
+        targets = tracker.guarded(self._before, traits, args, kwargs) if may_write else None
         result = func(*args, **kwargs)
         written = None
         if not is_plain:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import traceback
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from threading import get_ident
 from types import CodeType, FrameType
 
@@ -13,6 +14,7 @@ from ipy_inplace.source.bytecode import Instruction, line_of
 from ipy_inplace.source.ownership import is_ours
 
 _MOST_STACKS = 50_000
+_MOST_FRAMES = 4_096
 _address = object.__hash__  # as `id`, but without the audit event that makes it slow in a re-run
 
 
@@ -30,15 +32,36 @@ class Stack:
         self.latest_node = 0
         """When the latest node was made here, by the log's clock."""
 
-    @cached_property
+    @functools.cached_property
     def text(self) -> str:
         """As anomaly mode would print it."""
-        entries = [
-            (code.co_filename, line_of(code, lasti), code.co_name, None)
-            for code, lasti in self.instructions
-            if not is_ours(code.co_filename)
-        ]
-        return "".join(traceback.format_list(entries))
+        return "".join(_entry_of(_Code(code), lasti) for code, lasti in self.instructions)
+
+
+class _Code:
+    """A key for a code object, which by itself hashes its whole content."""
+
+    def __init__(self, code: CodeType) -> None:
+        self.code = code
+
+    def __hash__(self) -> int:
+        return _address(self.code)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Code) and other.code is self.code
+
+
+# Most frames are shared by many stacks, and come again in the next cell.
+@functools.lru_cache(_MOST_FRAMES)
+def _entry_of(key: _Code, lasti: int) -> str:
+    code = key.code
+    entry = code.co_filename, line_of(code, lasti), code.co_name, None
+    return "" if is_ours(code.co_filename) else traceback.format_list([entry])[0]
+
+
+@functools.lru_cache(_MOST_FRAMES)
+def _span_of(key: _Code, lasti: int) -> object:
+    return next(itertools.islice(key.code.co_positions(), max(lasti, 0) // 2, None))
 
 
 class Stacks:
@@ -56,7 +79,6 @@ class Stacks:
         self._cell: int | None = None
         self._known: dict[tuple[object, ...], Stack] = {}
         self._by_spans: dict[tuple[object, ...], Stack] = {}
-        self._spans: dict[int, tuple[CodeType, list[object]]] = {}
         self._callers: dict[int, Stack | None] = {get_ident(): None}
         self._backward: Stack | None = None
 
@@ -124,9 +146,7 @@ class Stacks:
         """
         for code, lasti in instructions:
             if not is_ours(code.co_filename):
-                if id(code) not in self._spans:
-                    self._spans[id(code)] = code, list(code.co_positions())
-                yield id(code), self._spans[id(code)][1][max(lasti, 0) // 2]
+                yield id(code), _span_of(_Code(code), lasti)
 
     def _forget(self) -> None:
-        self._known, self._by_spans, self._spans = {}, {}, {}
+        self._known, self._by_spans = {}, {}

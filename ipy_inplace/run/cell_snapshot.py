@@ -45,22 +45,21 @@ class RandomStates:
     devices: dict[str, list[Any]] = field(default_factory=dict)
 
     @classmethod
-    def now(cls) -> RandomStates:
+    def now(cls, only_torch: bool = False) -> RandomStates:
         numpy, torch = sys.modules.get("numpy.random"), sys.modules.get("torch")
         devices = {}
         if torch and torch.cuda.is_initialized():
             devices["cuda"] = torch.cuda.get_rng_state_all()
-        return cls(
-            random.getstate(),
-            numpy and numpy.get_state(legacy=False),
-            torch and torch.get_rng_state(),
-            devices,
-        )
+        own = torch and torch.get_rng_state()
+        if only_torch:
+            return cls(None, None, own, devices)
+        return cls(random.getstate(), numpy and numpy.get_state(legacy=False), own, devices)
 
     def restore(self) -> None:
         import torch
 
-        random.setstate(self.python)
+        if self.python is not None:
+            random.setstate(self.python)
         if self.numpy is not None:
             sys.modules["numpy.random"].set_state(self.numpy)
         if self.torch is None:  # torch was imported later, and started from its seed

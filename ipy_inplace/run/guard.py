@@ -23,16 +23,16 @@ from torch.optim.optimizer import (
 
 from ipy_inplace.core.nonfinite import GUARD_PHRASE
 from ipy_inplace.run.cell_snapshot import RandomStates
-from ipy_inplace.run.stopped import EVIDENCE, Evidence, FrozenFrame, frames_above
+from ipy_inplace.run.stopped import EVIDENCE, Evidence, FrozenFrame, RandomNotes, frames_above
 from ipy_inplace.sandbox.membership import current
 from ipy_inplace.torch_api import gradients
 from ipy_inplace.torch_api.backward import BackwardCall, around_backward
-from ipy_inplace.torch_api.operations import tensors_in
 from ipy_inplace.torch_api.parts import has_step_hooks
 from ipy_inplace.torch_api.tensors import unobserved
 
 Optimizer = torch.optim.Optimizer
 _MOST_PLACES = 100
+_NOTHING = contextlib.nullcontext()
 
 
 class Guard:
@@ -43,13 +43,15 @@ class Guard:
         self._after_step: weakref.WeakKeyDictionary[Optimizer, RandomStates] = (
             weakref.WeakKeyDictionary()
         )
+        self._random = RandomNotes()
         self._latest = Evidence()
         """Of the pass that is under way, or has just ended."""
         self._spoiling: Evidence | None = None
         """Of the pass that made accumulated gradients non-finite."""
         self._places: set[int] = set()
         """Of the backward calls since the last step."""
-        self._accumulates = False
+        self._calls = 0
+        self._has_several_calls = self._accumulates = False
         self._last_hooks = contextlib.ExitStack()
 
     @contextlib.contextmanager
@@ -63,7 +65,8 @@ class Guard:
 
     @contextlib.contextmanager
     def passes(self) -> Iterator[None]:
-        self._latest, self._places = Evidence([RandomStates.now()]), set()
+        self._random = RandomNotes()
+        self._latest, self._places, self._calls = Evidence([self._random.take()]), set(), 0
         try:
             with around_backward(self._backward):
                 yield
@@ -117,32 +120,33 @@ class Guard:
         # With several optimizers, the loop's body began after this one's last step.
         if evidence is self._latest and (own := self._after_step.get(optimizer)):
             evidence.random += [] if any(own is each for each in evidence.random) else [own]
-        self._latest, self._spoiling = Evidence([RandomStates.now()]), None
+        self._latest, self._spoiling = Evidence([self._random.take()]), None
         error = FloatingPointError(f"{GUARD_PHRASE}. It has changed no weight.")
         setattr(error, EVIDENCE, evidence)
         raise error
 
     def _note_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if not (is_compiling() or current()):
-            self._last_hooks.close()
-            state = self._after_step[optimizer] = RandomStates.now()
+            if has_step_hooks(optimizer):
+                self._last_hooks.close()
+            state = self._after_step[optimizer] = self._random.take()
             self._latest, self._spoiling = Evidence([state]), None
-            self._places.clear()
+            self._places, self._calls = set(), 0
 
     def _backward(self, call: BackwardCall) -> AbstractContextManager[None]:
         if current() or not call.accumulates or gradients.current_node() is not None:
-            return contextlib.nullcontext()
+            return _NOTHING
         with unobserved():
-            roots = tensors_in(call.roots)
-            is_number = len(roots) == 1 and gradients.is_readable(roots[0]) and not roots[0].dim()
-            self._latest.loss = roots[0].detach().clone() if is_number else None
-        place = _place_of(sys._getframe(2))
-        self._accumulates |= place in self._places
-        if len(self._places) < _MOST_PLACES:
+            loss = call.roots[0] if len(call.roots) == 1 else None
+            is_number = type(loss) is torch.Tensor and not loss.dim()
+            self._latest.loss = loss.detach() if loss is not None and is_number else None
+        self._calls += 1
+        self._has_several_calls |= self._calls > 1
+        if self._has_several_calls and not self._accumulates and self._calls < _MOST_PLACES:
+            place = _place_of(sys._getframe(2))
+            self._accumulates = place in self._places
             self._places.add(place)
-        return (
-            self._accumulating(sys._getframe(2)) if self._accumulates else contextlib.nullcontext()
-        )
+        return self._accumulating(sys._getframe(2)) if self._accumulates else _NOTHING
 
     @contextlib.contextmanager
     def _accumulating(self, caller: FrameType) -> Iterator[None]:
@@ -154,7 +158,7 @@ class Guard:
         if not self._spoiling and not self._are_all_finite():
             self._spoiling = self._latest
             self._spoiling.frames = [*map(FrozenFrame.of, frames_above(caller))]
-        self._latest = Evidence([RandomStates.now()], self._latest.loss)
+        self._latest = Evidence([self._random.take()], self._latest.loss)
 
     def _are_all_finite(self) -> bool:
         return all(map(_are_gradients_finite, list(self._after_step)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from ipy_inplace.run.cell_snapshot import RandomStates
 from ipy_inplace.source.ownership import is_library
 
+_STEPS_PER_LOOK = 32
 EVIDENCE = "_ipy_inplace_evidence"
 """The attribute of the error."""
 
@@ -42,6 +44,26 @@ class Evidence:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """A worker process may send the error on, and frames cannot be pickled."""
         return Evidence, ()
+
+
+class RandomNotes:
+    """Python's and NumPy's states are slow to read, so they are left out while they stand still."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._last_look: bytes | None = None
+        self._have_moved = False
+
+    def take(self) -> RandomStates:
+        self._count += 1
+        if self._have_moved:
+            return RandomStates.now()
+        if self._count > 2 and self._count % _STEPS_PER_LOOK:
+            return RandomStates.now(only_torch=True)
+        states = RandomStates.now()
+        look = pickle.dumps((states.python, states.numpy))
+        self._have_moved, self._last_look = self._last_look not in (None, look), look
+        return states
 
 
 def frames_above(innermost: FrameType | None) -> list[FrameType]:

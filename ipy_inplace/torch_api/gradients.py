@@ -121,21 +121,22 @@ def rounds_quotient(node: Node) -> bool:
 
 
 def are_finite(tensors: list[torch.Tensor]) -> bool:
-    """Whether no element is NaN or infinite. While that is so, it waits once for each device."""
-    groups = defaultdict(list)
-    for tensor in tensors:
-        values = tensor if type(tensor) is torch.Tensor else _local_part(tensor)
-        values = dense_part(values)
-        if values.is_complex():
-            values = torch.view_as_real(values.resolve_conj())
-        groups[values.device, values.dtype].append(values)
-    for group in groups.values():
-        if not can_read_now(group[0]):
-            group[:] = filter(can_read_now, group)
-        # A norm is quickest, but may overflow although its elements do not.
-        if group and not math.isfinite(norms(group).sum()):
-            return all(bool(each.isfinite().all()) for rest in groups.values() for each in rest)
-    return True
+    """Whether no element is NaN or infinite. While that is so, it mostly waits only once."""
+    # A norm is quickest, but it may overflow, and it refuses a mix of devices or layouts.
+    if tensors and type(tensors[0]) is torch.Tensor and can_read_now(tensors[0]):
+        try:
+            each = torch._foreach_norm(tensors)
+            totals = each if tensors[0].is_cpu else [torch.stack(each).sum()]
+            if math.isfinite(sum(map(torch.Tensor.item, totals))):
+                return True
+        except RuntimeError:
+            pass
+    verdicts = defaultdict(list)
+    for values in (dense_part(_local_part(tensor)) for tensor in tensors):
+        values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+        if can_read_now(values):
+            verdicts[values.device].append(values.isfinite().all())
+    return all(torch.stack(found).all().item() for found in verdicts.values())
 
 
 def _local_part(tensor: torch.Tensor) -> torch.Tensor:

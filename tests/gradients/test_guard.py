@@ -59,6 +59,13 @@ STOPPED = {
             spread = (body(x) * noise * x.sum(1, keepdim=True)).square().sum(1).sqrt()  # culprit
             opt.zero_grad(); spread.mean().backward(); opt.step()
         """,
+    "a draw from NumPy": """
+        np.random.seed(1)
+        for _ in range(2000):
+            before()
+            noise = torch.tensor(np.random.rand() - 0.004).log()  # culprit
+            opt.zero_grad(); (head(body(x)).mean() * noise * 1e-3).backward(); opt.step()
+        """,
     "gradients spoiled after backward": """
         for x in batches:
             before()
