@@ -1,7 +1,7 @@
-"""Name the line behind PyTorch's in-place autograd error, and check a fix.
+"""Name the line behind PyTorch's in-place error, a loss that does not fall, or a NaN.
 
 In IPython, `%load_ext ipy_inplace`. Elsewhere, `with ipy_inplace.watch():`, or
-`python -m ipy_inplace train.py`. Importing this package imports neither torch nor IPython.
+`ipy-inplace train.py`. Importing this package imports neither torch nor IPython.
 """
 
 from __future__ import annotations

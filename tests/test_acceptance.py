@@ -1,4 +1,4 @@
-"""Notebooks with known answers, each scored as docs/measurements.md describes."""
+"""Notebooks with known answers, each scored as docs/internals/measurements.md describes."""
 
 import os
 from concurrent.futures import ProcessPoolExecutor
@@ -10,7 +10,7 @@ import pytest
 from casebook import CASES, Notebook
 from needs import require
 
-# The checks that a case is known to miss. docs/measurements.md gives the reasons.
+# The checks that a case is known to miss. docs/internals/measurements.md gives the reasons.
 SHORTFALLS = {
     "metrics-branch-never-backpropagated": {"calm"},
     "accent-head-only-optimizer": {"calm"},

@@ -34,6 +34,7 @@ EXPECTED = {
         ("findings", "zero", "optimizer.step()", None),
         ("hazards", "broadcast", "model(hours) - height", None),
     ],
+    "late-nan": [("findings", "nonfinite", ".sqrt()", None)],
     "gradient-checks": [
         ("findings", "cut", "hidden.detach()", None),
         ("findings", "nonfinite", ".sqrt()", None),
@@ -93,7 +94,8 @@ def test_a_notebook_shows_its_fault_and_then_its_cure(name):
     for cell in notebook.cells:
         errors = [out.evalue for out in cell.get("outputs", []) if out.output_type == "error"]
         assert len(errors) == cell.metadata.get("tags", []).count("raises-exception")
-        assert all("modified by an inplace operation" in error for error in errors)
+        wanted = "non-finite gradient" if name == "late-nan" else "modified by an inplace operation"
+        assert all(wanted in error for error in errors)
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Score the installed ipy_inplace on cases whose answers are known. See docs/measurements.md."""
+"""Score ipy_inplace on cases whose answers are known. See docs/internals/measurements.md."""
 
 from __future__ import annotations
 

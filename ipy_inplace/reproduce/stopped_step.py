@@ -9,7 +9,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any, cast
@@ -58,7 +58,11 @@ class _Pass(Observer[_Sighting]):
 
     needs_values = True
 
-    def __init__(self, random: RandomStates | None, keeps_weights: bool) -> None:
+    def __init__(
+        self, random: RandomStates | None, keeps_weights: bool, real: Container[int]
+    ) -> None:
+        """`real` has the ids of the user's own tensors. The sandbox does not see what we do."""
+        self._real = real
         self._random, self._keeps_weights = random, keeps_weights
 
     @contextlib.contextmanager
@@ -82,7 +86,7 @@ class _Pass(Observer[_Sighting]):
         for leaf in backward.leaves if backward.call.accumulates else ():
             if id(leaf) not in self._cleared:
                 self._cleared.add(id(leaf))
-                leaf.grad = None
+                self._clear(leaf)
 
     def after_backward(self, backward: Backward) -> None:
         if backward.call.accumulates and not backward.is_nested:
@@ -96,7 +100,11 @@ class _Pass(Observer[_Sighting]):
             self._live.stop()
         # The steps that came before the failure have had their effect already.
         for parameter in step.parameters if self._keeps_weights and not step.has_closure else ():
-            parameter.grad = None
+            self._clear(parameter)
+
+    def _clear(self, leaf: torch.Tensor) -> None:
+        if id(leaf) not in self._real:
+            leaf.grad = None
 
     def result(self, live: LiveRun, error: BaseException | None) -> _Sighting:
         checks = vars(self).pop("_checks")
@@ -151,7 +159,7 @@ class StoppedStep:
 
     def _attempt(self, program: Program, random: RandomStates | None) -> Reproduction | None:
         runner, is_whole = self._runner, isinstance(program, Cells) or program is self._block
-        observer = _Pass(random, keeps_weights=not is_whole)
+        observer = _Pass(random, not is_whole, runner.sandbox.real_tensors)
         left_out = dict(runner.left_out.reasons)
         limit = None if is_whole else runner.budget.seconds / 3
         for _ in range(_MOST_ERRORS):

@@ -22,6 +22,7 @@ from torch.optim.optimizer import (
 )
 
 from ipy_inplace.core.nonfinite import GUARD_PHRASE
+from ipy_inplace.core.own_errors import own_errors_as_one_line
 from ipy_inplace.run.cell_snapshot import RandomStates
 from ipy_inplace.run.stopped import EVIDENCE, Evidence, FrozenFrame, RandomNotes, frames_above
 from ipy_inplace.sandbox.membership import current
@@ -51,6 +52,7 @@ class Guard:
         self._places: set[int] = set()
         """Of the backward calls since the last step."""
         self._calls = 0
+        self._has_failed = False
         self._has_several_calls = self._accumulates = False
         self._last_hooks = contextlib.ExitStack()
 
@@ -113,7 +115,7 @@ class Guard:
         if current():
             return
         self.checked_steps += 1
-        if _are_gradients_finite(optimizer):
+        if self._are_finite([optimizer]):
             return
         self._last_hooks.close()
         evidence = self._spoiling or self._latest
@@ -152,16 +154,28 @@ class Guard:
     def _accumulating(self, caller: FrameType) -> Iterator[None]:
         """By the time of the step, the loop's variables will be those of another batch."""
         __tracebackhide__ = True
-        if self._spoiling and self._are_all_finite():  # the code has cleared them
+        if self._spoiling and self._are_finite(list(self._after_step)):  # the code has cleared them
             self._spoiling = None
         yield
-        if not self._spoiling and not self._are_all_finite():
+        if not self._spoiling and not self._are_finite(list(self._after_step)):
             self._spoiling = self._latest
             self._spoiling.frames = [*map(FrozenFrame.of, frames_above(caller))]
         self._latest = Evidence([self._random.take()], self._latest.loss)
 
-    def _are_all_finite(self) -> bool:
-        return all(map(_are_gradients_finite, list(self._after_step)))
+    def _are_finite(self, optimizers: list[Optimizer]) -> bool:
+        """If gradients cannot be read, that is said once, and the training goes on."""
+        if self._has_failed:
+            return True
+        groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+        try:
+            with unobserved():
+                found = [parameter.grad for group in groups for parameter in group["params"]]
+                return gradients.are_finite([each for each in found if each is not None])
+        except Exception:
+            self._has_failed = True
+            with own_errors_as_one_line("read the gradients, and has turned the guard off"):
+                raise
+            return True
 
 
 def _place_of(frame: FrameType | None) -> int:
@@ -171,12 +185,6 @@ def _place_of(frame: FrameType | None) -> int:
         lines.append(frame.f_lineno)
         frame = frame.f_back
     return hash(tuple(lines))
-
-
-def _are_gradients_finite(optimizer: Optimizer) -> bool:
-    with unobserved():
-        found = (p.grad for group in optimizer.param_groups for p in group["params"])
-        return gradients.are_finite([gradient for gradient in found if gradient is not None])
 
 
 def _noted(optimizer: Optimizer) -> Callable[[], None]:

@@ -11,6 +11,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from ipy_inplace.torch_api.nodes import Node
+from ipy_inplace.torch_api.tensors import storage_of
 
 C: Any = torch._C
 
@@ -54,7 +55,10 @@ def is_capturing(tensor: torch.Tensor) -> bool:
 
 def can_read_now(tensor: torch.Tensor) -> bool:
     """Whether we may compute with it. A dispatch mode may count on seeing the same operations."""
-    return is_readable(tensor) and not (has_dispatch_mode() or is_capturing(tensor))
+    if not is_readable(tensor) or has_dispatch_mode() or is_capturing(tensor):
+        return False
+    storage = storage_of(tensor)  # FSDP frees a parameter's memory, and leaves its shape
+    return storage is None or storage.nbytes() > 0
 
 
 def size_of(tensor: torch.Tensor) -> tuple[int, ...]:

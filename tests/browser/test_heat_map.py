@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 CELLS = [
     "from sample_reports import *\nfrom ipy_inplace.entry.ipython.output import ReportOutput\n"
     "show = lambda report: ReportOutput('rich', True).finish(report)",

@@ -114,6 +114,7 @@ def guarded(shell, code, header=""):
     return run(shell, code, header)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STOPPED)
 def test_the_step_is_stopped_and_the_line_named(shell, name):
     marked = guarded(shell, STOPPED[name])

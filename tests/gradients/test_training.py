@@ -8,6 +8,8 @@ from loops import FAULTY
 from marked import MODEL, added_lines
 from shells import place
 
+pytestmark = pytest.mark.slow
+
 
 def run_cells(shell, code):
     """Return the marked places. Only the last cell is checked, as when a user turns to us."""

@@ -165,7 +165,7 @@ class Weights(Listener):
         writes, then = weight.history.writes if weight.history else [], weight.first_values
         if writes and writes[-1].step > weight.first_fed:
             return True
-        if then is None or (tensor := weight.live()) is None:
+        if then is None or (tensor := weight.live()) is None or not gradients.can_read_now(tensor):
             return False
         return not torch.equal(gradients.sample(tensor, _GLIMPSE).to(then), then)
 
