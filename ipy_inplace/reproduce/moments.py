@@ -12,6 +12,7 @@ import torch
 from ipy_inplace.core.outcomes import MatchLevel
 from ipy_inplace.run.steps import RESUMED
 from ipy_inplace.sandbox.packages import runs_as_it_is
+from ipy_inplace.source.bytecode import is_top_level
 from ipy_inplace.torch_api import gradients
 
 _LARGEST = 1 << 24
@@ -39,7 +40,8 @@ LOSS = "", "", None
 def moment_of(frames: Iterable[Any], loss: torch.Tensor | None) -> Moment:
     named: dict[tuple[str, str, object], Any] = {LOSS: loss}
     for frame in itertools.filterfalse(runs_as_it_is, frames):
-        function = frame.f_code.co_name.removesuffix(RESUMED)
+        # IPython 7 names a cell's code otherwise than a re-run does.
+        function = "" if is_top_level(frame.f_code) else frame.f_code.co_name.removesuffix(RESUMED)
         for name, value in list(frame.f_locals.items()):
             if not str(name).startswith("_"):
                 named.update(((function, name, key), part) for key, part in _parts(value))
