@@ -38,7 +38,7 @@ class Kernel:
         """The seconds that the cell took, report included."""
         self.shown = []
         start = time.perf_counter()
-        self._client.execute_interactive(code, output_hook=self._note, timeout=300)
+        self._client.execute_interactive(code, output_hook=self._note, timeout=900)
         return time.perf_counter() - start
 
     def _note(self, message: Any) -> None:
