@@ -33,8 +33,9 @@ class Faults(Observer[Sighting]):
 
     def __init__(self, known: Sequence[Fault], *, thorough: bool, is_large: bool = False) -> None:
         is_silent = any(fault.cause.is_silent for fault in known)
-        self.needs_values = is_silent or (thorough and not is_large)
         self.needs_gradients = bool(known) and known[0].cause.needs_gradient_checks
+        # The checks must see what they saw live, such as which graphs a backward has freed.
+        self.needs_values = is_silent or self.needs_gradients or (thorough and not is_large)
         self._thorough = thorough
         self._other_families = {f.cause.family for f in known[1:] if f.cause.has_one_line}
         self._other_families -= {fault.cause.family for fault in known[:1]}

@@ -73,7 +73,7 @@ def test_the_marked_save_is_the_one_before_the_write(shell, alias):
     assert [save.conflict for save in saves] == [False, False, False, True]
 
 
-def test_saves_that_cannot_be_told_apart_are_not_marked_and_the_table_says_so(shell):
+def test_of_the_saves_that_were_overwritten_only_those_that_backward_read_are_marked(shell):
     shell.run("""
         %%gradcheck
         for step in range(4):
@@ -83,8 +83,9 @@ def test_saves_that_cannot_be_told_apart_are_not_marked_and_the_table_says_so(sh
                 h.sum().backward()
     """)
     saves = [event for event in shell.report.events if event.event == "saved"]
-    assert [save.conflict for save in saves] == [False, True, False, False]
-    assert "1 of 2" in table.notice(shell.report)
+    assert [save.conflict for save in saves] == [False, True, False, True]
+    assert shell.finding.count == 2
+    assert table.notice(shell.report) == ""
 
 
 def test_a_save_that_is_read_from_the_graph_follows_its_own_write(shell):

@@ -7,7 +7,7 @@ UNREACHED = {
     "break": "if not loss.isfinite(): break",
     "skip": "if np.isnan(loss.item()): continue",
     "assert": "assert not torch.isnan(out).any()",
-    "distribution": "torch.distributions.Normal(out, 1.0)",
+    "distribution": "torch.distributions.Normal(out, 1.0, validate_args=True)",
 }
 ADVICE = {
     "x[:1, 0].std()": "One element has no spread",
