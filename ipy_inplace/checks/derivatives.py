@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import dis
+import functools
 import inspect
 import sys
 from collections import Counter, defaultdict
@@ -28,6 +29,7 @@ from ipy_inplace.core.places import Site
 from ipy_inplace.core.records import Finding, TensorInfo
 from ipy_inplace.diagnosis.context import DiagnosisContext, Fault
 from ipy_inplace.observe.events import Backward
+from ipy_inplace.observe.next_call import on_next_call
 from ipy_inplace.observe.stacks import Stack
 from ipy_inplace.sandbox.outcomes import OutOfTimeError, RefusedError
 from ipy_inplace.sandbox.run import OnCopy, Sandbox
@@ -90,8 +92,10 @@ class Derivatives(Check):
             function = gradients.function_of(node)
             if not _is_users(function) and not function.__module__.startswith("torch."):
                 self._gaps[Limit.LIBRARY_FUNCTION].add(function.__name__)
-            elif _is_users(function) and backward.call.creates_graph:
-                self._gaps[Limit.SECOND_DERIVATIVE].add(function.__name__)
+            elif _is_users(function):
+                self.calls.setdefault(function, {})
+                if backward.call.creates_graph:
+                    self._gaps[Limit.SECOND_DERIVATIVE].add(function.__name__)
 
     def compare_on_copies(self, sandbox: Sandbox) -> None:
         """This calls the user's Functions, and frees the copies of their inputs."""
@@ -141,20 +145,26 @@ class Derivatives(Check):
         function = gradients.function_of(node)
         if not _is_users(function) or not torch.is_grad_enabled():
             return
-        if (arguments := gradients.applied_in(caller)) is None:
-            self.calls.setdefault(function, {})
-            return
-        wanted = tuple(i for i, value in enumerate(arguments) if _requires_grad(value))
-        if not wanted or gradients.is_transformed() or gradients.has_dispatch_mode():
+        if gradients.is_transformed() or gradients.has_dispatch_mode():
             return
         stack = self.tracker.stacks.take(caller)
         self._counts[function, stack] += 1
-        count, calls = self._counts[function, stack], self.calls.setdefault(function, {})
+        count, calls = self._counts[function, stack], self.calls.get(function, {})
         is_due = not count & (count - 1)  # a power of two
         if not is_due or len({stack, *(place for place, _ in calls)}) > _MOST_PLACES:
             return
-        if sum(tensor.numel() for tensor in tensors_in(arguments)) <= _MOST_ELEMENTS:
-            calls[stack, count > 1] = FunctionCall(tuple(map(_copied, arguments)), wanted)
+        # From torch 2.14 on `apply` is native code, so only `forward` shows the arguments.
+        if code := getattr(function.forward, "__code__", None):
+            keep = functools.partial(self.tracker.guarded, self._keep, node, (stack, count > 1))
+            on_next_call(code, caller, keep)
+
+    def _keep(self, node: Node, key: tuple[Stack, bool], arguments: list[Any]) -> None:
+        # Without the `ctx`, and without the defaults that `apply` did not get.
+        arguments = [each for each in arguments if each is not node][: len(node.needs_input_grad)]
+        wanted = tuple(i for i, value in enumerate(arguments) if _requires_grad(value))
+        if wanted and sum(tensor.numel() for tensor in tensors_in(arguments)) <= _MOST_ELEMENTS:
+            call = FunctionCall(tuple(map(_copied, arguments)), wanted)
+            self.calls.setdefault(gradients.function_of(node), {})[key] = call
 
 
 def _is_users(function: Any) -> bool:

@@ -62,14 +62,7 @@ class Optimizers(Check):
 
     def conclusions(self, context: DiagnosisContext) -> Iterator[Seen]:
         everything = [*self.weights.gone, *self.weights]
-        for weights in list(_renewed([*filter(_is_fresh_and_stepped_once, everything)]).values())[
-            :1
-        ]:
-            made, optimizer = weights[0].made, next(iter(self._steps))
-            times = len({weight.fed_in for weight in weights})
-            if made and times > 2:
-                site = site_beside(context, made.stack, self._steps[optimizer].first)
-                yield self._seen(context, MadeAnew((), None, times, True), site, weights, False)
+        yield from self._model_made_anew(context, everything)
         neglected = [*filter(self._is_neglected, everything)]
         renewed = _renewed(neglected)
         for stack, weights in renewed.items():
@@ -102,6 +95,17 @@ class Optimizers(Check):
             yield Gap(Limit.UNREADABLE)
         elif not self.tracker.missing:
             yield Moved(len(moved), len(trainable), self.weights.step, self.weights.backward_calls)
+
+    def _model_made_anew(
+        self, context: DiagnosisContext, everything: list[Weight]
+    ) -> Iterator[Seen]:
+        """A model that is built inside the loop gets one step, and is thrown away."""
+        renewed = _renewed([*filter(_is_fresh_and_stepped_once, everything)])
+        made_at, weights = next(iter(renewed.items()), (None, []))
+        times = len({weight.fed_in for weight in weights})
+        if made_at and times > 2:
+            site = site_beside(context, made_at, next(iter(self._steps.values())).first)
+            yield self._seen(context, MadeAnew((), None, times, True), site, weights, False)
 
     def _is_neglected(self, weight: Weight) -> bool:
         if not weight.feeds or weight.is_held or weight.is_updated_by_hand:

@@ -108,8 +108,7 @@ class Trials:
 
     def _reproduce(self, program: Cells) -> Reproduction | None:
         first = self._baseline.report.findings[0]
-        faults = Faults([], thorough=True)
-        faults.needs_gradients = first.cause.needs_gradient_checks
+        faults = Faults([], thorough=True, with_gradients=first.cause.needs_gradient_checks)
         run = self._runner.run(program, observers=[faults])
         if isinstance(run.ending, (Declined, OutOfTime)):
             self.ending = run.ending

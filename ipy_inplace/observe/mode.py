@@ -25,6 +25,7 @@ from ipy_inplace.torch_api.tensors import base_of, grad_fn_of, shape_of, storage
 _MANY_VIEWS = frozenset(
     {"chunk", "dsplit", "hsplit", "split", "split_with_sizes", "unbind", "vsplit"}
 )
+_UNINITIALISED = (torch.empty, torch.empty_like, torch.Tensor.new_empty)
 _TELLING_KEYWORDS = frozenset({"inplace", "out", "requires_grad"})
 _NO_KEYWORDS: dict[str, Any] = {}
 
@@ -59,7 +60,7 @@ def _look_up(func: Any, tracker: Tracker) -> _Known:
         bool(operations.UNVERSIONED.fullmatch(name)),
         name in ("requires_grad_", "requires_grad ="),
         name == "detach_",
-        name in ("empty", "empty_like", "new_empty"),
+        any(func is each for each in _UNINITIALISED),
     )
     is_plain = not any(traits[1:])
     watchers = tracker.stream.watchers(name, operations.reads_values(func))

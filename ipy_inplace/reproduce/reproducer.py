@@ -106,9 +106,9 @@ class Reproducer:
         assert self.best is not None
         share = self.runner.budget.seconds / _RUNS_PER_SEARCH
         of_graph = Cells(tuple(self._related()[-self._first_depth() :]))
-        whole = self._whole_notebook()
-        is_heavy = self.is_large or whole.growth - of_graph.growth > _SETUP_BYTES
-        programs = [of_graph] if is_heavy else [whole, of_graph]
+        whole = None if self.is_large else self._whole_notebook()
+        is_light = whole and whole.growth - of_graph.growth <= _SETUP_BYTES
+        programs = [whole, of_graph] if whole and is_light else [of_graph]
         for cells in programs if of_graph.runs else ():
             found = self._cells(cells, share) if cells.seconds <= self._slow else None
             found = found and self._alone(found, share)

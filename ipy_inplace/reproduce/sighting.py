@@ -1,10 +1,11 @@
-"""The observer that diagnoses a re-run."""
+"""The observers that diagnose a re-run."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from ipy_inplace.checks.suite import Checks
 from ipy_inplace.core.causes import SilentWrite, Unnoticed
@@ -17,6 +18,27 @@ from ipy_inplace.observe.stacks import Stack
 from ipy_inplace.reproduce.fingerprint import FailureFingerprint
 from ipy_inplace.torch_api.tensors import unobserved
 
+T = TypeVar("T")
+
+
+class CheckingObserver(Observer[T]):
+    """Runs checks beside a re-run. They refer to its copies, so they are dropped when it ends."""
+
+    @contextlib.contextmanager
+    def checking(self, checks: Checks) -> Iterator[None]:
+        self.checks = checks
+        try:
+            with checks.listening():
+                yield
+        except BaseException:
+            del self.checks
+            raise
+
+    def conclude(self, live: LiveRun, failure: Failure | None, with_trace: bool) -> Diagnosis:
+        where = live.sources, live.namespace, live.cell
+        seen = live.tracker, vars(self).pop("checks")
+        return diagnose(failure, *where, *seen, "reproduced", with_trace=with_trace)
+
 
 @dataclass
 class Sighting:
@@ -28,22 +50,30 @@ class Sighting:
     backward_calls: int
 
 
-class Faults(Observer[Sighting]):
+class Faults(CheckingObserver[Sighting]):
     """`known` are the faults that are looked for. A `thorough` run also gives the trace."""
 
-    def __init__(self, known: Sequence[Fault], *, thorough: bool, is_large: bool = False) -> None:
+    def __init__(
+        self,
+        known: Sequence[Fault],
+        *,
+        thorough: bool,
+        is_large: bool = False,
+        with_gradients: bool = False,
+    ) -> None:
         is_silent = any(fault.cause.is_silent for fault in known)
-        self.needs_gradients = bool(known) and known[0].cause.needs_gradient_checks
+        self._with_gradients = with_gradients or any(
+            fault.cause.needs_gradient_checks for fault in known[:1]
+        )
         # The checks must see what they saw live, such as which graphs a backward has freed.
-        self.needs_values = is_silent or self.needs_gradients or (thorough and not is_large)
+        self.needs_values = is_silent or self._with_gradients or (thorough and not is_large)
         self._thorough = thorough
         self._other_families = {f.cause.family for f in known[1:] if f.cause.has_one_line}
         self._other_families -= {fault.cause.family for fault in known[:1]}
         outside = (f.finding for f in known if f.cause == SilentWrite(Unnoticed.NUMPY))
         self._suspects = {finding.saved.place for finding in outside if finding.saved}
 
-    @contextlib.contextmanager
-    def watch(self, live: LiveRun) -> Iterator[None]:
+    def watch(self, live: LiveRun) -> contextlib.AbstractContextManager[None]:
         sources = live.sources
 
         def is_suspect(stack: Stack) -> bool:
@@ -52,21 +82,12 @@ class Faults(Observer[Sighting]):
 
         if self._suspects:
             live.tracker.is_suspect = is_suspect
-        self._checks = Checks(live.tracker if self.needs_gradients else None)
-        try:
-            with self._checks.listening():
-                yield
-        except BaseException:
-            del self._checks
-            raise
+        return self.checking(Checks(live.tracker if self._with_gradients else None))
 
     def result(self, live: LiveRun, error: BaseException | None) -> Sighting:
         recognised = recognise(error)
         failure = Failure(recognised) if recognised else None
-        where = live.sources, live.namespace, live.cell
-        checks = vars(self).pop("_checks")
-        seen = live.tracker, checks
-        diagnosis = diagnose(failure, *where, *seen, "reproduced", with_trace=self._thorough)
+        diagnosis = self.conclude(live, failure, with_trace=self._thorough)
         # A fix is for one fault, and need not also cure a NaN or a leak that the code has anyway.
         diagnosis.faults = [
             fault

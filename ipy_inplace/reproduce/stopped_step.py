@@ -8,10 +8,8 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import sys
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
-from types import FrameType
 from typing import Any, cast
 
 import torch
@@ -21,20 +19,21 @@ from ipy_inplace.checks.suite import Checks
 from ipy_inplace.checks.tools import readings
 from ipy_inplace.core.nonfinite import Nonfinite
 from ipy_inplace.core.outcomes import Declined, Ending, MatchLevel, Obstacle, OutOfTime, Raised
-from ipy_inplace.diagnosis.diagnose import Diagnosis, diagnose
+from ipy_inplace.diagnosis.diagnose import Diagnosis
 from ipy_inplace.diagnosis.failure import Failure
 from ipy_inplace.observe.events import Backward, Step
-from ipy_inplace.observe.observer import LiveRun, Observer
+from ipy_inplace.observe.observer import LiveRun
 from ipy_inplace.reproduce.certainty import Certainty
 from ipy_inplace.reproduce.moments import LOSS, Moment, match_of, moment_of
 from ipy_inplace.reproduce.reproduction import Reproduction
+from ipy_inplace.reproduce.sighting import CheckingObserver
 from ipy_inplace.run.cell_snapshot import RandomStates
 from ipy_inplace.run.cells import Cells
 from ipy_inplace.run.execution import Program
 from ipy_inplace.run.runner import Runner
 from ipy_inplace.run.steps import Call, Resumed, steps_of
 from ipy_inplace.run.stopped import EVIDENCE, Evidence
-from ipy_inplace.sandbox.unwinding import ENTRY
+from ipy_inplace.sandbox.unwinding import user_frames
 from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.source.syntax.calls import called_name, last_name
 from ipy_inplace.source.syntax.variables import assignments, read_first
@@ -53,7 +52,7 @@ class _Sighting:
     """When the gradients turned non-finite, or else at the last backward call."""
 
 
-class _Pass(Observer[_Sighting]):
+class _Pass(CheckingObserver[_Sighting]):
     """Runs under the check for non-finite values, and ends at the first that reaches a gradient."""
 
     needs_values = True
@@ -68,16 +67,12 @@ class _Pass(Observer[_Sighting]):
     @contextlib.contextmanager
     def watch(self, live: LiveRun) -> Iterator[None]:
         self._live, self._moment = live, Moment()
-        self._checks = Checks(live.tracker, only=NonfiniteGradients)
         self._cleared: set[int] = set()
         if self._random:
             self._random.restore()
         try:
-            with readings.waiting(), self._checks.listening():
+            with readings.waiting(), self.checking(Checks(live.tracker, only=NonfiniteGradients)):
                 yield
-        except BaseException:
-            del self._checks
-            raise
         finally:
             del self._live
 
@@ -91,12 +86,12 @@ class _Pass(Observer[_Sighting]):
     def after_backward(self, backward: Backward) -> None:
         if backward.call.accumulates and not backward.is_nested:
             loss = next(iter(tensors_in(backward.call.roots)), None)
-            self._moment = moment_of(_frames_of_rerun(), loss)
-            if self._checks[NonfiniteGradients].has_reached(backward.stack):
+            self._moment = moment_of(user_frames()[::-1], loss)
+            if self.checks[NonfiniteGradients].has_reached(backward.stack):
                 self._live.stop()
 
     def before_step(self, step: Step) -> None:
-        if self._checks[NonfiniteGradients].has_reached(step.stack):
+        if self.checks[NonfiniteGradients].has_reached(step.stack):
             self._live.stop()
         # The steps that came before the failure have had their effect already.
         for parameter in step.parameters if self._keeps_weights and not step.has_closure else ():
@@ -107,9 +102,7 @@ class _Pass(Observer[_Sighting]):
             leaf.grad = None
 
     def result(self, live: LiveRun, error: BaseException | None) -> _Sighting:
-        checks = vars(self).pop("_checks")
-        where = live.sources, live.namespace, live.cell
-        return _Sighting(diagnose(None, *where, live.tracker, checks, "reproduced"), self._moment)
+        return _Sighting(self.conclude(live, None, with_trace=True), self._moment)
 
 
 class StoppedStep:
@@ -190,15 +183,6 @@ class StoppedStep:
 def _has_graph(value: Any) -> bool:
     with unobserved():
         return issubclass(type(value), torch.Tensor) and grad_fn_of(value) is not None
-
-
-def _frames_of_rerun() -> list[FrameType]:
-    frames: list[FrameType] = []
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code is not ENTRY:
-        frames.insert(0, frame)
-        frame = frame.f_back
-    return frames
 
 
 def _carried(program: Program, sources: SourceIndex) -> set[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import traceback
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
@@ -66,11 +67,8 @@ class RandomNotes:
         return states
 
 
-def frames_above(innermost: FrameType | None) -> list[FrameType]:
+def frames_above(innermost: FrameType) -> list[FrameType]:
     """Return the frames from the cell or the script inwards, as a traceback would have them."""
-    frames: list[FrameType] = []
-    while innermost is not None:
-        frames.insert(0, innermost)
-        innermost = innermost.f_back
+    frames = [frame for frame, _ in traceback.walk_stack(innermost)][::-1]
     own = (n for n, frame in enumerate(frames) if not is_library(frame.f_code.co_filename))
     return frames[next(own, 0) :]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from types import FrameType
 from typing import Any
 
 import torch
@@ -107,14 +106,6 @@ def has_hooks(leaf: torch.Tensor) -> bool:
 def function_of(node: Node) -> Any:
     """Return the custom Function that a node belongs to."""
     return node._forward_cls
-
-
-def applied_in(frame: FrameType | None) -> tuple[Any, ...] | None:
-    """Return the arguments, if this is the frame of `Function.apply`."""
-    if frame is None or frame.f_code.co_qualname != "Function.apply":
-        return None
-    variables = frame.f_locals
-    return None if variables.get("kwargs") else tuple(variables.get("args", ()))
 
 
 def rounds_quotient(node: Node) -> bool:

@@ -77,12 +77,17 @@ def test_a_job_that_is_killed_has_told_its_finding_once(tmp_path):
         ["--on-error", "--gradients", "train.py"],
         ["--gaurd", "train.py"],
         ["--guard", "absent.py"],
-        ["--guard"],
+        [],
+        ["-m", "absent"],
+        ["--json", "no/folder.json", "train.py"],
+        ["--html", ".", "train.py"],
+        ["--html", "train.py", "train.py"],
     ],
 )
 def test_a_bad_command_gets_one_line(tmp_path, arguments):
     done = command(tmp_path, *arguments)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+    assert "error:" in done.stderr
 
 
 @pytest.mark.parametrize("option", ["--gradients", "--guard"])

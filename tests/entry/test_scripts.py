@@ -77,24 +77,6 @@ def test_script_keeps_its_arguments_main_and_status(tmp_path, target):
     assert (done.returncode, done.stdout) == (7, "__main__ 1 ['--json', '-m', '--', 'a b']\n")
 
 
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        [],
-        ["missing.py"],
-        ["-m", "missing"],
-        ["--json", "no/folder.json", "ok.py"],
-        ["--html", ".", "ok.py"],
-        ["--html", "ok.py", "ok.py"],
-    ],
-)
-def test_bad_command_is_refused_before_anything_runs(tmp_path, arguments):
-    (tmp_path / "ok.py").write_text("print('ran')")
-    done = run(tmp_path, "ipy_inplace", *arguments)
-    assert (done.returncode, done.stdout) == (2, "")
-    assert "error:" in done.stderr
-
-
 DDP = """
 import torch, torch.distributed as dist
 from torch import nn

@@ -1,5 +1,7 @@
 """Non-finite gradients, wrong derivatives and writes to shared gradients."""
 
+import sys
+
 import pytest
 import torch
 from marked import blamed, run
@@ -235,6 +237,44 @@ def test_finite_differences_leave_no_trace(shell):
     assert "`Noisy` agrees with finite differences" in shell.report.all_clear
     assert shell.printed.count("forward") == len(shell.variables["calls"]) == 1
     assert torch.equal(shell.variables["state"], torch.get_rng_state())
+
+
+FORWARDS = {
+    "with a default": "def forward(ctx, h, power=3):\n        return h**power",
+    "with any arguments": "def forward(ctx, *hs):\n        return hs[0] ** 3",
+    "decorated": "@torch.amp.custom_fwd(device_type='cpu')\n"
+    "    def forward(ctx, h):\n        return h**3",
+    "without a ctx": "def forward(h):\n        return h**3\n"
+    "    @staticmethod\n    def setup_context(ctx, inputs, output):\n        pass",
+}
+CUBE = """class Cube(torch.autograd.Function):
+    @staticmethod
+    {}
+    @staticmethod
+    def backward(ctx, g):
+        return 7 * g
+cube = Cube.apply"""
+
+
+@pytest.mark.parametrize("forward", FORWARDS)
+def test_inputs_are_seen_however_forward_takes_them(shell, forward):
+    shell.run(CUBE.format(FORWARDS[forward]))
+    run(shell, "cube(body(x)).sum().backward()")
+    assert shell.finding.kind == "derivative"
+    assert sys.getprofile() is None
+
+
+def test_a_profiler_keeps_its_place_and_the_function_is_named_as_unchecked(shell):
+    shell.run("import sys\n" + CUBE.format(FORWARDS["with a default"]))
+    code = """
+        sys.setprofile(mine := lambda *event: None)
+        cube(body(x)).sum().backward()
+        is_kept = sys.getprofile() is mine
+        sys.setprofile(None)
+        """
+    run(shell, code)
+    assert shell.variables["is_kept"]
+    assert "the backward of `Cube`, whose inputs" in shell.report.all_clear
 
 
 def test_forgotten_mask_is_a_hazard_rather_than_all_clear(shell):
