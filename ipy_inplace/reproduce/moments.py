@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ipy_inplace.core.outcomes import MatchLevel
-from ipy_inplace.run.steps import RESUMED
 from ipy_inplace.sandbox.packages import runs_as_it_is
-from ipy_inplace.source.bytecode import is_top_level
+from ipy_inplace.source.bytecode import RESUMED, is_top_level
 from ipy_inplace.torch_api import gradients
 
 _LARGEST = 1 << 24

@@ -21,9 +21,9 @@ from ipy_inplace.observe.observer import LiveRun
 from ipy_inplace.run.cell_snapshot import UNBOUND, CellRun
 from ipy_inplace.run.cells import Cells
 from ipy_inplace.run.leaving_out import ANNOUNCE, UNAVAILABLE, LeftOut
-from ipy_inplace.run.steps import PASSES, RESUME, Call, Resumed, Step
+from ipy_inplace.run.steps import PASSES, Call, Resumed, Step
 from ipy_inplace.sandbox.run import OnCopy
-from ipy_inplace.source.bytecode import nested_code
+from ipy_inplace.source.bytecode import RESUME, nested_code
 from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.source.ownership import is_library, users_file
 from ipy_inplace.source.plain import RUN_SCRIPT

@@ -17,7 +17,7 @@ from typing import Any
 
 from ipy_inplace.core.outcomes import Extent, Part
 from ipy_inplace.sandbox.packages import runs_as_it_is
-from ipy_inplace.source.bytecode import Instruction, is_top_level, line_of
+from ipy_inplace.source.bytecode import RESUME, RESUMED, Instruction, is_top_level, line_of
 from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.source.ownership import is_library
 from ipy_inplace.source.syntax.calls import is_draw
@@ -25,11 +25,6 @@ from ipy_inplace.source.text import LOOPS, Source
 
 PASSES = "_ipy_inplace_passes"
 """The builtin that resumed statements loop over."""
-RESUME = "_ipy_inplace_resume"
-"""The function that they become, unless they stand at the top of a cell or file."""
-
-RESUMED = " (resumed)"
-"""The end of that function's name."""
 
 _USUAL_PASSES = 4
 _MOST_LOOPS = 3

@@ -14,9 +14,22 @@ _FILLER = frozenset(
 )
 _JUMPS = frozenset({*dis.hasjrel, *dis.hasjabs})
 
+RESUME = "_ipy_inplace_resume"
+"""Makes the function in which a re-run resumes some statements of another."""
+RESUMED = " (resumed)"
+"""The end of that function's name."""
 
 Instruction = tuple[CodeType, int]
 """A frame's `f_code` and `f_lasti`."""
+
+
+def written_name(code: CodeType) -> str:
+    """Return a function's qualified name, without what a re-run has added to it."""
+    return code.co_qualname.removeprefix(f"{RESUME}.<locals>.").replace(RESUMED, "")
+
+
+def is_return(code: CodeType, lasti: int) -> bool:
+    return dis.opname[code.co_code[lasti]] in ("RETURN_VALUE", "RETURN_CONST")
 
 
 def _steps(code: CodeType) -> list[dis.Instruction]:

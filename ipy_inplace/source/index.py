@@ -20,6 +20,7 @@ from ipy_inplace.source.bytecode import (
     nested_code,
     offset_in,
     twin_in,
+    written_name,
 )
 from ipy_inplace.source.library_frames import is_plumbing, library_frame
 from ipy_inplace.source.notebook import Notebook
@@ -292,7 +293,7 @@ class SourceIndex:
             self.changed_files.add(source.file or source.label)
             return _CHANGED
         line, end_line, column, end_column = self._position(twin, offset_in(twin, code, lasti))
-        function = None if is_top_level(code) else twin.co_qualname
+        function = None if is_top_level(code) else written_name(twin)
         if line is None:
             return None
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from types import CodeType
 
 from ipy_inplace.core.places import Frame
-from ipy_inplace.source.bytecode import line_of
+from ipy_inplace.source.bytecode import line_of, written_name
 from ipy_inplace.source.ownership import is_ours
 from ipy_inplace.source.text import Source
 
@@ -24,4 +24,4 @@ def is_plumbing(code: CodeType) -> bool:
 def library_frame(code: CodeType, lasti: int) -> Frame:
     line = line_of(code, lasti)
     text = Source(linecache.getline(code.co_filename, line) or "\n", file=code.co_filename)
-    return replace(text.whole_line(1, code.co_qualname), line=line, end_line=line, library=True)
+    return replace(text.whole_line(1, written_name(code)), line=line, end_line=line, library=True)

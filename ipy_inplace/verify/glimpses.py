@@ -24,8 +24,8 @@ from ipy_inplace.observe.events import Backward, Listener
 from ipy_inplace.observe.observer import LiveRun
 from ipy_inplace.observe.progress import Coverage, LineKey
 from ipy_inplace.observe.stacks import Stack
-from ipy_inplace.run.steps import RESUMED
 from ipy_inplace.sandbox.unwinding import own_frames
+from ipy_inplace.source.bytecode import RESUMED, is_return
 from ipy_inplace.source.syntax.branches import may_leave
 from ipy_inplace.source.syntax.statements import head, head_lines
 from ipy_inplace.source.syntax.variables import outermost_variables
@@ -54,6 +54,8 @@ class Glimpses(Listener):
         self._guards: dict[tuple[int, int], tuple[CodeType, list[_Guarded]]] = {}
         self._around: dict[Stack, list[FrameType]] = {}
         self._unfinished: set[FrameType] = set()
+        self._running: set[FrameType] = set()
+        """Those that a backward call ran under, until they return by themselves."""
         live.on_left_out.append(partial(live.tracker.guarded, self._note_left_out))
         live.on_skipped_cell.append(partial(live.tracker.guarded, self._note_cell, live.namespace))
 
@@ -63,6 +65,8 @@ class Glimpses(Listener):
             with lines.on_every_thread(self._on_line), self._tracker.stream.listening(self):
                 yield
         finally:
+            self._unfinished |= self._running
+            self._running.clear()
             self._around.clear()
             _refresh(self._unfinished)
 
@@ -85,6 +89,9 @@ class Glimpses(Listener):
         self._memory.keep(_tensors_named(cell.names, namespace))
 
     def _on_line(self, frame: FrameType, event: str, argument: object) -> None:
+        # A frame that is unwound has this event too.
+        if event == "return" and frame in self._running and is_return(frame.f_code, frame.f_lasti):
+            self._running.remove(frame)
         if event != "line":
             return
         key = id(frame.f_code), frame.f_lineno
@@ -124,6 +131,9 @@ class Glimpses(Listener):
             f for f in frames if f in before or f.f_code.co_name.endswith(RESUMED)
         )
         return contextlib.nullcontext()
+
+    def after_backward(self, backward: Backward) -> None:
+        self._running.update(self._around[backward.stack])
 
 
 def _guarded(source: Source, statement: ast.stmt, condition_line: int) -> _Guarded:

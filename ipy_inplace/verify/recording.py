@@ -20,9 +20,8 @@ from ipy_inplace.observe import lines
 from ipy_inplace.observe.events import Backward, Step
 from ipy_inplace.observe.observer import LiveRun, Observer
 from ipy_inplace.observe.stacks import Stack
-from ipy_inplace.run.steps import RESUMED
 from ipy_inplace.sandbox.unwinding import own_frames
-from ipy_inplace.source.bytecode import is_top_level
+from ipy_inplace.source.bytecode import RESUMED, is_top_level
 from ipy_inplace.torch_api import graph
 from ipy_inplace.torch_api import state as torch_state
 from ipy_inplace.torch_api.operations import tensors_in

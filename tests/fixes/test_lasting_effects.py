@@ -5,6 +5,8 @@ import torch
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
+from ipy_inplace.fixes import search
+
 # How the state is made, how the step comes by it, and how it is read at the end.
 HOLDERS = [
     ("memory = {'bank': torch.rand(4) + 1}", "bank = memory['bank']", "memory['bank']"),
@@ -77,6 +79,10 @@ def test_a_verified_fix_has_the_gradients_and_effects_of_the_oracle(
     code = PROGRAM.format(make=make, reach=reach, read=read, save=save, write=write, steps=steps)
     shell.start_afresh()
     assert not shell.run(code).success
+    assert_verified_fixes_match_the_oracle(shell, code)
+
+
+def assert_verified_fixes_match_the_oracle(shell, code):
     verified = [fix for fix in shell.report.fixes if fix.verdict == "verified"]
     assert verified
     expected = outcome(code, copy_on_save=True)
@@ -84,3 +90,14 @@ def test_a_verified_fix_has_the_gradients_and_effects_of_the_oracle(
         found = outcome(fix.edits[-1].source, copy_on_save=False)
         for ours, theirs in zip(expected, found, strict=True):
             assert theirs.flatten().tolist() == pytest.approx(ours.flatten().tolist(), 1e-6), fix
+
+
+@pytest.mark.parametrize("holder", [HOLDERS[0], HOLDERS[-1]])
+def test_a_slow_step_is_judged_on_one_pass_and_still_keeps_its_write(shell, monkeypatch, holder):
+    monkeypatch.setattr(search, "_SLOW_SECONDS", -1)
+    make, reach, read = holder
+    code = PROGRAM.format(
+        make=make, reach=reach, read=read, save=SAVES[0], write=WRITES[0], steps=3
+    )
+    shell.run(code)
+    assert_verified_fixes_match_the_oracle(shell, code)
