@@ -22,6 +22,7 @@ class _Pass:
     """The backward calls from one place that reach the same weights."""
 
     weights: list[Weight]
+    """Those whose gradients a step has missed."""
     backward: Stack
     ended: int = 0
     lost: dict[Weight, Stack] = field(default_factory=dict)
@@ -48,10 +49,11 @@ class DiscardedGradients(Check):
     def before_backward(self, backward: Backward) -> None:
         if backward.is_nested or not backward.call.accumulates:
             return
-        weights = [weight for weight in self.weights.fed if weight.is_parameter]
-        key = backward.stack, *weights
+        weights = self.weights.fed
+        # A plain leaf may be a weight too, or an input that is new in each pass.
+        key = backward.stack, *(weight for weight in weights if weight.is_parameter)
         if key not in self._passes and len(self._passes) < _MOST_GRAPHS:
-            self._passes[key] = _Pass(weights, backward.stack)
+            self._passes[key] = _Pass([], backward.stack)
         this = self._passes.get(key)
         # Nothing but its own last turn has come between, not even a step.
         if this and this is self._latest and not this.is_refuted:
@@ -61,7 +63,7 @@ class DiscardedGradients(Check):
         self._latest = this
 
     def after_backward(self, backward: Backward) -> None:
-        if self._latest:
+        if self._latest and backward.call.accumulates:
             self._latest.ended = tick()
 
     def after_step(self, step: Step) -> None:
@@ -87,7 +89,7 @@ class DiscardedGradients(Check):
 
     def _clearing(self, weight: Weight, since: int) -> Stack | None:
         """Return what has cleared a gradient that nothing had read."""
-        if (leaf := weight.live()) is None or weight.read_at > since:
+        if (leaf := weight.live()) is None or weight.looked_at > since:
             return None
         if leaf.grad is None:
             return weight.cleared_by if weight.assigned_at > since else None

@@ -44,6 +44,8 @@ class Optimizers(Check):
         super().__init__(tools)
         self._steps: dict[Optimizer, _Steps] = {}
         self._has_scaler = False
+        self._rounds = self._latest_round = 0
+        """The training steps in which an optimizer took part, and the number of the last."""
 
     def watches(self, name: str, reads_values: bool) -> bool:
         return name == gradients.UNSCALE
@@ -57,6 +59,8 @@ class Optimizers(Check):
         ):
             steps = self._steps.setdefault(optimizer, _Steps(step.stack, step.has_closure))
             steps.count += 1
+            self._rounds += self._latest_round != self.weights.step
+            self._latest_round = self.weights.step
             rates = (group.get("lr") for group in step.optimizer.param_groups)
             steps.has_rate = steps.has_rate or any(torch.is_tensor(r) or r != 0 for r in rates)
 
@@ -85,6 +89,11 @@ class Optimizers(Check):
     def coverage(self) -> Iterator[Coverage]:
         columns = self.movements.measured.values() if self.weights.step else ()
         states = [(weight, entry.state) for column in columns for weight, entry in column.items()]
+        # Beside an optimizer, a plain tensor that is updated by hand is an input, as in an attack.
+        states = [
+            (w, state) for w, state in states if w.is_parameter or w.is_held or not self._steps
+        ]
+        steps = self._rounds or self.weights.step
         trainable = {weight for weight, state in states if state != "frozen"}
         moved = {weight for weight, state in states if state == "trains"}
         trainable.update(w for w in self.weights.in_order if w.is_parameter and not w.is_frozen)
@@ -94,7 +103,7 @@ class Optimizers(Check):
         elif self.movements.has_unreadable:
             yield Gap(Limit.UNREADABLE)
         elif not self.tracker.missing:
-            yield Moved(len(moved), len(trainable), self.weights.step, self.weights.backward_calls)
+            yield Moved(len(moved), len(trainable), steps, self.weights.backward_calls)
 
     def _model_made_anew(
         self, context: DiagnosisContext, everything: list[Weight]

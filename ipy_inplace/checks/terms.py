@@ -10,18 +10,20 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
+import torch
+
 from ipy_inplace.checks.check import Check, Seen, Tools
 from ipy_inplace.checks.tools import loss_terms, numbers
 from ipy_inplace.checks.tools.cut_lines import CutLine, CutLines
 from ipy_inplace.core.causes import CutBy, Lost
 from ipy_inplace.core.coverage import Coverage, Gap, Limit
 from ipy_inplace.diagnosis.context import DiagnosisContext
-from ipy_inplace.observe.events import Backward, Operation
+from ipy_inplace.observe.events import Backward, Operation, Step
 from ipy_inplace.observe.log import origin_of
 from ipy_inplace.observe.stacks import Stack
 from ipy_inplace.torch_api import graph
 from ipy_inplace.torch_api.nodes import Node
-from ipy_inplace.torch_api.operations import tensors_in
+from ipy_inplace.torch_api.operations import plain_name, tensors_in
 
 _LAYER = re.compile(r"Addmm|Mm|Bmm|Mv|Linear|Conv|Embedding|\w*Rnn|\w*Attention|Compiled")
 
@@ -39,6 +41,10 @@ class _Entries:
     samples: int = 0
     scored: int = 0
     """They meet the leaves that they were cut from, as a sample does in `log_prob`."""
+    takers: int = 0
+    """The leaves of the layers that take in a sample without scoring it."""
+    stepped: int = 0
+    """The leaves that were updated before the next backward call."""
     operations: dict[Stack, bool] = field(default_factory=dict)
     """In the order of the forward pass, each with whether it adds a constant to the sum."""
     escapes: dict[Stack, int] = field(default_factory=dict)
@@ -53,22 +59,36 @@ class DeadTerms(Check):
     def __init__(self, tools: Tools) -> None:
         super().__init__(tools)
         self._entries: dict[Stack, _Entries] = {}
+        self._latest: _Entries | None = None
         self._input_gradients: set[Stack] = set()
         """The calls of `autograd.grad` that differentiate by data, as an equation's terms do."""
+        self._adds_only_zero: dict[Stack, bool] = {}
+        """Python's `sum` starts from 0, which is no term."""
         self._has_lost_number = False
 
     def watches(self, name: str, reads_values: bool) -> bool:
-        return name == "grad"
+        return name == "grad" or plain_name(name) == "add"
 
     def after_operation(self, operation: Operation) -> None:
-        if isinstance(operation.result, tuple) and not operation.kwargs.get("create_graph"):
+        if operation.name != "grad":
+            self._note_sum(operation)
+        elif isinstance(operation.result, tuple) and not operation.kwargs.get("create_graph"):
             inputs = tensors_in([*operation.args[1:2], operation.kwargs.get("inputs")])
             weights = (self.weights.known(tensor) for tensor in inputs)
             if all(weight and not (weight.is_parameter or weight.is_held) for weight in weights):
                 self._input_gradients.add(self.tracker.stacks.take(operation.caller))
 
+    def _note_sum(self, operation: Operation) -> None:
+        result = operation.result
+        if not isinstance(result, torch.Tensor) or result.dim() or not result.requires_grad:
+            return
+        for term in operation.args:
+            if not (isinstance(term, torch.Tensor) and term.requires_grad):
+                stack, is_zero = self.tracker.stacks.take(operation.caller), _is_zero(term)
+                self._adds_only_zero[stack] = self._adds_only_zero.get(stack, True) and is_zero
+
     def before_backward(self, backward: Backward) -> None:
-        flow, call = self.flow, backward.call
+        flow, call, self._latest = self.flow, backward.call, None
         if not flow.is_traced or not call.accumulates or backward.is_nested:
             return
         cuts = {bit: mark for mark, bit in flow.marks_in(flow.latest.marks) if mark.by}
@@ -83,7 +103,7 @@ class DeadTerms(Check):
         added = [flow.marks_on(node) for node in sums]
         if any(flow.sources.get(bit) in times for bit in cuts if any(b & bit for b in added)):
             sums = set()
-        entries = self._entries.setdefault(backward.stack, _Entries())
+        entries = self._latest = self._entries.setdefault(backward.stack, _Entries())
         entries.leaves |= flow.bits_of(backward.leaves)
         self._note_numbers(entries, backward.nodes, sums, times)
         layers = (node for node in backward.nodes if _LAYER.match(type(node).__name__))
@@ -107,6 +127,12 @@ class DeadTerms(Check):
             entries.scored |= scored
             if node in behind_layers:
                 entries.in_layers |= bits & ~scored
+                if bits & entries.samples & ~scored:
+                    entries.takers |= flow.leaves_under(node)
+
+    def after_step(self, step: Step) -> None:
+        if self._latest and self._latest.takers:
+            self._latest.stepped |= self.flow.bits_of(step.parameters)
 
     def _note_numbers(
         self, entries: _Entries, nodes: list[Node], sums: set[Node], times: set[int]
@@ -120,7 +146,8 @@ class DeadTerms(Check):
         made = ((origin_of(node), node) for node in nodes if not graph.is_leaf(node))
         known = [(origin, node) for origin, node in made if origin] if entries.escapes else []
         for origin, node in sorted(known, key=lambda pair: pair[0].step):
-            entries.operations[origin.stack] = entries.operations.get(origin.stack) or node in sums
+            is_sum = node in sums and not self._adds_only_zero.get(origin.stack)
+            entries.operations[origin.stack] = entries.operations.get(origin.stack) or is_sum
 
     def conclusions(self, context: DiagnosisContext) -> Iterator[Seen]:
         flow, lines = self.flow, CutLines(context, self.flow)
@@ -145,7 +172,12 @@ class DeadTerms(Check):
             samples = entries.samples & (~entries.scored | entries.in_layers)
             for line in lines.lines_of(in_formula | samples, own, needed):
                 if line.leaves & own and not _is_in_library(line):
-                    yield self._seen(lines, line, own, stack, not line.marks & entries.scored)
+                    # A critic that is not stepped is in the loss only to guide the sampler.
+                    is_guide = (
+                        line.leaves & entries.stepped and not entries.takers & entries.stepped
+                    )
+                    is_sure = bool(is_guide) or not line.marks & entries.scored
+                    yield self._seen(lines, line, own, stack, is_sure)
 
     def coverage(self) -> Iterator[Coverage]:
         if self._has_lost_number:
@@ -193,6 +225,10 @@ def _adds_constant(node: Node) -> bool:
     has_constant = any(child is None for child, _ in node.next_functions)
     is_unary = len(node.next_functions) == 1
     return graph.is_leaf(node) or (loss_terms.is_sum(node) and (has_constant or is_unary))
+
+
+def _is_zero(term: object) -> bool:
+    return type(term) in (int, float) and term == 0
 
 
 def _is_in_library(line: CutLine) -> bool:

@@ -259,6 +259,17 @@ CORRECT = {
                 latest[i] = F.mse_loss(agent(body(x)), y)
                 opt.zero_grad(); latest[i].backward(); opt.step()
         """,
+    "losses picked from a dictionary that also has metrics": f"""
+        def terms_of():
+            terms = dict(loss={FIT}, loss_size=body(x).abs().mean())
+            terms["spread"] = body(x).std().item()
+            return terms
+        def loss_of():
+            terms = terms_of()
+            chosen = sum(term for name, term in terms.items() if name.startswith("loss"))
+            return chosen + terms["loss"] + 1
+        train(loss_of)
+        """,
     "large embedding, few rows": """
         table = nn.Embedding(20_000, 6, sparse=True)
         opt = torch.optim.SparseAdam(table.parameters())

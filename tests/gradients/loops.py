@@ -39,6 +39,49 @@ CUTS = {
         """,
         ["decay += p.square().sum()"],
     ),
+    "term in a helper's dictionary": Loop(
+        "cut",
+        f"""
+        def terms_of():
+            terms = dict(fit={FIT})
+            terms["size"] = body(x).abs().mean().item()  # culprit
+            return terms
+        def loss_of():
+            terms = terms_of()
+            return sum(0.5 * term for term in terms.values())
+        train(loss_of)
+        """,
+        ['terms["size"] = body(x).abs().mean()'],
+    ),
+    "scored sample into a critic that only guides": Loop(
+        "cut",
+        """
+        critic = nn.Linear(6, 1)
+        opt, own = (torch.optim.SGD(part.parameters(), lr=0.01) for part in (body, critic))
+        own.zero_grad(); critic(torch.rand(8, 6)).square().mean().backward(); own.step()
+        def loss_of():
+            policy = torch.distributions.Normal(body(x), 1.0)
+            action = policy.sample()  # culprit
+            return (0.2 * policy.log_prob(action).sum(1, keepdim=True) - critic(action)).mean()
+        train(loss_of)
+        """,
+        ["action = policy.rsample()"],
+    ),
+    "scored sample into a critic that trains on it": Loop(
+        "cut",
+        """
+        critic = nn.Linear(6, 1)
+        opt = torch.optim.SGD([*body.parameters(), *critic.parameters()], lr=0.01)
+        def loss_of():
+            policy = torch.distributions.Normal(body(x), 1.0)
+            action = policy.sample()  # culprit
+            value = critic(action)
+            score = policy.log_prob(action).sum(1, keepdim=True)
+            return F.mse_loss(value, y) - (score * value.detach()).mean()
+        train(loss_of)
+        """,
+        is_hazard=True,
+    ),
     "term through float": Loop(
         "cut",
         f"""
@@ -315,6 +358,19 @@ OPTIMIZERS = {
 }
 
 CLEARING = {
+    "plain weights cleared for each task": Loop(
+        "zero",
+        """
+        w = torch.randn(4, 1, requires_grad=True)
+        opt = torch.optim.SGD([w], lr=0.01)
+        for _ in range(4):
+            for task in range(3):
+                opt.zero_grad()  # culprit
+                (slope,) = torch.autograd.grad(F.mse_loss(x @ w, y), w, create_graph=True)
+                F.mse_loss(x @ (w - 0.1 * slope), y + task).backward()
+            opt.step()
+        """,
+    ),
     "accumulated and never cleared": Loop(
         "zero",
         f"""
@@ -432,6 +488,21 @@ CLEARING = {
 
 _STEP = f"loss = {FIT}; opt.zero_grad(); loss.backward(); opt.step()"
 LEAKS = {
+    "a meter that also takes numbers": Loop(
+        "leak",
+        f"""
+        class Meter:
+            total = 0
+            def update(self, value, n):
+                self.total += value * n  # culprit
+        meter = Meter()
+        for _ in range(25):
+            loss = {FIT}
+            opt.zero_grad(); loss.backward(); opt.step()
+            meter.update(loss, 8)
+        """,
+        ["meter.update(loss.detach(), 8)"],
+    ),
     "sum in a function": Loop(
         "leak",
         f"""

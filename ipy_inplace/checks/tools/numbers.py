@@ -49,14 +49,29 @@ class _Trail:
         self._seed, self._paths = seed, paths or set()
         self._items: set[int] | None = None
         """Which items of the seed hold it, if that is a tuple."""
+        self._keys: set[str] = set()
+        """Which entries of the seed hold it, such as `['kl']`, if that is a dictionary."""
         self._returned: Any = None
 
     def is_in(self, node: ast.AST) -> bool:
-        variables = (ast.Name, ast.Attribute, ast.Subscript)
-        return any(
-            part is self._seed or (isinstance(part, variables) and _path(part) in self._paths)
-            for part in ast.walk(node)
-        )
+        is_variable = isinstance(node, (ast.Name, ast.Attribute, ast.Subscript))
+        if node is self._seed or (is_variable and _path(node) in self._paths):
+            return True
+        if isinstance(node, ast.Subscript) and _is_text(node.slice) and self._keys_in(node.value):
+            return f"[{ast.unparse(node.slice)}]" in self._keys_in(node.value)
+        return bool(self._keys_in(node)) or any(map(self.is_in, ast.iter_child_nodes(node)))
+
+    def _keys_in(self, node: ast.AST | None) -> set[str]:
+        """Return the entries of a dictionary that hold the value, if those are known."""
+        if node is self._seed:
+            return self._keys
+        if isinstance(node, ast.Dict):
+            pairs = zip(node.keys, node.values, strict=True)
+            keys = [key for key, value in pairs if self.is_in(value)]
+            return {f"[{ast.unparse(k)}]" for k in keys if k} if all(map(_is_text, keys)) else set()
+        if not isinstance(node, ast.Name) or node.id in self._paths:
+            return set()
+        return {p.removeprefix(node.id) for p in self._paths if p.startswith(f"{node.id}[")}
 
     def follow(self, statements: list[ast.stmt]) -> None:
         for statement in statements:
@@ -85,6 +100,8 @@ class _Trail:
             for position, part in enumerate(target.elts):
                 if value is not self._seed or self._items is None or position in self._items:
                     self._assign(part, value.elts[position] if is_paired else value, keeps)
+        elif isinstance(target, ast.Name) and (keys := self._keys_in(value)):
+            self._paths.update(target.id + key for key in keys)
         elif self.is_in(value):
             self._paths.add(_path(target))
         elif not keeps:
@@ -95,6 +112,7 @@ class _Trail:
         trail = _Trail(call if returned else None, self._lasting())
         if isinstance(returned, ast.Tuple):
             trail._items = {i for i, item in enumerate(returned.elts) if self.is_in(item)}
+        trail._keys = self._keys_in(returned) if returned else set()
         return trail
 
     def in_callee(self, call: Any, function: Any) -> _Trail:
@@ -112,11 +130,13 @@ class _Trail:
 
 def _path(node: ast.AST) -> str:
     """`log["loss"]` stays apart from the rest of `log`, but `log[name]` does not."""
-    while isinstance(node, ast.Subscript):
-        if isinstance(node.slice, ast.Constant) and isinstance(node.slice.value, str):
-            break
+    while isinstance(node, ast.Subscript) and not _is_text(node.slice):
         node = node.value
     return ast.unparse(node)
+
+
+def _is_text(node: ast.AST | None) -> bool:
+    return isinstance(node, ast.Constant) and isinstance(node.value, str)
 
 
 def _scope(sources: SourceIndex, frame: Frame) -> Any:

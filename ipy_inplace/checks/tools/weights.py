@@ -55,6 +55,8 @@ class Weight:
     """It was among the `inputs` of `autograd.grad`."""
     read_at: int = 0
     """When code other than torch's own housekeeping last got hold of its gradient."""
+    looked_at: int = 0
+    """The same, through `.grad` alone. What `autograd.grad` returns is not added to that."""
     assigned_at: int = 0
     was_given: bool = False
     """Code has assigned a tensor to its `.grad`."""
@@ -233,6 +235,7 @@ class Weights(Listener):
                 weight.cleared_by = self._tracker.stacks.take(operation.caller)
         elif operation.caller.f_globals.get("__name__") not in _HOUSEKEEPING:
             self._note_read(weight, operation.args[0])
+            weight.looked_at = weight.read_at
 
     def before_write(self, history: StorageHistory) -> None:
         if not self._read or self._stepping:

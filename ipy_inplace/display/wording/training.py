@@ -48,7 +48,8 @@ _STALLS = {
     ),
     Stall.NO_RATE: (
         "Its learning rate is 0.",
-        "Set a learning rate. If a scheduler has run down to 0, build it and the optimizer again.",
+        "Set a learning rate. If a scheduler sets it, check what that computes; if it has run down "
+        "to 0, build it and the optimizer again.",
     ),
     Stall.ZERO_GRADIENTS: (
         "Every gradient that it has read was zero or missing.",
@@ -176,6 +177,10 @@ def _twice(cause: training.SquashedTwice, finding: Finding) -> Wording:
     else:
         expected = "logits"
         advice = f"Train on the raw scores, and apply {operation} only to read predictions."
+    layer = cause.operation.capitalize()
+    frames = finding.blamed.library_frames if finding.blamed else ()
+    if any(frame.function == f"{layer}.forward" for frame in frames):
+        operation = f"an `nn.{layer}` layer"
     return Wording(
         "misplaced-softmax",
         f"{_line(finding)} gives probabilities to {consumer}, which expects {expected}",

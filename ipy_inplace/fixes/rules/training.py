@@ -12,7 +12,7 @@ from ipy_inplace.fixes.moving import side_by_side
 from ipy_inplace.fixes.updates import receiver
 from ipy_inplace.source.syntax.calls import called_name, is_method_call, last_name
 from ipy_inplace.source.syntax.editing import SourceNode
-from ipy_inplace.source.syntax.variables import own_nodes
+from ipy_inplace.source.syntax.variables import own_nodes, parameter_names, reads
 from ipy_inplace.source.syntax.writes import stored_in
 
 
@@ -124,10 +124,25 @@ def detach_what_is_kept(context: FixContext) -> Iterator[Candidate]:
     else:
         stored = stored_in(keeper.node)
         values = _parts(stored[1], cause.parts) if stored else []
-    if values:
-        kept = [keeper.at(value) for value in values]
+    # A meter also gets plain numbers, from callers that the trial may not run.
+    choices = [[argument] for argument in _arguments_for(context, values)]
+    for kept in filter(None, [*choices, [keeper.at(value) for value in values]]):
         does = action(Remedy.DETACH_KEPT, *(each.text for each in kept))
         yield Candidate(does, [each.call("detach") for each in kept])
+
+
+def _arguments_for(context: FixContext, values: list[ast.expr]) -> Iterator[SourceNode]:
+    """Yield what the caller passes for the kept values, if their function does not train."""
+    *callers, keeper = context.writes
+    if not callers or any(each.scope is keeper.scope for each in context.backwards):
+        return
+    caller = callers[-1]
+    if isinstance(caller.node, ast.Call):
+        names = [name for name in parameter_names(keeper.scope) if name != "self"]
+        used = set().union(*map(reads, values))
+        for name, argument in zip(names, caller.node.args, strict=False):
+            if name in used and not isinstance(argument, (ast.Constant, ast.Starred)):
+                yield caller.at(argument)
 
 
 def _added(statement: ast.Assign | ast.AugAssign) -> ast.expr:
