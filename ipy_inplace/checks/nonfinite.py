@@ -13,12 +13,13 @@ import torch
 
 from ipy_inplace.checks.check import Check, Seen, Tools, gradients_of
 from ipy_inplace.checks.tools.births import BadGradient, Births
-from ipy_inplace.checks.tools.readings import Reading, Readings
+from ipy_inplace.checks.tools.readings import Reading, Readings, reading_of_node
 from ipy_inplace.core.coverage import Coverage, LookedFor, Unit
 from ipy_inplace.core.nonfinite import (
     STRICT_PHRASE,
     BadValue,
     FromAnotherRank,
+    LeftInGradients,
     Nonfinite,
     Reached,
     SpoiledWeights,
@@ -49,6 +50,8 @@ class NonfiniteGradients(Check):
         """Since the last backward call, each with whether it may be a loss."""
         self._bad_loss: Reading | None = None
         """The first that the code has tested."""
+        self._dropped: Reading | None = None
+        """A bad result of the model that the code has branched on, until a backward runs it."""
 
     def take_over(self, earlier: Self) -> None:
         self._births = Births(self.tracker, earlier._births.readings)
@@ -75,9 +78,14 @@ class NonfiniteGradients(Check):
         if not isinstance(result, torch.Tensor):  # the code has just waited for the device itself
             losses = (r for r, is_loss in self._tested if is_loss and r.is_bad and not r.is_mask)
             self._bad_loss = self._bad_loss or next(losses, None)
+        if name == "__bool__" and not self._dropped:
+            results = (r for r, _ in self._tested if r.has_graph and r.is_bad and not r.is_mask)
+            self._dropped = next(results, None)
 
     def before_backward(self, backward: Backward) -> None:
         self._tested.clear()
+        if self._dropped and any(reading_of_node(n) is self._dropped for n in backward.nodes):
+            self._dropped = None
 
     @contextlib.contextmanager
     def around_backward(self, backward: Backward) -> Iterator[None]:
@@ -101,7 +109,9 @@ class NonfiniteGradients(Check):
         """Only the first that counts: after it, the weights are lost and everything is NaN."""
         births = self._births
         births.settle()
-        tested = self._bad_loss or (None if context.ended_well else self._refused())
+        tested = (
+            self._bad_loss or self._dropped or (None if context.ended_well else self._refused())
+        )
         if births.is_certain:
             lasting = (bad for bad in births.bad if not bad.was_skipped)
             yield Seen(self._fault(context, next(lasting, births.bad[-1]), Reached.GRADIENTS), True)
@@ -133,6 +143,8 @@ class NonfiniteGradients(Check):
             needed=context.site_of_stack(bad.backward),
             wrong_gradients=gradients_of(context, (history for history, _ in bad.leaves)),
         )
+        if bad.was_left:
+            return Fault(replace(finding, cause=LeftInGradients(reached)))
         birth = bad.birth
         if birth and birth.is_weight and (step := birth.written_by) and step.step > self._started:
             # Only a step that read finite gradients is to blame itself.
@@ -151,7 +163,7 @@ class NonfiniteGradients(Check):
         if birth.given is not None and (birth.is_weight or (known and known.is_held)):
             tensor = replace(tensor, name=held[0] if held else None)
             return Fault(replace(finding, cause=SpoiledWeights(**facts), tensor=tensor))
-        mask = context.site(bad.mask) if bad.mask and bad.mask.given is None else None
+        masks = (context.site(mask) for mask in bad.masks[::-1] if mask.given is None)
         cause = BadValue(
             operation=birth.operation,
             inputs=tuple((float(low), float(high)) for low, high in birth.inputs),
@@ -160,7 +172,7 @@ class NonfiniteGradients(Check):
             in_backward=birth.in_backward,
             is_given=birth.given is not None,
             is_of_one_element=birth.is_of_one_element,
-            mask=mask.label if mask else None,
+            masks=tuple(dict.fromkeys(mask.label for mask in masks if mask)),
             **facts,
         )
         found = replace(finding, cause=cause, tensor=tensor, written=site)

@@ -10,6 +10,8 @@ from ipy_inplace.core.causes import GradientFault
 GUARD_PHRASE = "ipy_inplace stopped this step before it read a non-finite gradient"
 STRICT_PHRASE = "ipy_inplace stopped after this backward call, which gave a non-finite gradient"
 """The starts of our own errors' messages."""
+EVIDENCE = "_ipy_inplace_evidence"
+"""The attribute of an error that holds what the guard has noted for its re-run."""
 
 
 class Reached(Enum):
@@ -26,6 +28,17 @@ class Reached(Enum):
 
 
 @dataclass(frozen=True)
+class WayOn:
+    """What stands between a step that the guard has stopped and more training."""
+
+    statistics: tuple[str, ...] = ()
+    """The running statistics that are non-finite."""
+    state: tuple[str, ...] = ()
+    """Other such buffers, and such variables that the loop carries from step to step."""
+    largest_weight: float = 0
+
+
+@dataclass(frozen=True)
 class Nonfinite(GradientFault):
     """By itself, it stands for a value whose birth was not seen."""
 
@@ -38,8 +51,8 @@ class Nonfinite(GradientFault):
     call: int = 1
     """Which backward call from its place was the first to be hit."""
     is_loss_finite: bool = False
-    spoiled_buffers: tuple[str, ...] = ()
-    """Such as running statistics, which the forward pass itself updates."""
+    way_on: WayOn | None = None
+    """Under the guard, unless the process has ended."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,8 +71,8 @@ class BadValue(Nonfinite):
     """The value was in a tensor before any tracked operation."""
     is_of_one_element: bool = False
     """The operation is a deviation or a variance, and had a single element."""
-    mask: str | None = None
-    """The label of the line whose infinity the operation turned into NaN."""
+    masks: tuple[str, ...] = ()
+    """The labels of the lines whose infinities the operation got."""
 
 
 @dataclass(frozen=True)
@@ -74,3 +87,22 @@ class FromAnotherRank(Nonfinite):
     """This rank's own loss and backward were finite."""
 
     has_no_line = True
+
+
+@dataclass(frozen=True)
+class LeftInGradients(Nonfinite):
+    """A `.grad` held the value before backward added to it."""
+
+    has_no_line = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class CaughtStops(Nonfinite):
+    """The guard has raised, and the code has gone on."""
+
+    has_no_line = True
+
+    stopped: int
+    steps: int
+    blocked: int
+    """How many of the stopped steps read what an earlier one had left in the gradients."""

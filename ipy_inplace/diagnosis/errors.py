@@ -89,4 +89,6 @@ def recognise(outer: BaseException | None) -> Recognised | None:
         if found is None or found.error is not error or error.__cause__:
             pending += [error.__cause__ or error.__context__, *getattr(error, "exceptions", ())]
             pending.append(vars(error).get("inner_exception"))  # `torch.compile` hides it here
+    if found is None and outer is not None and nonfinite.EVIDENCE in vars(outer):
+        return Recognised(outer, outer, nonfinite.Nonfinite(nonfinite.Reached.NO_BACKWARD))
     return found

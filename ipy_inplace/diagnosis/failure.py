@@ -88,7 +88,8 @@ class Failure:
 
     @property
     def is_guard_stop(self) -> bool:
-        return self.cause == Nonfinite(Reached.GUARD)
+        """Whether the guard has raised, or a NaN has made the guarded code raise."""
+        return self.cause in (Nonfinite(Reached.GUARD), Nonfinite(Reached.NO_BACKWARD))
 
     @property
     def is_from_compiler(self) -> bool:

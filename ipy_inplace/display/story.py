@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ipy_inplace.core import causes
-from ipy_inplace.core.nonfinite import Nonfinite
+from ipy_inplace.core.nonfinite import BadValue, Nonfinite
 from ipy_inplace.core.places import Frame, Site
 from ipy_inplace.core.records import Finding, Link, ReportData
 from ipy_inplace.display.wording.prose import listing, quoted
@@ -62,10 +62,17 @@ def stages(finding: Finding) -> list[Section]:
     """The stages in the order in which they happened. One that was not observed has no lines."""
     if finding.cause.has_one_line:
         label = _CULPRIT_LABELS.get(finding.cause.family, "Cause")
+        label = "Read" if isinstance(finding.cause, BadValue) and finding.cause.is_given else label
         blamed = _stage(
             "written", label, finding.culprit, "", _way([], finding.culprit, finding.needed)
         )
-        backward = [_stage("needed", "Backward", finding.needed, "", [])] if finding.needed else []
+        # Where nothing was seen, that line is the error's, and need not be a backward call.
+        end = (
+            "Raised"
+            if finding.evidence == "graph" and isinstance(finding.cause, Nonfinite)
+            else "Backward"
+        )
+        backward = [_stage("needed", end, finding.needed, "", [])] if finding.needed else []
         return backward if finding.cause.has_no_line else [blamed, *backward]
     first, second = _LABELS.get(finding.cause.family, ("Made", "Written"))
     saved, written, needed = finding.saved, finding.written, finding.needed

@@ -11,6 +11,7 @@ from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, Any
 
 from ipy_inplace.core.causes import MissingPath
+from ipy_inplace.core.nonfinite import EVIDENCE
 from ipy_inplace.core.own_errors import own_errors_as_one_line
 from ipy_inplace.diagnosis.errors import Recognised, recognise
 from ipy_inplace.entry import latest
@@ -97,6 +98,9 @@ class Watch:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        if self._guard and not self._options.gradients:
+            with own_errors_as_one_line("look for a NaN behind the error"):
+                self._guard.claim(error)
         self._tracking.close()
         try:
             with own_errors_as_one_line("write its report"):
@@ -111,16 +115,14 @@ class Watch:
         is_unwanted = recognised and isinstance(recognised.cause, MissingPath) and options.tracks
         if is_unwanted and not options.gradients:
             recognised = None
-        if recognised or self._tracker:
-            self.report = replace(
-                self._investigated(recognised, error, caller), rank=process_rank()
-            )
-        elif self._guard and error is None:
-            from ipy_inplace.display.wording import coverage
-
-            self.report = Report(all_clear=coverage.guarded(self._guard.checked_steps))
-        else:
+        report = (
+            self._investigated(recognised, error, caller) if recognised or self._tracker else None
+        )
+        if self._guard and not (report and (report.findings or report.hazards)):
+            report = _report_of_guard(self._guard, report, has_failed=error is not None)
+        if report is None:
             return
+        self.report = replace(report, rank=process_rank())
         latest.remember(self.report)
         if error is not None and self.report.findings:
             error.add_note(f"\n{self.report}")
@@ -139,13 +141,26 @@ class Watch:
         session = Session(namespace, [self._script] if self._script else runs_of_current_shell())
         session = replace(session, allowed=options.allow)
         # Without tracking, only a re-run can tell the line.
-        if options.fix or not tracker or (options.guard and isinstance(error, FloatingPointError)):
+        if options.fix or not tracker or (recognised and EVIDENCE in vars(recognised.error)):
             session = replace(session, budget=options.budget)
             if not self._script:
                 session = replace(session, namespace=caller.f_globals, block=(caller, self._line))
         seen = recognised, tracker, self._checks
         *_, last = investigate(session, *seen, checked=bool(tracker), ended_well=error is None)
         return last.report
+
+
+def _report_of_guard(guard: Guard, tracked: Report | None, has_failed: bool) -> Report | None:
+    """For a run in which nothing else was found."""
+    from ipy_inplace.display.wording import coverage
+
+    if stops := guard.caught_stops:
+        from ipy_inplace.investigation.stopped import report_of_caught_stops
+
+        return report_of_caught_stops(stops)
+    if tracked or has_failed:
+        return tracked
+    return Report(all_clear=coverage.guarded(guard.checked_steps))
 
 
 def watch(

@@ -182,7 +182,8 @@ class ReportBuilder:
         if self.tracked_next:
             return notes.run_again(self.tracked_next)
         cause = self.diagnosis.faults[0].cause
-        has_weights = cause.can_be_rerun or getattr(cause, "reached", None) is Reached.GUARD
+        is_stopped = getattr(cause, "reached", None) in (Reached.GUARD, Reached.NO_BACKWARD)
+        has_weights = cause.can_be_rerun or is_stopped
         can_help = self._session.has_magics and has_weights
         return notes.TRACK_BY_HAND if can_help else ""
 

@@ -34,10 +34,18 @@ class CheckingObserver(Observer[T]):
             del self.checks
             raise
 
-    def conclude(self, live: LiveRun, failure: Failure | None, with_trace: bool) -> Diagnosis:
+    def conclude(
+        self,
+        live: LiveRun,
+        failure: Failure | None,
+        with_trace: bool = True,
+        ended_well: bool = True,
+    ) -> Diagnosis:
         where = live.sources, live.namespace, live.cell
         seen = live.tracker, vars(self).pop("checks")
-        return diagnose(failure, *where, *seen, "reproduced", with_trace=with_trace)
+        return diagnose(
+            failure, *where, *seen, "reproduced", with_trace=with_trace, ended_well=ended_well
+        )
 
 
 @dataclass

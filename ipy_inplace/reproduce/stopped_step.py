@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import traceback
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, cast
@@ -17,7 +18,7 @@ import torch
 from ipy_inplace.checks.nonfinite import NonfiniteGradients
 from ipy_inplace.checks.suite import Checks
 from ipy_inplace.checks.tools import readings
-from ipy_inplace.core.nonfinite import Nonfinite
+from ipy_inplace.core.nonfinite import BadValue, Nonfinite
 from ipy_inplace.core.outcomes import Declined, Ending, MatchLevel, Obstacle, OutOfTime, Raised
 from ipy_inplace.diagnosis.diagnose import Diagnosis
 from ipy_inplace.diagnosis.failure import Failure
@@ -32,24 +33,25 @@ from ipy_inplace.run.cells import Cells
 from ipy_inplace.run.execution import Program
 from ipy_inplace.run.runner import Runner
 from ipy_inplace.run.steps import Call, Resumed, steps_of
-from ipy_inplace.run.stopped import EVIDENCE, Evidence
+from ipy_inplace.run.stopped import Evidence
 from ipy_inplace.sandbox.unwinding import user_frames
 from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.source.syntax.calls import called_name, last_name
-from ipy_inplace.source.syntax.variables import assignments, read_first
+from ipy_inplace.source.syntax.variables import assignments, bound_names, read_first
 from ipy_inplace.torch_api.operations import tensors_in
 from ipy_inplace.torch_api.tensors import grad_fn_of, unobserved
 
 _KEEPING_VALUES = ("to", "cuda", "cpu", "float", "half", "view", "reshape", "flatten", "contiguous")
 _MOST_ERRORS = 5
-_TRIES_FOR_SAME_VALUES = 2
+_TRIES_FOR_A_BETTER_MATCH = 2
+_SECONDS_FOR_AN_ORIGIN = 2
 
 
 @dataclass(frozen=True)
 class _Sighting:
     diagnosis: Diagnosis
     moment: Moment
-    """When the gradients turned non-finite, or else at the last backward call."""
+    """When the gradients turned non-finite or the code raised, or else at the last backward."""
 
 
 class _Pass(CheckingObserver[_Sighting]):
@@ -76,7 +78,12 @@ class _Pass(CheckingObserver[_Sighting]):
         finally:
             del self._live
 
-    def before_backward(self, backward: Backward) -> None:
+    def around_backward(self, backward: Backward) -> contextlib.AbstractContextManager[object]:
+        """This comes before the check looks at the old gradients."""
+        self._live.tracker.guarded(self._clear_refused, backward)
+        return contextlib.nullcontext()
+
+    def _clear_refused(self, backward: Backward) -> None:
         """The copies start with the gradients that the guard has refused."""
         for leaf in backward.leaves if backward.call.accumulates else ():
             if id(leaf) not in self._cleared:
@@ -102,33 +109,53 @@ class _Pass(CheckingObserver[_Sighting]):
             leaf.grad = None
 
     def result(self, live: LiveRun, error: BaseException | None) -> _Sighting:
-        return _Sighting(self.conclude(live, None, with_trace=True), self._moment)
+        if error is not None:  # the user's run may have ended so too
+            with unobserved():
+                self._moment = moment_of(
+                    (f for f, _ in traceback.walk_tb(error.__traceback__)), None
+                )
+        diagnosis = self.conclude(live, None, ended_well=error is None)
+        return _Sighting(diagnosis, self._moment)
 
 
 class StoppedStep:
     """Tries the smallest programs first. `obstacle` says why none failed alike."""
 
-    def __init__(self, runner: Runner, failure: Failure, block: Resumed | None) -> None:
+    def __init__(
+        self, runner: Runner, failure: Failure, evidence: Evidence, block: Resumed | None
+    ) -> None:
         self.obstacle: Obstacle | Ending = Obstacle.NO_MATCH
         self.was_finite_here = False
         """A re-run had the very same values, and finite gradients."""
-        self._runner, self._block = runner, block
-        self._evidence: Evidence = getattr(failure.error, EVIDENCE, Evidence())
+        self._runner, self._evidence, self._block = runner, evidence, block
         frozen = self._evidence.frames
         self._frames = cast(list[Any], frozen or failure.frames)
         self._path = [(f.f_code, f.f_lasti) for f in frozen] if frozen else failure.path
         with unobserved():
             self._original = moment_of(self._frames, self._evidence.loss)
 
+    def spoiled_state(self) -> set[str]:
+        """Return the non-finite variables that the innermost loop carries into its next step."""
+        steps = (program for program, _ in self._programs())
+        loop = next((step for step in steps if isinstance(step, Resumed) and step.is_loop), None)
+        if loop is None:
+            return set()
+        drawn = bound_names(loop.node.target) if isinstance(loop.node, ast.For) else set()
+        bad = {name for (_, name, _), values in self._original.items() if values.bad}
+        return bad & _carried(loop, self._runner.sources) - drawn
+
     def search(self) -> Reproduction | None:
-        best, tries_left = None, _TRIES_FOR_SAME_VALUES
+        """After the first match, a few wider programs may still give a better one."""
+        best, tries_left = None, _TRIES_FOR_A_BETTER_MATCH
         for program, random in self._programs():
-            found = self._attempt(program, random)
-            if found and found.match is MatchLevel.SAME_VALUES:
-                return found
+            # A quick look for where an input was made; often it is just so in the data.
+            is_aside = best is not None and best.match is MatchLevel.SAME_VALUES
+            found = self._attempt(program, random, _SECONDS_FOR_AN_ORIGIN if is_aside else None)
             tries_left -= best is not None
-            best = best or found
-            if tries_left <= 0 or self.was_finite_here or isinstance(self.obstacle, OutOfTime):
+            best = max(filter(None, [best, found]), key=_merits, default=None)
+            if (best and all(_merits(best))) or tries_left <= 0:
+                break
+            if self.was_finite_here or isinstance(self.obstacle, OutOfTime):
                 break
         return best
 
@@ -150,11 +177,13 @@ class StoppedStep:
         elif runner.history and (runner.history[-1].seconds or 0) < runner.budget.remaining:
             yield Cells((runner.history[-1],)), None
 
-    def _attempt(self, program: Program, random: RandomStates | None) -> Reproduction | None:
+    def _attempt(
+        self, program: Program, random: RandomStates | None, limit: float | None
+    ) -> Reproduction | None:
         runner, is_whole = self._runner, isinstance(program, Cells) or program is self._block
         observer = _Pass(random, not is_whole, runner.sandbox.real_tensors)
         left_out = dict(runner.left_out.reasons)
-        limit = None if is_whole else runner.budget.seconds / 3
+        limit = limit or (None if is_whole else runner.budget.seconds / 3)
         for _ in range(_MOST_ERRORS):
             run = runner.run(program, observers=[observer], limit=limit)
             if not (isinstance(run.ending, Raised) and runner.leave_out_error(run)):
@@ -178,6 +207,13 @@ class StoppedStep:
         if is_out_of_time or is_first_refusal:
             self.obstacle = run.ending
         return None
+
+
+def _merits(found: Reproduction) -> tuple[bool, bool]:
+    """Whether it has seen the value being made, and whether it had the user's very values."""
+    cause = found.diagnosis.faults[0].cause
+    is_given = isinstance(cause, BadValue) and cause.is_given
+    return not is_given, found.match is MatchLevel.SAME_VALUES
 
 
 def _has_graph(value: Any) -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
@@ -21,18 +21,28 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from ipy_inplace.core.nonfinite import GUARD_PHRASE
+from ipy_inplace.core.nonfinite import EVIDENCE, GUARD_PHRASE, CaughtStops
 from ipy_inplace.core.own_errors import own_errors_as_one_line
 from ipy_inplace.run.cell_snapshot import RandomStates
-from ipy_inplace.run.stopped import EVIDENCE, Evidence, FrozenFrame, RandomNotes, frames_above
+from ipy_inplace.run.stopped import (
+    Evidence,
+    FrozenFrame,
+    RandomNotes,
+    frames_above,
+    may_be_about_nan,
+)
 from ipy_inplace.sandbox.membership import current
-from ipy_inplace.torch_api import gradients
+from ipy_inplace.torch_api import gradients, graph
 from ipy_inplace.torch_api.backward import BackwardCall, around_backward
 from ipy_inplace.torch_api.parts import has_step_hooks
 from ipy_inplace.torch_api.tensors import unobserved
 
 Optimizer = torch.optim.Optimizer
 _MOST_PLACES = 100
+_BLOCKED = (
+    "ipy_inplace: the guard has stopped a step, and the code has gone on without clearing the "
+    "gradients. No step can pass until they are cleared."
+)
 _NOTHING = contextlib.nullcontext()
 
 
@@ -40,7 +50,12 @@ class Guard:
     """`steps` guards the optimizers. While `passes` lasts too, a re-run has more to go by."""
 
     def __init__(self) -> None:
-        self.checked_steps = 0
+        self.checked_steps = self._stopped = self._blocked = 0
+        self._left: set[int] | None = set()
+        """The ids of the leaves whose gradients were non-finite before backward.
+
+        It is None while there is no cause to look, which is from the first look that finds none.
+        """
         self._after_step: weakref.WeakKeyDictionary[Optimizer, RandomStates] = (
             weakref.WeakKeyDictionary()
         )
@@ -69,11 +84,27 @@ class Guard:
     def passes(self) -> Iterator[None]:
         self._random = RandomNotes()
         self._latest, self._places, self._calls = Evidence([self._random.take()]), set(), 0
+        self.checked_steps = self._stopped = self._blocked = 0
+        self._left = set()
         try:
             with around_backward(self._backward):
                 yield
         finally:
             self._latest, self._spoiling = Evidence(), None
+
+    @property
+    def caught_stops(self) -> CaughtStops | None:
+        """For a run that has not ended in the guard's error."""
+        if not self._stopped:
+            return None
+        return CaughtStops(stopped=self._stopped, steps=self.checked_steps, blocked=self._blocked)
+
+    def claim(self, error: BaseException | None) -> None:
+        """Prepare a re-run if a NaN has made the code raise, before any step could be stopped."""
+        if isinstance(error, Exception) and EVIDENCE not in vars(error):
+            with contextlib.suppress(RuntimeError):  # the device is full, or has failed
+                if may_be_about_nan(error):
+                    vars(error)[EVIDENCE] = Evidence(self._latest.random)
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         __tracebackhide__ = True
@@ -115,7 +146,7 @@ class Guard:
         if current():
             return
         self.checked_steps += 1
-        if self._are_finite([optimizer]):
+        if self._are_finite(_parameters([optimizer])):
             return
         self._last_hooks.close()
         evidence = self._spoiling or self._latest
@@ -123,6 +154,15 @@ class Guard:
         if evidence is self._latest and (own := self._after_step.get(optimizer)):
             evidence.random += [] if any(own is each for each in evidence.random) else [own]
         self._latest, self._spoiling = Evidence([self._random.take()]), None
+        weights = list(_parameters([optimizer]))
+        evidence.was_left = any(id(weight) in (self._left or ()) for weight in weights)
+        with contextlib.suppress(RuntimeError), unobserved():
+            evidence.largest_weight = gradients.largest(weights)
+        if evidence.was_left and self._stopped:
+            self._blocked += 1
+            if self._blocked == 1:  # the job may run for hours before it can be told otherwise
+                print(_BLOCKED, file=sys.stderr)
+        self._stopped, self._left = self._stopped + 1, set()
         error = FloatingPointError(f"{GUARD_PHRASE}. It has changed no weight.")
         setattr(error, EVIDENCE, evidence)
         raise error
@@ -133,7 +173,7 @@ class Guard:
                 self._last_hooks.close()
             state = self._after_step[optimizer] = self._random.take()
             self._latest, self._spoiling = Evidence([state]), None
-            self._places, self._calls = set(), 0
+            self._places, self._calls, self._left = set(), 0, None
 
     def _backward(self, call: BackwardCall) -> AbstractContextManager[None]:
         if current() or not call.accumulates or gradients.current_node() is not None:
@@ -142,6 +182,8 @@ class Guard:
             loss = call.roots[0] if len(call.roots) == 1 else None
             is_number = type(loss) is torch.Tensor and not loss.dim()
             self._latest.loss = loss.detach() if loss is not None and is_number else None
+        if self._left is not None:
+            self._look_at_old_gradients(call, self._left)
         self._calls += 1
         self._has_several_calls |= self._calls > 1
         if self._has_several_calls and not self._accumulates and self._calls < _MOST_PLACES:
@@ -150,32 +192,47 @@ class Guard:
             self._places.add(place)
         return self._accumulating(sys._getframe(2)) if self._accumulates else _NOTHING
 
+    def _look_at_old_gradients(self, call: BackwardCall, left: set[int]) -> None:
+        self._left = None
+        with own_errors_as_one_line("read the old gradients"), unobserved():
+            leaves = graph.leaves(graph.nodes_run_by(call))
+            left -= set(map(id, leaves))
+            if not self._are_finite(leaves):
+                left |= {id(leaf) for leaf in leaves if not self._are_finite([leaf])}
+            self._left = left or None
+
     @contextlib.contextmanager
     def _accumulating(self, caller: FrameType) -> Iterator[None]:
         """By the time of the step, the loop's variables will be those of another batch."""
         __tracebackhide__ = True
-        if self._spoiling and self._are_finite(list(self._after_step)):  # the code has cleared them
+        weights = list(_parameters(list(self._after_step)))
+        if self._spoiling and self._are_finite(weights):  # the code has cleared them
             self._spoiling = None
         yield
-        if not self._spoiling and not self._are_finite(list(self._after_step)):
+        if not self._spoiling and not self._are_finite(weights):
             self._spoiling = self._latest
             self._spoiling.frames = [*map(FrozenFrame.of, frames_above(caller))]
         self._latest = Evidence([self._random.take()], self._latest.loss)
 
-    def _are_finite(self, optimizers: list[Optimizer]) -> bool:
+    def _are_finite(self, weights: Iterable[torch.Tensor]) -> bool:
         """If gradients cannot be read, that is said once, and the training goes on."""
         if self._has_failed:
             return True
-        groups = (group for optimizer in optimizers for group in optimizer.param_groups)
         try:
             with unobserved():
-                found = [parameter.grad for group in groups for parameter in group["params"]]
+                found = [weight.grad for weight in weights]
                 return gradients.are_finite([each for each in found if each is not None])
         except Exception:
             self._has_failed = True
             with own_errors_as_one_line("read the gradients, and has turned the guard off"):
                 raise
             return True
+
+
+def _parameters(optimizers: list[Optimizer]) -> Iterator[torch.Tensor]:
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            yield from group["params"]
 
 
 def _place_of(frame: FrameType | None) -> int:
@@ -195,7 +252,7 @@ def _noted(optimizer: Optimizer) -> Callable[[], None]:
         return value.clone() if is_tensor else list(value) if isinstance(value, list) else value
 
     with unobserved(), torch.no_grad():
-        weights = [(p, p.clone()) for group in optimizer.param_groups for p in group["params"]]
+        weights = [(p, p.clone()) for p in _parameters([optimizer])]
         state = {p: {k: copied(v) for k, v in own.items()} for p, own in optimizer.state.items()}
 
     def restore() -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dis
 import pickle
+import re
 import traceback
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
@@ -11,11 +13,14 @@ from typing import Any
 import torch
 
 from ipy_inplace.run.cell_snapshot import RandomStates
+from ipy_inplace.source.bytecode import instructions_of, is_top_level
 from ipy_inplace.source.ownership import is_library
+from ipy_inplace.torch_api import gradients
+from ipy_inplace.torch_api.tensors import grad_fn_of, unobserved
 
 _STEPS_PER_LOOK = 32
-EVIDENCE = "_ipy_inplace_evidence"
-"""The attribute of the error."""
+_LARGEST = 1 << 24
+_SPEAKS_OF_NAN = re.compile(r"\bnan\b|finite|between 0 and 1", re.IGNORECASE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +46,9 @@ class Evidence:
     loss: torch.Tensor | None = None
     frames: list[FrozenFrame] | None = None
     """At its backward call, outermost first. Without them, the error's own frames are its."""
+    was_left: bool = False
+    """A gradient was non-finite before backward added to it."""
+    largest_weight: float = 0
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """A worker process may send the error on, and frames cannot be pickled."""
@@ -72,3 +80,34 @@ def frames_above(innermost: FrameType) -> list[FrameType]:
     frames = [frame for frame, _ in traceback.walk_stack(innermost)][::-1]
     own = (n for n, frame in enumerate(frames) if not is_library(frame.f_code.co_filename))
     return frames[next(own, 0) :]
+
+
+def may_be_about_nan(error: BaseException) -> bool:
+    """Whether the failing code holds a NaN, and the error speaks of one or is the user's own."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    is_named = any(_SPEAKS_OF_NAN.search(text) for text in error.args if isinstance(text, str))
+    if not (is_named or _is_users_raise(error)):
+        return False
+    with unobserved():
+        return any(
+            tensor.detach().isnan().any().item()
+            for frame in frames
+            for tensor in _variables_in_use(frame)
+            if type(tensor) is torch.Tensor and (is_named or grad_fn_of(tensor) is not None)
+            if gradients.can_read_now(tensor) and tensor.numel() <= _LARGEST
+        )
+
+
+def _is_users_raise(error: BaseException) -> bool:
+    """An `assert` counts too."""
+    return any(
+        not is_library(code.co_filename) and dis.opname[code.co_code[offset]] == "RAISE_VARARGS"
+        for code, offset in instructions_of(error.__traceback__)[-1:]
+    )
+
+
+def _variables_in_use(frame: FrameType) -> list[object]:
+    """A cell's frame has the whole notebook's variables."""
+    code, variables = frame.f_code, frame.f_locals
+    names = code.co_names if is_top_level(code) else list(variables)
+    return [variables.get(name) for name in names]

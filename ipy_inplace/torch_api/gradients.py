@@ -134,6 +134,12 @@ def are_finite(tensors: list[torch.Tensor]) -> bool:
     return all(torch.stack(found).all().item() for found in verdicts.values())
 
 
+def largest(tensors: list[torch.Tensor]) -> float:
+    """Return the greatest magnitude among the elements that can be read."""
+    bounds = (torch.aminmax(tensor.detach()) for tensor in tensors if can_read_now(tensor))
+    return max((abs(bound.item()) for pair in bounds for bound in pair), default=0)
+
+
 def _local_part(tensor: torch.Tensor) -> torch.Tensor:
     """Return this rank's part of a distributed tensor, or any other tensor as it is."""
     return getattr(tensor, "_local_tensor", tensor)

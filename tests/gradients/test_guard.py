@@ -42,6 +42,22 @@ STOPPED = {
             loss = head(h).mean() / x.add(0.05).abs().min().round(decimals=3)  # culprit
             opt.zero_grad(); loss.backward(); opt.step()
         """,
+    "an input that is made a line above the step's call": """
+        def step(inputs):
+            opt.zero_grad(); head(body(inputs)).square().mean().backward(); opt.step()
+        for x in batches:
+            before()
+            scaled = x / x.sum(1, keepdim=True)  # culprit
+            step(scaled)
+        """,
+    "a running average that the failed pass has spoiled": """
+        average = torch.zeros(4)
+        for x in batches:
+            before()
+            average.mul_(0.9)
+            average.add_((x / x.sum(1, keepdim=True)).mean(0))  # culprit
+            opt.zero_grad(); head(body(x - average)).square().mean().backward(); opt.step()
+        """,
     "state that is carried from step to step": """
         state = torch.zeros(8, 6)
         for x in batches:

@@ -31,6 +31,50 @@ def test_a_nan_that_never_reaches_backward(shell, name):
     assert "no backward went through it" in shell.finding.why
 
 
+@pytest.mark.parametrize("test", ["np.isnan(loss.detach().item())", "out.isnan().any()"])
+@pytest.mark.parametrize("way_out", ["break", "continue"])
+def test_a_nan_from_the_labels_that_the_loop_goes_around(shell, test, way_out):
+    code = f"""
+        for shift in (50, -50, 50):
+            target = (y + shift).log()  # culprit
+            out = head(body(x)) - target
+            loss = out.square().mean()
+            if {test}: {way_out}
+            opt.zero_grad(); loss.backward(); opt.step()
+        """
+    assert run(shell, code) == blamed(shell)
+
+
+def test_a_nan_that_is_tested_and_cleaned_before_backward_is_no_finding(shell):
+    code = """
+        def loss_of():
+            out = head(body(x)) + y.log()
+            return (out.nan_to_num() if out.isnan().any() else out).mean()
+        train(loss_of)
+        """
+    run(shell, code)
+    assert shell.report.all_clear
+
+
+@pytest.mark.parametrize("infinity", ["np.inf", "-np.inf"])
+def test_an_infinity_in_a_list_is_data(shell, infinity):
+    code = f"""
+        rewards = torch.tensor([[1.0]] * 7 + [[{infinity}]])  # culprit
+        F.mse_loss(head(body(x)), rewards + 1).backward()
+        """
+    assert run(shell, code) == blamed(shell)
+
+
+def test_every_mask_of_an_empty_row_is_named(shell):
+    code = """
+        scores = body(x).masked_fill(torch.arange(6) > 2, -np.inf)
+        scores = scores.masked_fill(torch.arange(6) <= 2, -np.inf)
+        scores.softmax(1).square().sum().backward()  # culprit
+        """
+    ((cell, _),) = run(shell, code)
+    assert f"come from In[{cell}]:2 and In[{cell}]:3." in shell.report.hazards[0].why
+
+
 def test_a_nan_that_a_metric_copes_with_is_no_finding(shell):
     run(shell, "ratio = torch.zeros(3) / 0\nprint(ratio[~ratio.isnan()], ratio[0].item())")
     assert shell.report.all_clear

@@ -57,8 +57,10 @@ class BadGradient:
     """The optimizer steps before it."""
     is_loss_finite: bool
     birth: Reading | None = None
-    mask: Reading | None = None
-    """Where the infinity came from that `birth` turned into NaN."""
+    masks: Sequence[Reading] = ()
+    """Where the infinities came from that `birth` got."""
+    was_left: bool = False
+    """A gradient was non-finite before the run's first backward added to it."""
     read_by_step: Sequence[Reading] = ()
     """Of the gradients of the step before it, which on a device were not read then."""
     was_returned: bool = False
@@ -99,6 +101,7 @@ class Births(Listener):
         self._tracker = tracker
         self._bad_in_a_row = 0
         self._number = 0
+        self._was_left = False
         self._nodes: list[Node] = []
         self._passages: list[_Passage] = []
 
@@ -148,7 +151,9 @@ class Births(Listener):
             backward.at_end,
         )
         if not backward.is_nested:
-            self._number = number
+            self._number, self._was_left = number, False
+            if call.accumulates and not self.checked:
+                self._was_left = not _are_finite(_readable([t.grad for t in backward.leaves]))
             unhook.callback(self._nodes.clear)
             unhook.callback(self._passages.clear)
         else:
@@ -233,7 +238,8 @@ class Births(Listener):
         roots = [root for root in _readable(call.roots) if not _are_finite([root])]
         bad = BadGradient(stack, self._number, histories, self.steps, is_loss_finite=not roots)
         bad.was_returned, bad.read_by_step = bool(call.results), self._at_step
-        if not (roots and _trace_back(bad, self.readings.of(roots[0]))):
+        bad.was_left = self._was_left and not roots
+        if not (bad.was_left or (roots and _trace_back(bad, self.readings.of(roots[0])))):
             self._search_backward(bad, [] if call.results else leaves)
         return bad
 
@@ -258,7 +264,12 @@ class Births(Listener):
         node, _, outgoing, saved, made_by, form = births[0]
         if _trace_back(bad, made_by) or _trace_back(bad, reading_of_node(node)):
             return
-        if origin := origin_of(node):
+        # Its result was infinite already, so what it got is to blame, or is worth naming.
+        chain = own.chain() if (own := reading_of_node(node)) and own.is_bad else []
+        if chain and chain[-1].is_data and not _NORMALISING.search(chain[0].operation):
+            bad.birth = chain[-1]
+        elif origin := origin_of(node):
+            bad.masks = [each for each in chain if each.is_mask]
             stack, name = origin.stack, type(node).__name__
             # A recomputed line stands where it is. A derivative has no line but that of `grad`.
             forward = getattr(origin, "is_derivative_of", None)
@@ -285,7 +296,10 @@ def _trace_back(bad: BadGradient, reading: Reading | None) -> bool:
         fed = chain[chain.index(nans[-1]) + 1]
         is_empty_row = _NORMALISING.search(nans[-1].operation) and fed.has_only_minus_infinity
         if root.is_mask or (is_empty_row and not root.has_graph):
-            bad.birth, bad.mask = nans[-1], root
+            bad.birth, bad.masks = (
+                nans[-1],
+                [each for each in chain if each.is_mask or each is root],
+            )
     return True
 
 

@@ -39,6 +39,10 @@ _ELEMENTWISE = frozenset(
     log log10 log1p log2 logit mul multiply pow reciprocal rsqrt sinh sqrt square sub tan to
     true_divide truediv xlogy""".split()  # noqa: SIM905
 )
+_MAKE_NO_NAN = frozenset(
+    {"add", "sub", "mul", "iadd", "isub", "imul", "lerp", "addcmul", "clamp", "relu"}
+)
+"""From finite values. So a target of theirs that holds NaN afterwards was non-finite before."""
 _SPREADS = ("std", "var", "std_mean", "var_mean")
 _may_wait = contextvars.ContextVar("may_wait", default=False)
 _REVERSED = {"rdiv": "div", "rtruediv": "div", "rpow": "pow", "rsub": "sub"}
@@ -60,6 +64,8 @@ class Reading:
     """The code spells the infinity out, as it does for a mask."""
     given: StorageHistory | None = None
     has_graph: bool = False
+    is_old: bool = False
+    """All that is bad in it was there before any tracked operation."""
     depth: int = 0
     in_backward: bool = False
     """It stands for the operation's derivative, and the forward pass was finite."""
@@ -103,16 +109,25 @@ class Reading:
         is_given_mask = self.given is not None and self.has_only_minus_infinity
         return not self.has_nan and (self.is_literal or is_given_mask)
 
+    @property
+    def is_data(self) -> bool:
+        return self.given is not None or self.operation == "tensor"
+
     def chain(self) -> list[Reading]:
         """From this one back to the operation that made the bad value out of good ones."""
         chain = [self]
         while bad := [parent for parent in chain[-1].parents if parent.is_bad]:
-            chain.append(min(bad, key=lambda parent: (not parent.has_nan, parent.is_mask)))
+            chain.append(min(bad, key=_blame_order))
         return chain
 
     @property
     def has_lost_parents(self) -> bool:
         return self.depth < 0
+
+
+def _blame_order(reading: Reading) -> tuple[bool, ...]:
+    """State may be spoiled by the very value that it meets, when a step runs a second time."""
+    return not reading.has_nan, reading.is_mask, reading.is_old
 
 
 @contextlib.contextmanager
@@ -247,14 +262,21 @@ class Readings(Listener):
         is_in_place = len(others) < len(tensors)
         if is_in_place and (before := self.of(result)):
             parents.append(before)
-        if is_read_at_once(result) and (carrier := next((p for p in parents if p.has_nan), None)):
+        elif is_in_place and not parents and operation in _MAKE_NO_NAN and _is_nan(extremes):
+            parents.append(self._given(result, stack, operation, extremes))
+        carrier = min(parents, key=_blame_order) if parents and is_read_at_once(result) else None
+        if carrier and carrier.has_nan and (carrier.has_graph or not result.requires_grad):
             reading = carrier  # a NaN is only handed on
         else:
             reading = Reading(
                 stack, operation, extremes, tuple(result.shape), result.dtype, parents
             )
             reading.is_literal = any(type(a) is float and math.isinf(a) for a in args)
-            reading.is_literal |= operation == "tensor" and not tensors
+            # Many numbers from Python are data, unless they look like a mask.
+            if operation == "tensor" and not tensors:
+                is_low = is_read_at_once(result) and reading.has_only_minus_infinity
+                reading.is_literal |= result.numel() == 1 or is_low
+            reading.is_old = bool(parents) and all(parent.is_old for parent in parents)
             reading.has_graph = result.requires_grad
             reading.is_of_one_element = operation in _SPREADS and args[0].numel() == result.numel()
             # A mask comes in every step, and is rarely to blame.
@@ -284,14 +306,30 @@ class Readings(Listener):
             return None
         if known and (known.has_nan or not math.isnan(extremes[0])):
             return known
+        return self._given(tensor, stack, operation, extremes)
+
+    def _given(
+        self, tensor: torch.Tensor, stack: Stack, operation: str, extremes: Extremes
+    ) -> Reading:
         history = self._tracker.log.history(tensor)
         given = Reading(
-            stack, operation, extremes, tuple(tensor.shape), tensor.dtype, given=history
+            stack,
+            operation,
+            extremes,
+            tuple(tensor.shape),
+            tensor.dtype,
+            given=history,
+            is_old=True,
         )
         steps = [w for w in history.writes[-1:] if w.operation.endswith(".step")] if history else []
         given.written_by = next(iter(steps), None)
         given.is_weight = bool(steps) or isinstance(base_of(tensor), torch.nn.Parameter)
         return given if not is_read_at_once(tensor) or given.is_mask else given.locate(tensor)
+
+
+def _is_nan(extremes: Extremes) -> bool:
+    """False for a device's result that has not been read."""
+    return isinstance(extremes[0], float) and math.isnan(extremes[0])
 
 
 def _may_be_bad(value: Any) -> bool:

@@ -33,7 +33,7 @@ _REFUSALS = {
     Refusal.OUT_OF_MEMORY: "there is not enough free memory for it",
     Refusal.OTHER_RERUN: "another re-run is in progress",
     Refusal.LEFT_OUT_RESULT: "it would use the result of a statement that was left out",
-    Refusal.RAISED: "it raised {name}",
+    Refusal.RAISED: "in the re-run it raised {name}",
 }
 _PLAIN_TYPES = {
     "generator": "a generator",

@@ -5,11 +5,20 @@ from __future__ import annotations
 import math
 import re
 
-from ipy_inplace.core.nonfinite import BadValue, FromAnotherRank, Nonfinite, Reached, SpoiledWeights
+from ipy_inplace.core.nonfinite import (
+    BadValue,
+    CaughtStops,
+    FromAnotherRank,
+    LeftInGradients,
+    Nonfinite,
+    Reached,
+    SpoiledWeights,
+    WayOn,
+)
 from ipy_inplace.core.records import Finding
 from ipy_inplace.display.wording.causes import Wording, snippet, wording
 from ipy_inplace.display.wording.coverage import FAULT_NAMES
-from ipy_inplace.display.wording.prose import listing, quoted, some_names
+from ipy_inplace.display.wording.prose import counted, listing, quoted, some_names
 
 FAULT_NAMES[Nonfinite] = "non-finite gradient"
 
@@ -42,13 +51,37 @@ _REACHED = {
     Reached.NO_BACKWARD: "Your code or a library has tested it, and no backward went through it.",
     Reached.GUARD: "The guard has stopped the step, so the weights are those from before it.",
 }
-_GO_ON = "To go on from these weights, clear the gradients and run the loop again."
+_DIVERGED = 1e4
 
 
 @wording.register
 def _unseen(cause: Nonfinite, finding: Finding) -> Wording:
     advice = "Look for a root, a logarithm or a division near 0, and for NaN in the data."
+    if cause.reached is Reached.NO_BACKWARD:
+        return Wording(
+            "non-finite-gradients", "A variable of the failing code holds NaN", "", advice
+        )
     return _words(cause, "A gradient is NaN or infinite", [], advice)
+
+
+@wording.register
+def _left(cause: LeftInGradients, finding: Finding) -> Wording:
+    headline = "A gradient was non-finite before backward added to it"
+    advice = "The optimizer's `zero_grad()` has to run before the loop."
+    if cause.reached is Reached.GRADIENTS:
+        advice += " If a step has read it, build the model again or load a checkpoint."
+    return _words(cause, headline, ["An earlier backward has left it in `.grad`."], advice)
+
+
+@wording.register
+def _caught(cause: CaughtStops, finding: Finding) -> Wording:
+    headline = f"The guard has stopped {cause.stopped:,} of {counted(cause.steps, 'step')}"
+    why = "Each would have read a non-finite gradient, and the code has gone on after the error."
+    advice = "To learn the line, let the `FloatingPointError` end the run."
+    if cause.blocked:
+        why += f" For {cause.blocked:,} of them, it had not cleared the old gradients."
+        advice = f"To skip a bad step, call `zero_grad()` where you catch the error. {advice}"
+    return Wording("non-finite-gradients", headline, why, advice)
 
 
 @wording.register
@@ -89,7 +122,7 @@ def _born(cause: BadValue, finding: Finding) -> Wording:
             sentences.append(f"{quoted(operation)} got a single element.")
         elif inputs := listing([_values(*pair) for pair in cause.inputs]):
             sentences.append(f"{quoted(operation)} got {inputs}.")
-        sentences += [f"The infinity comes from {cause.mask}."] if cause.mask else []
+        sentences += [f"Its infinities come from {listing(cause.masks)}."] if cause.masks else []
     sentences += _where(cause, finding.tensor.shape)
     return _words(cause, headline, sentences, _cure(cause, finding.tensor.dtype))
 
@@ -100,14 +133,27 @@ def _words(cause: Nonfinite, headline: str, sentences: list[str], advice: str) -
     if cause.call > 1:
         sentences.append(f"It first happened in backward call {cause.call:,} from this line.")
     sentences += [_REACHED[cause.reached]] if cause.reached in _REACHED else []
-    if cause.spoiled_buffers:
-        advice += (
-            f" The forward pass has also spoiled {some_names(cause.spoiled_buffers)}: call "
+    if cause.way_on:
+        advice += f" {_way_on(cause.way_on)}"
+    return Wording("non-finite-gradients", headline, " ".join(sentences), advice)
+
+
+def _way_on(way: WayOn) -> str:
+    said = []
+    if way.statistics:
+        said.append(
+            f"The forward pass has also spoiled {some_names(way.statistics)}: call "
             "`reset_running_stats()` on such a layer, or load its values from a checkpoint."
         )
-    if cause.reached is Reached.GUARD:
-        advice += f" {_GO_ON}"
-    return Wording("non-finite-gradients", headline, " ".join(sentences), advice)
+    if way.state:
+        said.append(f"Reset {some_names(way.state)}, or the next step reads a bad value there.")
+    if way.largest_weight > _DIVERGED:
+        said.append(
+            f"A weight is as large as {way.largest_weight:.2g}. If training has diverged, load a "
+            "checkpoint or build the model again, and lower the learning rate."
+        )
+    said.append("To go on from these weights, clear the gradients and run the loop again.")
+    return " ".join(said)
 
 
 def _where(cause: BadValue, shape: tuple[int, ...] | None) -> list[str]:
@@ -120,15 +166,20 @@ def _where(cause: BadValue, shape: tuple[int, ...] | None) -> list[str]:
 
 def _cure(cause: BadValue, dtype: str | None) -> str:
     operation, values = cause.operation, [value for pair in cause.inputs for value in pair]
+    if cause.is_given and not (cause.way_on and cause.way_on.state):
+        return f"{_CLEAN_THE_DATA} If it is state that an earlier step has spoiled, reset it."
     if cause.is_given or _DATA_OPERATIONS.fullmatch(operation):
         return _CLEAN_THE_DATA
     if cause.is_of_one_element:
         return "One element has no spread, so adding to it does not help: skip such a batch."
     if re.match("r?sqrt|log", operation) and values and values[0] < -1e-3:
-        return "The input is well below 0: keep it positive, as `softplus` does."
+        return (
+            "The input is well below 0: make it positive before this operation. A `torch.where` "
+            "around the result does not help."
+        )
     if cure := next((c for pattern, c in _CURES.items() if re.search(pattern, operation)), None):
         return cure
-    if cause.mask or (cause.is_nan and any(map(math.isinf, values))):
+    if cause.masks or (cause.is_nan and any(map(math.isinf, values))):
         return (
             "`0 * inf` and `inf - inf` are NaN: replace the masked entries before this operation."
         )

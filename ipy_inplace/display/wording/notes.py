@@ -44,8 +44,8 @@ _PARTS = {
     Part.CALL: "the call of {}",
     Part.BLOCK: "the block at {}",
     Part.LOOP_BODY: "the body of the loop at {}",
-    Part.PINNED_LOOP_BODY: "the body of the loop at {}, with its last draws and its random "
-    "branches taken,",
+    Part.PINNED_LOOP_BODY: "the body of the loop at {}, with the values that it had drawn and "
+    "any random branch taken,",
 }
 _DEVIATIONS = {
     Deviation.NO_WORKERS: "A DataLoader ran without its worker processes.",

@@ -137,6 +137,9 @@ class Handler:
             return
         try:
             error, self._inner_error = error or self._inner_error or self._shown_error(), None
+            if self._guard and not self._check:
+                with own_errors_as_one_line("look for a NaN behind the error"):
+                    self._guard.claim(error)
             stop, has_work = StopButton(), error is not None or self._is_tracked
             with stop.taken_over() if has_work else contextlib.nullcontext():
                 self._end_cell(result, error, stop)
@@ -198,6 +201,8 @@ class Handler:
             budget = self._settings.budget if self._settings.replay else 0
             subject = Subject(run, recognised, tracker, checks)
             self.reporter.report(subject, budget, self._settings.allow, stop)
+        elif self._guard and (stops := self._guard.caught_stops):
+            self.reporter.report_caught_stops(stops)
         cleared = self.applier.note_run(run.source)
         if cleared and not recognised and self.mode != "off":
             self.reporter.new_output().offer_undo(cleared.fixes, cleared.number)

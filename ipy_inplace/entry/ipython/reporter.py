@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from ipy_inplace.core.nonfinite import CaughtStops
 from ipy_inplace.core.records import Finding
 from ipy_inplace.diagnosis.errors import Recognised
 from ipy_inplace.entry import latest
@@ -99,6 +100,12 @@ class Reporter:
         finally:
             if report is not None:
                 output.finish(_remembered(report, subject))
+
+    def report_caught_stops(self, stops: CaughtStops) -> None:
+        from ipy_inplace.investigation.stopped import report_of_caught_stops
+
+        latest.remember(report := replace(report_of_caught_stops(stops), has_magics=True))
+        self.new_output().finish(report)
 
     def _session(
         self,
