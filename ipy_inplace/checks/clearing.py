@@ -47,6 +47,8 @@ class _Suspicion:
     steps: int = 0
     weights: set[Weight] = field(default_factory=set)
     has_new_gradient: bool = False
+    is_sure: bool = False
+    """Otherwise the code has assigned each gradient anew, perhaps from the old one."""
     cleared_by: Stack | None = None
 
 
@@ -107,7 +109,9 @@ class Clearing(Check):
             if weights and (site := context.site_of_stack(stack)):
                 cause = NotCleared(names_of(weights), seen.is_by_hand, seen.has_new_gradient)
                 name = next(iter(cause.parameters), "the gradients")
-                yield Seen(fault_at(context, cause, site, name, seen.backward, seen.calls), True)
+                fault = fault_at(context, cause, site, name, seen.backward, seen.calls)
+                # Weights that get no new gradient may have been replaced or cut off.
+                yield Seen(fault, seen.is_sure, is_symptom=not seen.has_new_gradient)
 
     def coverage(self) -> Iterator[Coverage]:
         if self.weights.step > 1:  # it takes two to see a gradient used again
@@ -120,10 +124,14 @@ class Clearing(Check):
             used = self._used.get(weight)
             if gradient is None or not (used and used.is_kept and used.user == id(step.optimizer)):
                 continue
+            is_assigned = weight.assigned_at > weight.last_fed > used.since
+            if is_assigned and weight.looked_at < weight.last_fed:  # it owes nothing to the old one
+                continue
             if not (known and weight in known.weights) and self._is_stale(weight, used):
                 known = known or self._stale.setdefault(step.stack, self._suspicion(step, weight))
                 known.weights.add(weight)
                 known.has_new_gradient |= used.is_added_to
+                known.is_sure |= not is_assigned
         if self._cleared.get(step.stack, True):
             self._note_cleared(step, pairs)
 

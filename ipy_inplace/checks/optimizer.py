@@ -26,6 +26,8 @@ from ipy_inplace.observe.events import Operation, Step
 from ipy_inplace.observe.stacks import Stack
 from ipy_inplace.torch_api import gradients
 
+_MAKERS = ("Parameter", "requires_grad_")
+
 
 @dataclass
 class _Steps:
@@ -154,6 +156,8 @@ class Optimizers(Check):
         steps = self._steps[optimizer]
         site = context.site_of_stack(steps.first)
         unheld = unheld if stall in (Stall.FROZEN, Stall.UNREACHED) else []
+        if steps.count == 1 and not (is_alone or unheld):
+            return  # its weights may have just been swapped, as in pruning
         if stall in (Stall.FROZEN, Stall.UNREACHED):
             later = self._made_later(context, optimizer, unheld)
             site = later or self._built_at(context, optimizer)
@@ -196,7 +200,10 @@ class Optimizers(Check):
         if not unheld:
             return
         names, later = names_of(unheld), self._made_later(context, optimizer, unheld)
-        orphans = [w for w in optimizer.weights if not (w.name or w.last_fed)]
+        since = min(weight.first_fed for weight in unheld)
+        lapsed = (weight for weight in optimizer.weights if weight.last_fed < since)
+        named = set(map(id, context.live.leaves.values()))
+        orphans = [weight for weight in lapsed if id(weight.live()) not in named]
         is_replaced = bool(later and orphans and names)
         if is_replaced or (later and models & {*map(model_of, names_of(optimizer.weights))}):
             omission, site = Omission.MADE_LATER, later
@@ -222,7 +229,7 @@ class Optimizers(Check):
         built = optimizer.built
         binding = None if built else latest_binding(context, optimizer.name)
         for weight in weights[:50]:
-            made = weight.made if weight.made and weight.made.operation == "Parameter" else None
+            made = weight.made if weight.made and weight.made.operation in _MAKERS else None
             if made and built and made.step > built.step:
                 return site_beside(context, made.stack, built.stack)
             other = latest_binding(context, weight.name) if binding else None

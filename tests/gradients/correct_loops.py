@@ -270,6 +270,33 @@ CORRECT = {
             return chosen + terms["loss"] + 1
         train(loss_of)
         """,
+    "a constant term beside a metric, in a helper's records": f"""
+        from types import SimpleNamespace
+        def parts():
+            top = body(x).max().item()
+            return SimpleNamespace(fit={FIT}, top=top), dict(aux=torch.zeros(()), top=top)
+        def loss_of():
+            record, extras = parts()
+            return record.fit + extras["aux"]
+        train(loss_of)
+        """,
+    "a gradient that is replaced before its step": """
+        w = torch.ones(2, requires_grad=True)
+        opt = torch.optim.SGD([w], lr=0.1)
+        for _ in range(4):
+            w.sum().backward()
+            (w.grad,) = torch.autograd.grad(w.square().sum(), w)
+            opt.step()
+        """,
+    "weights swapped in the optimizer before the last step": """
+        w = nn.Parameter(torch.ones(4))
+        opt = torch.optim.SGD([w], lr=0.1)
+        for step in range(4):
+            w.square().sum().backward()
+            if step == 3:
+                w = opt.param_groups[0]["params"][0] = nn.Parameter(w.detach()[:2])
+            opt.step(); opt.zero_grad()
+        """,
     "large embedding, few rows": """
         table = nn.Embedding(20_000, 6, sparse=True)
         opt = torch.optim.SparseAdam(table.parameters())

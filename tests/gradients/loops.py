@@ -82,6 +82,16 @@ CUTS = {
         """,
         is_hazard=True,
     ),
+    "term from a log that a comprehension makes": Loop(
+        "cut",
+        f"""
+        def loss_of():
+            terms = dict(size=body(x).abs().mean())
+            log = {{name: term.item() for name, term in terms.items()}}  # culprit
+            return {FIT} + 0.1 * log["size"]
+        train(loss_of)
+        """,
+    ),
     "term through float": Loop(
         "cut",
         f"""
@@ -220,6 +230,31 @@ CUTS = {
 }
 
 OPTIMIZERS = {
+    "plain weights grown by a helper": Loop(
+        "optimizer",
+        """
+        cloud = dict(points=torch.rand(4, 2, requires_grad=True))
+        opt = torch.optim.SGD(cloud.values(), lr=0.05)
+        def grow():
+            cloud["points"] = torch.rand(6, 2).requires_grad_()  # culprit
+        for step in range(8):
+            opt.zero_grad(); cloud["points"].square().sum().backward(); opt.step()
+            if step == 2:
+                grow()
+        """,
+    ),
+    "rolled back to a copy in the loop": Loop(
+        "optimizer",
+        """
+        import copy
+        net = nn.Linear(4, 1)
+        opt, best = torch.optim.SGD(net.parameters(), lr=0.05), copy.deepcopy(net)
+        for epoch in range(8):
+            net.zero_grad(); F.mse_loss(net(x), y).backward(); opt.step()
+            if epoch == 2:
+                net = copy.deepcopy(best)  # culprit
+        """,
+    ),
     "layer replaced": Loop(
         "optimizer",
         f"""

@@ -51,9 +51,18 @@ def site_beside(context: DiagnosisContext, stack: Stack, other: Stack | None) ->
     """Return the user's line on the way to `stack` that stands nearest to the way to `other`.
 
     For a layer that `model = Net()` has made, that is this line rather than the one in `Net`.
+    A bare call, such as `replace_head(model)`, keeps nothing itself, so the line is within it.
     """
     pairs = zip(stack.instructions, other.instructions if other else (), strict=False)
     shared = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
-    own = (n for n, (code, _) in enumerate(stack.instructions) if not is_library(code.co_filename))
-    end = next((n for n in own if n >= shared), len(stack.instructions))
-    return context.sources.site(stack.instructions[: end + 1], stack.cell)
+    sources, instructions = context.sources, stack.instructions
+    own = [n for n, (code, _) in enumerate(instructions) if not is_library(code.co_filename)]
+    first, *inner = [n for n in own if n >= shared] or [len(instructions)]
+    site = sources.site(instructions[: first + 1], stack.cell)
+    for end in inner:
+        node = site and sources.node(site)
+        is_bare = site and node and isinstance(sources.source_of(site).statement(node), ast.Expr)
+        if not is_bare or instructions[end][0].co_name == "__init__":
+            break
+        site = sources.site(instructions[: end + 1], stack.cell)
+    return site
