@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import re
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
@@ -27,13 +28,15 @@ from ipy_inplace.core.nonfinite import (
 from ipy_inplace.core.records import Finding, TensorInfo
 from ipy_inplace.diagnosis.context import DiagnosisContext, Fault
 from ipy_inplace.observe.events import Backward, Operation
-from ipy_inplace.observe.log import tick
+from ipy_inplace.observe.log import origin_of, tick
 from ipy_inplace.observe.stacks import Stack
-from ipy_inplace.torch_api import gradients
+from ipy_inplace.torch_api import gradients, graph
+from ipy_inplace.torch_api.operations import tensors_in
 
 _TESTS = ("isnan", "isinf", "isfinite", "item", "__float__")
 _COMPARISONS = ("eq", "ge", "gt", "le", "lt", "__eq__", "__ge__", "__gt__", "__le__", "__lt__")
 _VALIDATION = "torch.distributions.constraints"
+_REFUSES_NAN = re.compile("binary_cross_entropy$|multinomial|bernoulli|cholesky|svd|eig")
 _LATEST_TESTS = 8
 
 
@@ -52,6 +55,10 @@ class NonfiniteGradients(Check):
         """The first that the code has tested."""
         self._dropped: Reading | None = None
         """A bad result of the model that the code has branched on, until a backward runs it."""
+        self._tested_at: int | None = None
+        """When the first of those two was met."""
+        self._has_gone_on = False
+        """A backward has used the rest of that forward pass, as when one term is left out."""
 
     def take_over(self, earlier: Self) -> None:
         self._births = Births(self.tracker, earlier._births.readings)
@@ -81,11 +88,23 @@ class NonfiniteGradients(Check):
         if name == "__bool__" and not self._dropped:
             results = (r for r, _ in self._tested if r.has_graph and r.is_bad and not r.is_mask)
             self._dropped = next(results, None)
+        if self._bad_loss or self._dropped:
+            self._tested_at = self._tested_at or tick()
+
+    def after_error(self, operation: Operation) -> None:
+        if _REFUSES_NAN.search(operation.name):
+            readings = map(self._births.readings.of, tensors_in(operation.args))
+            self._tested.extend((reading, False) for reading in readings if reading)
 
     def before_backward(self, backward: Backward) -> None:
         self._tested.clear()
         if self._dropped and any(reading_of_node(n) is self._dropped for n in backward.nodes):
             self._dropped = None
+        if not (self._bad_loss or self._dropped):
+            self._tested_at, self._has_gone_on = None, False
+        elif self._tested_at and not self._has_gone_on:
+            origins = (origin_of(node) for node in backward.nodes if not graph.is_leaf(node))
+            self._has_gone_on = any(each.step < self._tested_at for each in origins if each)
 
     @contextlib.contextmanager
     def around_backward(self, backward: Backward) -> Iterator[None]:
@@ -123,7 +142,7 @@ class NonfiniteGradients(Check):
             if fault.finding.written:
                 yield Seen(fault, False)
         elif tested and (bad := births.explain_value(tested)):
-            yield Seen(self._fault(context, bad, Reached.NO_BACKWARD), True)
+            yield Seen(self._fault(context, bad, Reached.NO_BACKWARD), not self._has_gone_on)
 
     def coverage(self) -> Iterator[Coverage]:
         yield LookedFor(Nonfinite, self._births.checked, Unit.BACKWARD)

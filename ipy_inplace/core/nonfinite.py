@@ -64,6 +64,8 @@ class BadValue(Nonfinite):
     """The least and greatest value of each; they are equal where the very element is known."""
     element: tuple[int, ...] | None = None
     """The first bad one, in a tensor of the finding's shape."""
+    has_same_values: bool = True
+    """Otherwise it was seen in a re-run that is not known to have had the user's batch."""
     bad_rows: int = 0
     """How many entries of the first dimension have such elements."""
     in_backward: bool = False

@@ -87,9 +87,13 @@ class Failure:
         return STRICT_PHRASE in self.message or self.cause == Nonfinite()
 
     @property
-    def is_guard_stop(self) -> bool:
-        """Whether the guard has raised, or a NaN has made the guarded code raise."""
-        return self.cause in (Nonfinite(Reached.GUARD), Nonfinite(Reached.NO_BACKWARD))
+    def is_guards_error(self) -> bool:
+        return self.cause == Nonfinite(Reached.GUARD)
+
+    @property
+    def is_suspected(self) -> bool:
+        """Whether it is an error of guarded code, behind which there may be a NaN."""
+        return self.cause == Nonfinite(Reached.NO_BACKWARD)
 
     @property
     def is_from_compiler(self) -> bool:

@@ -120,7 +120,7 @@ class Watch:
         )
         if self._guard and not (report and (report.findings or report.hazards)):
             report = _report_of_guard(self._guard, report, has_failed=error is not None)
-        if report is None:
+        if report is None or (not self._tracker and report == Report()):
             return
         self.report = replace(report, rank=process_rank())
         latest.remember(self.report)

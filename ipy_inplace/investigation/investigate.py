@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ipy_inplace.checks.derivatives import Derivatives
 from ipy_inplace.checks.suite import Checks
+from ipy_inplace.core.nonfinite import EVIDENCE
 from ipy_inplace.core.outcomes import Obstacle
 from ipy_inplace.core.records import Evidence
 from ipy_inplace.diagnosis.diagnose import diagnose
@@ -59,8 +60,11 @@ def investigate(
         builder = ReportBuilder(session, seen, sources, tracker, checks.coverage(), ended_well)
         builder.warning = warning
         may_guess = session.fixes
-        if failure and failure.is_guard_stop:
-            explain_stop(session, sources, failure, builder)
+        if failure and (failure.is_guards_error or failure.is_suspected):
+            if not explain_stop(session, sources, failure, builder):
+                del vars(failure.error)[EVIDENCE]
+                yield Stage(Report(warning=builder.warning), is_final=True)
+                return
         elif failure and failure.is_strict_stop:
             failure.end_at_own_code()
         elif seen.faults and not seen.faults[0].cause.can_be_rerun:

@@ -29,7 +29,7 @@ from ipy_inplace.report import Report
 from ipy_inplace.reproduce.stopped_step import StoppedStep
 from ipy_inplace.run.runner import Runner
 from ipy_inplace.run.steps import block_at
-from ipy_inplace.run.stopped import Evidence
+from ipy_inplace.run.stopped import Evidence, speaks_of_nan
 from ipy_inplace.sandbox.copy.capacity import release_memory
 from ipy_inplace.source.index import SourceIndex
 from ipy_inplace.torch_api import gradients
@@ -41,9 +41,11 @@ _STATISTICS = (".running_mean", ".running_var")
 
 def explain_stop(
     session: Session, sources: SourceIndex, failure: Failure, builder: ReportBuilder
-) -> None:
-    """Find the line, unless the gradient checks have seen it as the code ran."""
-    assert isinstance(failure.cause, Nonfinite)
+) -> bool:
+    """Find the line, unless the gradient checks have seen it as the code ran.
+
+    Return False for an error that was only suspected, and for which nothing speaks any more.
+    """
     evidence: Evidence = getattr(failure.error, EVIDENCE, Evidence())
     runner = session.runner(sources, failure)
     block = block_at(*session.block, sources) if session.block else None
@@ -54,7 +56,7 @@ def explain_stop(
         elif session.budget:
             _rerun(session, runner, step, builder)
     fault = builder.diagnosis.faults[0]
-    if isinstance(fault.cause, Nonfinite) and failure.cause.reached is Reached.GUARD:
+    if isinstance(fault.cause, Nonfinite) and failure.is_guards_error:
         fault.cause = replace(fault.cause, reached=Reached.GUARD)
         if session.has_magics or session.block:
             statistics, others = _spoiled_buffers(
@@ -63,6 +65,8 @@ def explain_stop(
             state = (*others, *sorted(step.spoiled_state()))
             way_on = WayOn(statistics, state, evidence.largest_weight)
             fault.cause = replace(fault.cause, way_on=way_on)
+    is_borne_out = builder.diagnosis.is_complete or speaks_of_nan(failure.error)
+    return failure.is_guards_error or is_borne_out
 
 
 def report_of_caught_stops(cause: CaughtStops) -> Report:
@@ -83,7 +87,7 @@ def _rerun(session: Session, runner: Runner, step: StoppedStep, builder: ReportB
             if isinstance(fault.cause, Nonfinite):  # the re-run counts its own backward calls
                 fault.cause = replace(fault.cause, call=1)
             if isinstance(fault.cause, BadValue) and found.match is not MatchLevel.SAME_VALUES:
-                fault.cause = replace(fault.cause, element=None)  # it may have had another batch
+                fault.cause = replace(fault.cause, has_same_values=False)
             builder.take(found)
         elif step.was_finite_here and gradients.has_other_ranks():
             builder.diagnosis.faults[0].cause = FromAnotherRank(is_loss_finite=True)

@@ -79,6 +79,9 @@ class Listener:
     def after_operation(self, operation: Operation) -> None:
         pass
 
+    def after_error(self, operation: Operation) -> None:
+        """For a torch function that has raised, under a tracker that watches values."""
+
     def before_write(self, history: StorageHistory) -> None:
         pass
 

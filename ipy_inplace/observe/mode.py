@@ -105,7 +105,13 @@ class TrackingMode(TorchFunctionMode):
             is_plain = False
         may_write = not is_plain and (kwargs or traits.targets or traits.is_export)
         targets = tracker.guarded(self._before, traits, args, kwargs) if may_write else None
-        result = func(*args, **kwargs)
+        try:
+            result = func(*args, **kwargs)
+        except RuntimeError:
+            tracker.stream.emit(
+                "after_error", Operation(traits.name, args, kwargs, None, (), sys._getframe(1))
+            )
+            raise
         written = None
         if not is_plain:
             written = tracker.guarded(self._after, traits, targets or [], args, kwargs, result)

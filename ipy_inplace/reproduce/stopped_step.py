@@ -17,7 +17,7 @@ import torch
 
 from ipy_inplace.checks.nonfinite import NonfiniteGradients
 from ipy_inplace.checks.suite import Checks
-from ipy_inplace.checks.tools import readings
+from ipy_inplace.checks.tools import extremes
 from ipy_inplace.core.nonfinite import BadValue, Nonfinite
 from ipy_inplace.core.outcomes import Declined, Ending, MatchLevel, Obstacle, OutOfTime, Raised
 from ipy_inplace.diagnosis.diagnose import Diagnosis
@@ -73,7 +73,7 @@ class _Pass(CheckingObserver[_Sighting]):
         if self._random:
             self._random.restore()
         try:
-            with readings.waiting(), self.checking(Checks(live.tracker, only=NonfiniteGradients)):
+            with extremes.waiting(), self.checking(Checks(live.tracker, only=NonfiniteGradients)):
                 yield
         finally:
             del self._live
@@ -127,6 +127,9 @@ class StoppedStep:
         self.obstacle: Obstacle | Ending = Obstacle.NO_MATCH
         self.was_finite_here = False
         """A re-run had the very same values, and finite gradients."""
+        self.is_unrelated = False
+        """A re-run has raised the user's own error, and had tested no bad value."""
+        self._error_name = None if failure.is_guards_error else type(failure.error).__name__
         self._runner, self._evidence, self._block = runner, evidence, block
         frozen = self._evidence.frames
         self._frames = cast(list[Any], frozen or failure.frames)
@@ -155,7 +158,7 @@ class StoppedStep:
             best = max(filter(None, [best, found]), key=_merits, default=None)
             if (best and all(_merits(best))) or tries_left <= 0:
                 break
-            if self.was_finite_here or isinstance(self.obstacle, OutOfTime):
+            if self.was_finite_here or self.is_unrelated or isinstance(self.obstacle, OutOfTime):
                 break
         return best
 
@@ -199,6 +202,10 @@ class StoppedStep:
             if faults and match is not MatchLevel.OTHER:
                 diagnosis = Diagnosis(faults[:1], events=found.events)
                 return Reproduction(program, diagnosis, match, 1, run.deviations, Certainty(True))
+            is_same_error = isinstance(run.ending, Raised) and run.ending.name == self._error_name
+            # A smaller program may lack the test, as a lone `raise` does.
+            has_test = is_whole or (isinstance(program, Resumed) and program.is_loop)
+            self.is_unrelated |= is_same_error and has_test and not faults
             loss = seen.moment.get(LOSS)
             self.was_finite_here |= match is MatchLevel.SAME_VALUES and bool(loss and not loss.bad)
         runner.left_out.reasons = left_out

@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.compiler import is_compiling
@@ -24,6 +24,7 @@ from torch.optim.optimizer import (
 from ipy_inplace.core.nonfinite import EVIDENCE, GUARD_PHRASE, CaughtStops
 from ipy_inplace.core.own_errors import own_errors_as_one_line
 from ipy_inplace.run.cell_snapshot import RandomStates
+from ipy_inplace.run.optimizers import backup, is_finite, may_cope, parameters_of
 from ipy_inplace.run.stopped import (
     Evidence,
     FrozenFrame,
@@ -66,6 +67,8 @@ class Guard:
         """Of the pass that made accumulated gradients non-finite."""
         self._places: set[int] = set()
         """Of the backward calls since the last step."""
+        self._on_trial: tuple[Optimizer, Callable[[], None]] | None = None
+        """One that steps on bad gradients, since it may cope, with what takes that step back."""
         self._calls = 0
         self._has_failed = False
         self._has_several_calls = self._accumulates = False
@@ -90,7 +93,7 @@ class Guard:
             with around_backward(self._backward):
                 yield
         finally:
-            self._latest, self._spoiling = Evidence(), None
+            self._latest, self._spoiling, self._on_trial = Evidence(), None, None
 
     @property
     def caught_stops(self) -> CaughtStops | None:
@@ -126,7 +129,7 @@ class Guard:
 
     def _checked(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
         """With a closure, the gradients come into being within the step."""
-        restore = _noted(optimizer) if isinstance(optimizer, torch.optim.LBFGS) else None
+        restore = backup(optimizer) if isinstance(optimizer, torch.optim.LBFGS) else None
 
         def checked() -> Any:
             __tracebackhide__ = True
@@ -146,15 +149,23 @@ class Guard:
         if current():
             return
         self.checked_steps += 1
-        if self._are_finite(_parameters([optimizer])):
+        if self._are_finite(parameters_of([optimizer])):
             return
+        if may_cope(optimizer):
+            with contextlib.suppress(RuntimeError):  # no room for the copies
+                self._on_trial = optimizer, backup(optimizer)
+                return
+        self._stop(optimizer)
+
+    def _stop(self, optimizer: Optimizer) -> NoReturn:
+        __tracebackhide__ = True
         self._last_hooks.close()
         evidence = self._spoiling or self._latest
         # With several optimizers, the loop's body began after this one's last step.
         if evidence is self._latest and (own := self._after_step.get(optimizer)):
             evidence.random += [] if any(own is each for each in evidence.random) else [own]
         self._latest, self._spoiling = Evidence([self._random.take()]), None
-        weights = list(_parameters([optimizer]))
+        weights = list(parameters_of([optimizer]))
         evidence.was_left = any(id(weight) in (self._left or ()) for weight in weights)
         with contextlib.suppress(RuntimeError), unobserved():
             evidence.largest_weight = gradients.largest(weights)
@@ -168,7 +179,13 @@ class Guard:
         raise error
 
     def _note_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        __tracebackhide__ = True
         if not (is_compiling() or current()):
+            if self._on_trial and self._on_trial[0] is optimizer:
+                restore, self._on_trial = self._on_trial[1], None
+                if not is_finite(optimizer):
+                    restore()
+                    self._stop(optimizer)
             if has_step_hooks(optimizer):
                 self._last_hooks.close()
             state = self._after_step[optimizer] = self._random.take()
@@ -205,7 +222,7 @@ class Guard:
     def _accumulating(self, caller: FrameType) -> Iterator[None]:
         """By the time of the step, the loop's variables will be those of another batch."""
         __tracebackhide__ = True
-        weights = list(_parameters(list(self._after_step)))
+        weights = list(parameters_of(list(self._after_step)))
         if self._spoiling and self._are_finite(weights):  # the code has cleared them
             self._spoiling = None
         yield
@@ -229,12 +246,6 @@ class Guard:
             return True
 
 
-def _parameters(optimizers: list[Optimizer]) -> Iterator[torch.Tensor]:
-    for optimizer in optimizers:
-        for group in optimizer.param_groups:
-            yield from group["params"]
-
-
 def _place_of(frame: FrameType | None) -> int:
     """Return a hash of the call stack. Lines, since Python changes the instructions as it runs."""
     lines = []
@@ -242,24 +253,3 @@ def _place_of(frame: FrameType | None) -> int:
         lines.append(frame.f_lineno)
         frame = frame.f_back
     return hash(tuple(lines))
-
-
-def _noted(optimizer: Optimizer) -> Callable[[], None]:
-    """Return what puts the weights and the state of L-BFGS back as they are now."""
-
-    def copied(value: Any) -> Any:
-        is_tensor = isinstance(value, torch.Tensor)
-        return value.clone() if is_tensor else list(value) if isinstance(value, list) else value
-
-    with unobserved(), torch.no_grad():
-        weights = [(p, p.clone()) for p in _parameters([optimizer])]
-        state = {p: {k: copied(v) for k, v in own.items()} for p, own in optimizer.state.items()}
-
-    def restore() -> None:
-        with torch.no_grad():
-            for parameter, values in weights:
-                parameter.copy_(values)
-        optimizer.state.clear()
-        optimizer.state.update(state)
-
-    return restore

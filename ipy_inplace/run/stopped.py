@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import math
 import pickle
 import re
 import traceback
@@ -20,7 +21,7 @@ from ipy_inplace.torch_api.tensors import grad_fn_of, unobserved
 
 _STEPS_PER_LOOK = 32
 _LARGEST = 1 << 24
-_SPEAKS_OF_NAN = re.compile(r"\bnan\b|finite|between 0 and 1", re.IGNORECASE)
+_REFUSED_BY_TORCH = "input should be between 0 and 1|probability tensor contains|non-finite values"
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,20 +83,33 @@ def frames_above(innermost: FrameType) -> list[FrameType]:
     return frames[next(own, 0) :]
 
 
+def speaks_of_nan(error: BaseException) -> bool:
+    return _says(error, r"\bnan\b")
+
+
 def may_be_about_nan(error: BaseException) -> bool:
-    """Whether the failing code holds a NaN, and the error speaks of one or is the user's own."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    is_named = any(_SPEAKS_OF_NAN.search(text) for text in error.args if isinstance(text, str))
+    """Whether torch has refused a value, or the code holds a NaN that it may have tested."""
+    if isinstance(error, RuntimeError) and _says(error, _REFUSED_BY_TORCH):
+        return True
+    is_named = speaks_of_nan(error) or _says(error, "finite")
     if not (is_named or _is_users_raise(error)):
         return False
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
     with unobserved():
-        return any(
-            tensor.detach().isnan().any().item()
-            for frame in frames
-            for tensor in _variables_in_use(frame)
-            if type(tensor) is torch.Tensor and (is_named or grad_fn_of(tensor) is not None)
-            if gradients.can_read_now(tensor) and tensor.numel() <= _LARGEST
-        )
+        return any(_holds_nan(value, is_named) for f in frames for value in _variables_in_use(f))
+
+
+def _says(error: BaseException, pattern: str) -> bool:
+    return any(re.search(pattern, text, re.I) for text in error.args if isinstance(text, str))
+
+
+def _holds_nan(value: Any, may_be_data: bool) -> bool:
+    if issubclass(type(value), float):
+        return math.isnan(value)
+    if type(value) is not torch.Tensor or not (may_be_data or grad_fn_of(value) is not None):
+        return False
+    is_readable = gradients.can_read_now(value) and value.numel() <= _LARGEST
+    return is_readable and bool(value.detach().isnan().any())
 
 
 def _is_users_raise(error: BaseException) -> bool:

@@ -58,6 +58,23 @@ STOPPED = {
             average.add_((x / x.sum(1, keepdim=True)).mean(0))  # culprit
             opt.zero_grad(); head(body(x - average)).square().mean().backward(); opt.step()
         """,
+    "an infinity through batch norm": """
+        norm = nn.BatchNorm1d(6)
+        for x in batches:
+            before()
+            inverse = x.rsqrt()  # culprit
+            opt.zero_grad(); head(norm(body(inverse))).square().mean().backward(); opt.step()
+        """,
+    "a subclass with a step that does not cope": """
+        class Counting(torch.optim.Adam):
+            def step(self):
+                self.count = getattr(self, "count", 0) + 1
+                super().step()
+        opt = Counting(body.parameters())
+        for x in batches:
+            before()
+            opt.zero_grad(); body(x.log()).mean().backward(); opt.step()  # culprit
+        """,
     "state that is carried from step to step": """
         state = torch.zeros(8, 6)
         for x in batches:
@@ -109,6 +126,15 @@ COPING = {
                 p.grad.nan_to_num_(0, 0, 0)
         opt.register_step_pre_hook(clean)
         train(lambda: head(body(x) * 0).sub(head.bias).sqrt().mean())
+        """,
+    "a subclass that cleans them in its step": """
+        class Cleaning(torch.optim.Adam):
+            def step(self):
+                for p in self.param_groups[0]["params"]:
+                    p.grad.nan_to_num_(0, 0, 0)
+                super().step()
+        opt = Cleaning(body.parameters())
+        train(lambda: body(x).mul(0).sqrt().mean())
         """,
     "a skipped pass of an accumulation": """
         for i, x in enumerate(batches):

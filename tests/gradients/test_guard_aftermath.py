@@ -18,9 +18,17 @@ for x in batches:
 """
 REFUSALS = {
     "distribution": "torch.distributions.Normal(out, 1.0, validate_args=True)",
+    "a loss function": "F.binary_cross_entropy(out.sigmoid(), torch.ones(8, 1))",
+    "a draw": "torch.multinomial(out.flatten().softmax(0), 1)",
     "assert": "assert not out.isnan().any()",
     "own error": "if not out.mean().isfinite(): raise RuntimeError('it has diverged')",
 }
+MISTAKES = [
+    "loss.numpy()",
+    "print(loss, lsos)",
+    "assert loss.shape == (8,)",
+    "F.binary_cross_entropy(body(x) * 50, torch.ones(8, 6))",
+]
 
 
 def test_a_caught_stop_is_a_hazard(shell):
@@ -73,7 +81,7 @@ def test_a_nan_that_raises_before_the_step_is_traced(shell, name):
     assert "_ipy_inplace" not in str(shell.report)
 
 
-@pytest.mark.parametrize("mistake", ["loss.numpy()", "print(loss, lsos)", "assert x is None"])
+@pytest.mark.parametrize("mistake", MISTAKES)
 def test_another_error_beside_a_nan_gets_no_report(shell, mistake):
     guarded(shell, "loss = head(body(x)).mean() * 0 / 0")
     before = ipy_inplace.last_report()

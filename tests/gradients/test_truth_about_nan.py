@@ -7,6 +7,7 @@ UNREACHED = {
     "break": "if not loss.isfinite(): break",
     "skip": "if np.isnan(loss.item()): continue",
     "assert": "assert not torch.isnan(out).any()",
+    "loss function": "F.binary_cross_entropy(out.sigmoid(), torch.ones(8, 1))",
     "distribution": "torch.distributions.Normal(out, 1.0, validate_args=True)",
 }
 ADVICE = {
@@ -65,6 +66,14 @@ def test_an_infinity_in_a_list_is_data(shell, infinity):
     assert run(shell, code) == blamed(shell)
 
 
+def test_an_infinity_that_is_put_into_the_data_is_no_mask(shell):
+    code = """
+        x[5, 1] = np.inf  # culprit
+        F.layer_norm(body(x), (6,)).square().sum().backward()
+        """
+    assert run(shell, code) == blamed(shell)
+
+
 def test_every_mask_of_an_empty_row_is_named(shell):
     code = """
         scores = body(x).masked_fill(torch.arange(6) > 2, -np.inf)
@@ -73,6 +82,18 @@ def test_every_mask_of_an_empty_row_is_named(shell):
         """
     ((cell, _),) = run(shell, code)
     assert f"come from In[{cell}]:2 and In[{cell}]:3." in shell.report.hazards[0].why
+
+
+def test_a_nan_term_that_is_left_out_of_the_loss_is_a_hazard(shell):
+    code = """
+        def loss_of():
+            out = head(body(x))
+            extra = out[:0].mean()
+            return out.mean() if extra.isnan() else out.mean() + extra
+        train(loss_of)
+        """
+    run(shell, code)
+    assert not shell.report.findings and shell.report.hazards[0].kind == "nonfinite"
 
 
 def test_a_nan_that_a_metric_copes_with_is_no_finding(shell):

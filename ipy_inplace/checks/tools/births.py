@@ -11,15 +11,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ipy_inplace.checks.tools.readings import (
+from ipy_inplace.checks.tools.extremes import (
     Extremes,
-    Reading,
-    Readings,
     extremes_of,
     is_read_at_once,
-    reading_of_node,
     values_at_fault,
 )
+from ipy_inplace.checks.tools.readings import Reading, Readings, reading_of_node
 from ipy_inplace.observe.events import Backward, Listener, Operation, Step
 from ipy_inplace.observe.log import StorageHistory, origin_of
 from ipy_inplace.observe.stacks import Stack

@@ -6,11 +6,9 @@ mean waiting, so there every result leaves its extremes behind, to be read if a 
 
 from __future__ import annotations
 
-import contextlib
-import contextvars
 import math
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import FrameType
@@ -18,6 +16,14 @@ from typing import Any
 
 import torch
 
+from ipy_inplace.checks.tools.extremes import (
+    Extremes,
+    extremes_of,
+    is_nan,
+    is_read_at_once,
+    may_be_bad,
+    values_at_fault,
+)
 from ipy_inplace.observe.events import Listener, Operation
 from ipy_inplace.observe.log import LogEntry, StorageHistory
 from ipy_inplace.observe.stacks import Stack
@@ -27,9 +33,6 @@ from ipy_inplace.torch_api import gradients
 from ipy_inplace.torch_api.nodes import Node
 from ipy_inplace.torch_api.operations import tensors_in
 from ipy_inplace.torch_api.tensors import base_of, grad_fn_of, storage_of
-
-Extremes = tuple[Any, Any]
-"""The least and the greatest value, as numbers or as tensors that have not been read yet."""
 
 _LONGEST_CHAIN = 5_000
 _READING = "ipy_inplace.reading"
@@ -44,7 +47,6 @@ _MAKE_NO_NAN = frozenset(
 )
 """From finite values. So a target of theirs that holds NaN afterwards was non-finite before."""
 _SPREADS = ("std", "var", "std_mean", "var_mean")
-_may_wait = contextvars.ContextVar("may_wait", default=False)
 _REVERSED = {"rdiv": "div", "rtruediv": "div", "rpow": "pow", "rsub": "sub"}
 
 
@@ -130,54 +132,6 @@ def _blame_order(reading: Reading) -> tuple[bool, ...]:
     return not reading.has_nan, reading.is_mask, reading.is_old
 
 
-@contextlib.contextmanager
-def waiting() -> Iterator[None]:
-    """Read a device's results at once too. That is slow, and tells the very elements."""
-    token = _may_wait.set(True)
-    try:
-        yield
-    finally:
-        _may_wait.reset(token)
-
-
-def is_read_at_once(tensor: torch.Tensor) -> bool:
-    return tensor.is_cpu or _may_wait.get()
-
-
-def extremes_of(tensor: torch.Tensor) -> Extremes | None:
-    """None for a tensor that is known to be finite."""
-    values = tensor.detach()
-    if not is_read_at_once(values):
-        bounds = torch.aminmax(values)
-        return bounds.min, bounds.max
-    # A sum is quicker, but may overflow, as it does for a mask of the least finite number.
-    if math.isfinite(values.sum().item()):
-        return None
-    low, high = (bound.item() for bound in torch.aminmax(values))
-    return None if math.isfinite(low) and math.isfinite(high) else (low, high)
-
-
-def values_at_fault(inputs: Sequence[Any], result: torch.Tensor | None) -> list[Extremes]:
-    """Each input where an elementwise `result` is first bad; without one, its extremes."""
-    found: list[Extremes] = []
-    for value in inputs:
-        if type(value) in (int, float):
-            found.append((value, value))
-        elif isinstance(value, torch.Tensor) and gradients.is_readable(value):
-            values = value.detach()
-            if result is not None and is_read_at_once(result) and _broadcasts(values, result):
-                position = int((~result.detach().isfinite()).flatten().byte().argmax())
-                values = values.expand(result.shape).flatten()[position]
-            low, high = torch.aminmax(values)
-            found.append((low.item(), high.item()) if is_read_at_once(values) else (low, high))
-    return found
-
-
-def _broadcasts(values: torch.Tensor, result: torch.Tensor) -> bool:
-    sizes = zip(values.shape[::-1], result.shape[::-1], strict=False)
-    return values.dim() <= result.dim() and all(ours in (1, theirs) for ours, theirs in sizes)
-
-
 def reading_of_node(node: Node) -> Reading | None:
     return node.metadata.get(_READING)
 
@@ -217,7 +171,7 @@ class Readings(Listener):
         name, args, result = operation.name, operation.args, operation.result
         if name == "__setitem__":
             result = args[0]
-            if is_read_at_once(result) and not _may_be_bad(
+            if is_read_at_once(result) and not may_be_bad(
                 args[2]
             ):  # the target may be a large buffer
                 if (known := self.of(result)) and "empty" in known.operation:
@@ -232,7 +186,11 @@ class Readings(Listener):
         if gradients.has_dispatch_mode():  # it may count on seeing the same operations again
             return
         if (extremes := extremes_of(result)) is not None:
-            inputs = [*args, *operation.kwargs.values()]
+            # Running statistics have been updated by now, and have no part in the result.
+            updated = {id(tensor) for tensor in operation.written if tensor is not result}
+            inputs = [
+                each for each in (*args, *operation.kwargs.values()) if id(each) not in updated
+            ]
             self._note(name, inputs, result, extremes, operation.caller)
         elif args and result is args[0] and base_of(result) is result:
             self._forget(result)
@@ -262,7 +220,7 @@ class Readings(Listener):
         is_in_place = len(others) < len(tensors)
         if is_in_place and (before := self.of(result)):
             parents.append(before)
-        elif is_in_place and not parents and operation in _MAKE_NO_NAN and _is_nan(extremes):
+        elif is_in_place and not parents and operation in _MAKE_NO_NAN and is_nan(extremes):
             parents.append(self._given(result, stack, operation, extremes))
         carrier = min(parents, key=_blame_order) if parents and is_read_at_once(result) else None
         if carrier and carrier.has_nan and (carrier.has_graph or not result.requires_grad):
@@ -271,11 +229,7 @@ class Readings(Listener):
             reading = Reading(
                 stack, operation, extremes, tuple(result.shape), result.dtype, parents
             )
-            reading.is_literal = any(type(a) is float and math.isinf(a) for a in args)
-            # Many numbers from Python are data, unless they look like a mask.
-            if operation == "tensor" and not tensors:
-                is_low = is_read_at_once(result) and reading.has_only_minus_infinity
-                reading.is_literal |= result.numel() == 1 or is_low
+            reading.is_literal = _spells_out_mask(reading, args, result)
             reading.is_old = bool(parents) and all(parent.is_old for parent in parents)
             reading.has_graph = result.requires_grad
             reading.is_of_one_element = operation in _SPREADS and args[0].numel() == result.numel()
@@ -327,12 +281,10 @@ class Readings(Listener):
         return given if not is_read_at_once(tensor) or given.is_mask else given.locate(tensor)
 
 
-def _is_nan(extremes: Extremes) -> bool:
-    """False for a device's result that has not been read."""
-    return isinstance(extremes[0], float) and math.isnan(extremes[0])
-
-
-def _may_be_bad(value: Any) -> bool:
-    if isinstance(value, torch.Tensor):
-        return gradients.is_readable(value) and extremes_of(value) is not None
-    return type(value) is float and not math.isfinite(value)
+def _spells_out_mask(reading: Reading, args: list[Any], result: torch.Tensor) -> bool:
+    """An infinity that is put among data is data too, unless it is negative."""
+    infinities = [each for each in args if type(each) is float and math.isinf(each)]
+    if reading.operation == "tensor" and not tensors_in(args):
+        return result.numel() == 1 or (is_read_at_once(result) and reading.has_only_minus_infinity)
+    is_data = reading.operation == "setitem" and not result.requires_grad
+    return any(each < 0 or not is_data for each in infinities)

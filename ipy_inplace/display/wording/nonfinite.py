@@ -25,8 +25,8 @@ FAULT_NAMES[Nonfinite] = "non-finite gradient"
 _CURES = {
     "softmax|logsumexp|attention|cross_entropy": "Keep one entry of each row unmasked, or mask "
     "with `torch.finfo(x.dtype).min` rather than `-inf`.",
-    "^r?sqrt|norm|std|dist|hypot": "Keep the input above 0: `(x + eps).sqrt()`. Masking the result "
-    "afterwards does not help.",
+    "^r?sqrt|^(linalg_)?(vector_)?norm|std|dist|hypot": "Keep the input above 0: "
+    "`(x + eps).sqrt()`. Masking the result afterwards does not help.",
     "^x?log": "Keep the input above 0 with `.clamp_min(eps)`, or use `log_softmax`, `logsigmoid` "
     "or `torch.xlogy`.",
     "^exp": "Stay in log space with `logsumexp`, `log_softmax` or `softplus`, or subtract the "
@@ -115,7 +115,8 @@ def _born(cause: BadValue, finding: Finding) -> Wording:
         what = f"has {'a NaN' if cause.is_nan else 'an infinite'} derivative"
         # A long chain of calls is cut short before the one that counts.
         subject = quoted(operation) if line.endswith("…`") else line
-        headline = f"{subject} {what if cause.in_backward else f'makes {_value(cause)}'}"
+        verb = "takes in" if operation.endswith("tensor") else "makes"
+        headline = f"{subject} {what if cause.in_backward else f'{verb} {_value(cause)}'}"
         ends = {Reached.LOSS_ONLY: ", which reaches the loss", Reached.NO_BACKWARD: ""}
         headline += ends.get(cause.reached, ", which reaches the gradients")
         if cause.is_of_one_element:
@@ -123,6 +124,7 @@ def _born(cause: BadValue, finding: Finding) -> Wording:
         elif inputs := listing([_values(*pair) for pair in cause.inputs]):
             sentences.append(f"{quoted(operation)} got {inputs}.")
         sentences += [f"Its infinities come from {listing(cause.masks)}."] if cause.masks else []
+    sentences += _in_library(cause, finding)
     sentences += _where(cause, finding.tensor.shape)
     return _words(cause, headline, sentences, _cure(cause, finding.tensor.dtype))
 
@@ -142,7 +144,7 @@ def _way_on(way: WayOn) -> str:
     said = []
     if way.statistics:
         said.append(
-            f"The forward pass has also spoiled {some_names(way.statistics)}: call "
+            f"There is a bad value in {some_names(way.statistics)} too: call "
             "`reset_running_stats()` on such a layer, or load its values from a checkpoint."
         )
     if way.state:
@@ -156,10 +158,19 @@ def _way_on(way: WayOn) -> str:
     return " ".join(said)
 
 
+def _in_library(cause: BadValue, finding: Finding) -> list[str]:
+    """The user's own line may be just `trainer.train()`."""
+    frames = finding.blamed.library_frames if finding.blamed else []
+    others = [frame for frame in frames if "torch" not in re.split(r"[\\/]", frame.file or "")]
+    places = (f"{quoted(frame.code.strip())} at {frame.label}" for frame in others[-1:])
+    return [f"The operation is {quoted(cause.operation)}, in {place}." for place in places]
+
+
 def _where(cause: BadValue, shape: tuple[int, ...] | None) -> list[str]:
     if not cause.element or not shape or shape[0] == 1:
         return []
-    first = f"It is first at `{list(cause.element)}` of `{shape}`"
+    subject = "It" if cause.has_same_values else "In the re-run, whose batch may differ, it"
+    first = f"{subject} is first at `{list(cause.element)}` of `{shape}`"
     others = f", one of {cause.bad_rows:,} that are hit" if cause.bad_rows > 1 else ""
     return [f"{first}: sample {cause.element[0]}{others}, if the first dimension is the batch."]
 

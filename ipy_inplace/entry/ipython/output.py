@@ -32,12 +32,13 @@ class ReportOutput:
         self._target = _Notebook(shell.display_pub, widget, kernel) if shell else _Terminal()
         self._lock = threading.Lock()
         self._report = Report()
-        self._finished = False
+        self._finished = self._has_status = False
 
     def progress(self, prose: str) -> None:
         """Shows a status line until the next update. Any thread may call this."""
         with self._lock:
             if not self._finished:
+                self._has_status = True
                 self._target.show(replace(self._report, pending=prose))
 
     def update(self, report: Report) -> None:
@@ -50,6 +51,13 @@ class ReportOutput:
             self._finished = True
             self._target.finish(replace(report, pending=None))
         refresh_buttons()
+
+    def withdraw(self) -> None:
+        """End without a report, and take the status line back."""
+        with self._lock:
+            self._finished = True
+            if self._has_status:
+                self._target.show(Report())
 
     def aside(self, prose: str) -> None:
         """One quiet line, in place of a report."""

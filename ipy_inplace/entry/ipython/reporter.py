@@ -92,6 +92,10 @@ class Reporter:
                             output.update(report)
                 if report is not None:
                     break
+            if is_final and report == Report():  # an error that was suspected is none of ours
+                report = None
+                output.withdraw()
+                return
             report = report or Report()
             stopped = report.stopped or each is not session or not is_final
             report = replace(report, pending=None, stopped=stopped, has_magics=True)
