@@ -35,7 +35,7 @@ from ipy_inplace.run.stopped import (
 from ipy_inplace.sandbox.membership import current
 from ipy_inplace.torch_api import gradients, graph
 from ipy_inplace.torch_api.backward import BackwardCall, around_backward
-from ipy_inplace.torch_api.parts import has_step_hooks
+from ipy_inplace.torch_api.parts import first_step_post_hook, has_step_hooks
 from ipy_inplace.torch_api.tensors import unobserved
 
 Optimizer = torch.optim.Optimizer
@@ -67,8 +67,8 @@ class Guard:
         """Of the pass that made accumulated gradients non-finite."""
         self._places: set[int] = set()
         """Of the backward calls since the last step."""
-        self._on_trial: tuple[Optimizer, Callable[[], None]] | None = None
-        """One that steps on bad gradients, since it may cope, with what takes that step back."""
+        self._on_trial: dict[Optimizer, Callable[[], None]] = {}
+        """Those that step on bad gradients, since they may cope, with what takes the step back."""
         self._calls = 0
         self._has_failed = False
         self._has_several_calls = self._accumulates = False
@@ -93,7 +93,8 @@ class Guard:
             with around_backward(self._backward):
                 yield
         finally:
-            self._latest, self._spoiling, self._on_trial = Evidence(), None, None
+            self._latest, self._spoiling, self._on_trial = Evidence(), None, {}
+            self._last_hooks.close()
 
     @property
     def caught_stops(self) -> CaughtStops | None:
@@ -151,11 +152,21 @@ class Guard:
         self.checked_steps += 1
         if self._are_finite(parameters_of([optimizer])):
             return
+        if optimizer in self._on_trial:  # its own step has called torch's
+            return
         if may_cope(optimizer):
             with contextlib.suppress(RuntimeError):  # no room for the copies
-                self._on_trial = optimizer, backup(optimizer)
+                self._on_trial[optimizer] = backup(optimizer)
+                self._last_hooks.enter_context(first_step_post_hook(optimizer, self._end_trial))
                 return
         self._stop(optimizer)
+
+    def _end_trial(self, optimizer: Optimizer, *_: Any) -> None:
+        __tracebackhide__ = True
+        restore = self._on_trial.pop(optimizer, None)
+        if restore and not is_finite(optimizer):
+            restore()
+            self._stop(optimizer)
 
     def _stop(self, optimizer: Optimizer) -> NoReturn:
         __tracebackhide__ = True
@@ -179,13 +190,7 @@ class Guard:
         raise error
 
     def _note_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        __tracebackhide__ = True
         if not (is_compiling() or current()):
-            if self._on_trial and self._on_trial[0] is optimizer:
-                restore, self._on_trial = self._on_trial[1], None
-                if not is_finite(optimizer):
-                    restore()
-                    self._stop(optimizer)
             if has_step_hooks(optimizer):
                 self._last_hooks.close()
             state = self._after_step[optimizer] = self._random.take()
@@ -199,6 +204,7 @@ class Guard:
             loss = call.roots[0] if len(call.roots) == 1 else None
             is_number = type(loss) is torch.Tensor and not loss.dim()
             self._latest.loss = loss.detach() if loss is not None and is_number else None
+        self._on_trial.clear()  # a step on trial may have ended in an error of its own
         if self._left is not None:
             self._look_at_old_gradients(call, self._left)
         self._calls += 1

@@ -43,21 +43,35 @@ def is_finite(optimizer: Optimizer) -> bool:
 
 
 def backup(optimizer: Optimizer) -> Callable[[], None]:
-    """Return what puts its weights and its state back as they are now."""
-
-    def copied(value: Any) -> Any:
-        is_tensor = isinstance(value, torch.Tensor)
-        return value.clone() if is_tensor else list(value) if isinstance(value, list) else value
-
+    """Return what puts back its weights, its state and its attributes, such as averaged weights."""
+    tensors: list[tuple[torch.Tensor, torch.Tensor]] = []
+    containers: list[tuple[Any, Any]] = []
+    # L-BFGS never writes to the many vectors in its history.
+    is_history_constant = isinstance(optimizer, torch.optim.LBFGS)
+    seen: set[int] = set()
+    todo: list[Any] = [*parameters_of([optimizer]), vars(optimizer)]
     with unobserved(), torch.no_grad():
-        weights = [(p, p.clone()) for p in parameters_of([optimizer])]
-        state = {p: {k: copied(v) for k, v in own.items()} for p, own in optimizer.state.items()}
+        while todo:
+            if id(value := todo.pop()) in seen:
+                continue
+            seen.add(id(value))
+            if isinstance(value, torch.Tensor):
+                tensors.append((value, value.clone()))
+            elif isinstance(value, torch.nn.Module):
+                todo += [*value.parameters(), *value.buffers()]
+            elif isinstance(value, dict):
+                containers.append((value, dict(value)))
+                todo += value.values()
+            elif isinstance(value, list):
+                containers.append((value, list(value)))
+                todo += [v for v in value if not (is_history_constant and torch.is_tensor(v))]
 
     def restore() -> None:
-        with torch.no_grad():
-            for parameter, values in weights:
-                parameter.copy_(values)
-        optimizer.state.clear()
-        optimizer.state.update(state)
+        with unobserved(), torch.no_grad():
+            for container, contents in containers:
+                container.clear()
+                (container.update if isinstance(container, dict) else container.extend)(contents)
+            for tensor, values in tensors:
+                tensor.copy_(values)
 
     return restore

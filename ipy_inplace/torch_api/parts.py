@@ -6,10 +6,11 @@ import functools
 import re
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from ipy_inplace.torch_api.state import C, flattened
 
@@ -101,6 +102,16 @@ def is_within_step(scaler: object) -> bool:
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def first_step_post_hook(
+    optimizer: torch.optim.Optimizer, hook: Callable[..., None]
+) -> RemovableHandle:
+    """Register it ahead of the hooks that the optimizer has already."""
+    handle = optimizer.register_step_post_hook(hook)
+    hooks: Any = optimizer._optimizer_step_post_hooks  # an OrderedDict, though not typed as one
+    hooks.move_to_end(handle.id, last=False)
+    return handle
 
 
 def module_buffers(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:

@@ -1,5 +1,7 @@
 """What the guard says when its error is caught, when another comes first, and how to go on."""
 
+import inspect
+
 import pytest
 import torch
 from marked import blamed
@@ -106,3 +108,37 @@ def test_the_way_on_names_spoiled_state_and_no_mask(shell):
 def test_the_way_on_says_when_the_weights_have_diverged(shell):
     guarded(shell, "train(lambda: F.mse_loss(body(x * 50), x[:, :1].expand(8, 6)), steps=200)")
     assert "If training has diverged, load a checkpoint" in shell.report.advice
+
+
+@pytest.mark.parametrize("is_base_hooked", [False, True])
+def test_a_step_that_might_have_coped_is_taken_back_whole(is_base_hooked):
+    class Base(torch.optim.Adam):
+        step = inspect.unwrap(torch.optim.Adam.step, stop=lambda f: not hasattr(f, "hooked"))
+
+    class Averaging(Base):
+        def step(self):
+            self.count += 1
+            self.param_groups[0]["lr"] *= 0.5
+            self.slow["gradient"].lerp_(layer.weight.grad, 0.5)
+            super().step()
+            self.average.weight.data.lerp_(layer.weight.data, 0.5)
+
+    def state():
+        held = optimizer.count, optimizer.slow, optimizer.average.state_dict(), seen_by_hook
+        return repr([layer.state_dict(), optimizer.state_dict(), held])
+
+    layer, seen_by_hook = torch.nn.Linear(2, 1), []
+    if is_base_hooked:  # torch runs the hooks again in the step of each class that has an instance
+        Base(layer.parameters())
+    optimizer = Averaging(layer.parameters())
+    optimizer.count, optimizer.slow = 0, {"gradient": torch.zeros(1, 2)}
+    optimizer.average = torch.nn.Linear(2, 1)
+    optimizer.register_step_post_hook(lambda *_: seen_by_hook.append(layer.weight.sum().item()))
+    with pytest.raises(FloatingPointError), ipy_inplace.watch(guard=True):
+        for value in (2.0, 3.0, 0.0):
+            optimizer.zero_grad()
+            layer(torch.full((2,), value).log()).sum().backward()
+            before = state()
+            optimizer.step()
+    assert optimizer.count == 2
+    assert state() == before
