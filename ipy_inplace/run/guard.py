@@ -32,6 +32,7 @@ from ipy_inplace.run.stopped import (
     frames_above,
     may_be_about_nan,
 )
+from ipy_inplace.run.unguarded import UnseenUpdates
 from ipy_inplace.sandbox.membership import current
 from ipy_inplace.torch_api import gradients, graph
 from ipy_inplace.torch_api.backward import BackwardCall, around_backward
@@ -69,6 +70,7 @@ class Guard:
         """Of the backward calls since the last step."""
         self._on_trial: dict[Optimizer, Callable[[], None]] = {}
         """Those that step on bad gradients, since they may cope, with what takes the step back."""
+        self._unseen = UnseenUpdates()
         self._calls = 0
         self._has_failed = False
         self._has_several_calls = self._accumulates = False
@@ -88,7 +90,7 @@ class Guard:
         self._random = RandomNotes()
         self._latest, self._places, self._calls = Evidence([self._random.take()]), set(), 0
         self.checked_steps = self._stopped = self._blocked = 0
-        self._left = set()
+        self._left, self._unseen = set(), UnseenUpdates()
         try:
             with around_backward(self._backward):
                 yield
@@ -114,6 +116,7 @@ class Guard:
         __tracebackhide__ = True
         if is_compiling() or current():
             return None
+        self._unseen.is_settled = True
         # A loss scaler hands its verdict to a fused optimizer, which then skips the step.
         if getattr(optimizer, "found_inf", None) is not None:
             return None
@@ -207,6 +210,9 @@ class Guard:
         self._on_trial.clear()  # a step on trial may have ended in an error of its own
         if self._left is not None:
             self._look_at_old_gradients(call, self._left)
+        if not self._unseen.is_settled:
+            with own_errors_as_one_line("look for updates that it cannot guard"), unobserved():
+                self._unseen.before_backward(call)
         self._calls += 1
         self._has_several_calls |= self._calls > 1
         if self._has_several_calls and not self._accumulates and self._calls < _MOST_PLACES:

@@ -142,3 +142,24 @@ def test_a_step_that_might_have_coped_is_taken_back_whole(is_base_hooked):
             optimizer.step()
     assert optimizer.count == 2
     assert state() == before
+
+
+@pytest.mark.parametrize(
+    ("update", "notices"),
+    [
+        ("for p in body.parameters(): p.data -= 0.1 * p.grad", 1),
+        ("if i % 5 == 4: torch._foreach_mul_([p.data for p in body.parameters()], 0.9)", 1),
+        ("if i % 9 == 8: opt.step()", 0),
+        ("noise.data += noise.grad.sign()", 0),
+        ("body.bias.data += 1", 0),
+    ],
+)
+def test_a_loop_that_the_guard_cannot_protect_is_told_once(update, notices, capsys):
+    body, noise = torch.nn.Linear(4, 2), torch.zeros(4, requires_grad=True)
+    names = {"torch": torch, "body": body, "noise": noise}
+    names["opt"] = torch.optim.SGD(body.parameters(), lr=0.1)
+    with ipy_inplace.watch(guard=True):
+        for i in range(20):
+            body(noise + 1).sum().backward()
+            exec(update, names | {"i": i})
+    assert capsys.readouterr().err.count("the guard cannot stop a NaN in this loop") == notices

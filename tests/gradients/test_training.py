@@ -42,3 +42,12 @@ def test_a_mistake_gets_its_line_and_its_fix(shell, name):
 def test_correct_code_gets_the_all_clear(shell, name):
     run_cells(shell, CORRECT[name])
     assert shell.report.all_clear, shell.report
+
+
+@pytest.mark.parametrize(
+    ("shape", "how"),
+    [((2, 2, 1), ".squeeze(-1)"), ((2, 1, 2), ".squeeze(-2)"), ((2, 1, 1, 2), ".reshape_as(")],
+)
+def test_the_advice_on_a_broadcast_fits_the_shapes(shell, shape, how):
+    run_cells(shell, f"train(lambda: F.mse_loss(head(body(x))[:4].view{shape}, torch.ones(2, 2)))")
+    assert how in shell.report.advice

@@ -147,11 +147,17 @@ def _broadcast(cause: training.StrayBroadcast, finding: Finding) -> Wording:
     why = "Each element of one meets every element of the other, and that goes into the loss."
     if cause.is_doubtful:
         why += " If you mean all pairs, all is well."
+    short, long = sorted(cause.shapes, key=len)
+    how = "`.reshape_as(other)` on one"
+    for axis in range(len(long)):
+        if long[:axis] + long[axis + 1 :] == short:
+            extra = axis - len(long)
+            how = f"`.squeeze({extra})` on one or `.unsqueeze({extra})` on the other"
     return Wording(
         "stray-broadcasts",
         f"{_line(finding)} broadcasts `{first}` and `{second}` to `{cause.result}`",
         why,
-        "Give both the same shape, with `.squeeze(-1)` on one or `.unsqueeze(-1)` on the other.",
+        f"Give both the same shape, with {how}.",
     )
 
 
@@ -181,10 +187,13 @@ def _twice(cause: training.SquashedTwice, finding: Finding) -> Wording:
     frames = finding.blamed.library_frames if finding.blamed else ()
     if any(frame.function == f"{layer}.forward" for frame in frames):
         operation = f"an `nn.{layer}` layer"
+    # A library's loop may make both calls.
+    is_within = snippet(cause.consumed_at) == snippet(finding.blamed)
+    target = f"{consumer}, within that call" if is_within else at(cause.consumed_at, consumer)
     return Wording(
         "misplaced-softmax",
         f"{_line(finding)} gives probabilities to {consumer}, which expects {expected}",
-        f"The result of {operation} goes straight into {at(cause.consumed_at, consumer)}.",
+        f"The result of {operation} goes straight into {target}.",
         advice,
     )
 
