@@ -64,6 +64,8 @@ class Guard:
         self._random = RandomNotes()
         self._latest = Evidence()
         """Of the pass that is under way, or has just ended."""
+        self._pass_start: list[RandomStates] = []
+        """The random state after the last step, or after a backward call that may accumulate."""
         self._spoiling: Evidence | None = None
         """Of the pass that made accumulated gradients non-finite."""
         self._places: set[int] = set()
@@ -88,7 +90,8 @@ class Guard:
     @contextlib.contextmanager
     def passes(self) -> Iterator[None]:
         self._random = RandomNotes()
-        self._latest, self._places, self._calls = Evidence([self._random.take()]), set(), 0
+        self._start_step()
+        self._places, self._calls = set(), 0
         self.checked_steps = self._stopped = self._blocked = 0
         self._left, self._unseen = set(), UnseenUpdates()
         try:
@@ -111,6 +114,11 @@ class Guard:
             with contextlib.suppress(RuntimeError):  # the device is full, or has failed
                 if may_be_about_nan(error):
                     vars(error)[EVIDENCE] = Evidence(self._latest.random)
+
+    def _start_step(self) -> RandomStates:
+        state = self._random.take()
+        self._latest, self._pass_start, self._spoiling = Evidence([state]), [state], None
+        return state
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         __tracebackhide__ = True
@@ -174,11 +182,11 @@ class Guard:
     def _stop(self, optimizer: Optimizer) -> NoReturn:
         __tracebackhide__ = True
         self._last_hooks.close()
-        evidence = self._spoiling or self._latest
+        evidence = self._spoiling if self._spoiling and self._accumulates else self._latest
         # With several optimizers, the loop's body began after this one's last step.
         if evidence is self._latest and (own := self._after_step.get(optimizer)):
             evidence.random += [] if any(own is each for each in evidence.random) else [own]
-        self._latest, self._spoiling = Evidence([self._random.take()]), None
+        self._start_step()
         weights = list(parameters_of([optimizer]))
         evidence.was_left = any(id(weight) in (self._left or ()) for weight in weights)
         with contextlib.suppress(RuntimeError), unobserved():
@@ -196,8 +204,7 @@ class Guard:
         if not (is_compiling() or current()):
             if has_step_hooks(optimizer):
                 self._last_hooks.close()
-            state = self._after_step[optimizer] = self._random.take()
-            self._latest, self._spoiling = Evidence([state]), None
+            self._after_step[optimizer] = self._start_step()
             self._places, self._calls, self._left = set(), 0, None
 
     def _backward(self, call: BackwardCall) -> AbstractContextManager[None]:
@@ -208,40 +215,45 @@ class Guard:
             is_number = type(loss) is torch.Tensor and not loss.dim()
             self._latest.loss = loss.detach() if loss is not None and is_number else None
         self._on_trial.clear()  # a step on trial may have ended in an error of its own
-        if self._left is not None:
-            self._look_at_old_gradients(call, self._left)
-        if not self._unseen.is_settled:
-            with own_errors_as_one_line("look for updates that it cannot guard"), unobserved():
+        # Before the first step, neither the weights are known nor whether gradients accumulate.
+        is_early = not self._unseen.is_settled and self._calls < _MOST_PLACES
+        leaves: list[torch.Tensor] = []
+        if self._left is not None or not self._unseen.is_settled:
+            with own_errors_as_one_line("read the weights"), unobserved():
+                if is_early or self._left is not None:
+                    leaves = graph.leaves(graph.nodes_run_by(call))
+                self._look_at_old_gradients(leaves)
                 self._unseen.before_backward(call)
         self._calls += 1
         self._has_several_calls |= self._calls > 1
-        if self._has_several_calls and not self._accumulates and self._calls < _MOST_PLACES:
+        may_accumulate = is_early or (self._has_several_calls and self._calls < _MOST_PLACES)
+        if may_accumulate and not self._accumulates:
             place = _place_of(sys._getframe(2))
             self._accumulates = place in self._places
             self._places.add(place)
-        return self._accumulating(sys._getframe(2)) if self._accumulates else _NOTHING
+        if self._accumulates or is_early:
+            weights = [*leaves, *parameters_of(list(self._after_step))]
+            return self._accumulating(sys._getframe(2), weights)
+        return _NOTHING
 
-    def _look_at_old_gradients(self, call: BackwardCall, left: set[int]) -> None:
-        self._left = None
-        with own_errors_as_one_line("read the old gradients"), unobserved():
-            leaves = graph.leaves(graph.nodes_run_by(call))
-            left -= set(map(id, leaves))
+    def _look_at_old_gradients(self, leaves: list[torch.Tensor]) -> None:
+        if self._left is not None:
+            self._left -= set(map(id, leaves))
             if not self._are_finite(leaves):
-                left |= {id(leaf) for leaf in leaves if not self._are_finite([leaf])}
-            self._left = left or None
+                self._left |= {id(leaf) for leaf in leaves if not self._are_finite([leaf])}
+            self._left = self._left or None
 
     @contextlib.contextmanager
-    def _accumulating(self, caller: FrameType) -> Iterator[None]:
+    def _accumulating(self, caller: FrameType, weights: list[torch.Tensor]) -> Iterator[None]:
         """By the time of the step, the loop's variables will be those of another batch."""
         __tracebackhide__ = True
-        weights = list(parameters_of(list(self._after_step)))
         if self._spoiling and self._are_finite(weights):  # the code has cleared them
             self._spoiling = None
         yield
         if not self._spoiling and not self._are_finite(weights):
-            self._spoiling = self._latest
-            self._spoiling.frames = [*map(FrozenFrame.of, frames_above(caller))]
-        self._latest = Evidence([self._random.take()], self._latest.loss)
+            frames = [*map(FrozenFrame.of, frames_above(caller))]
+            self._spoiling = Evidence(self._pass_start, self._latest.loss, frames)
+        self._pass_start = [self._random.take()]
 
     def _are_finite(self, weights: Iterable[torch.Tensor]) -> bool:
         """If gradients cannot be read, that is said once, and the training goes on."""

@@ -29,7 +29,8 @@ class UnseenUpdates:
 
     def before_backward(self, call: BackwardCall) -> None:
         self._calls += 1
-        if self._calls & (self._calls - 1):  # only at powers of two, since a device has to wait
+        # Only at powers of two, since a device has to wait.
+        if self.is_settled or self._calls & (self._calls - 1):
             return
         pairs = ((reference(), old) for reference, old in self._samples)
         changes = [_has_changed(weight, old) for weight, old in pairs if _is_readable(weight)]

@@ -34,6 +34,20 @@ STOPPED = {
                     opt.step(); opt.zero_grad()
         fit()
         """,
+    **{
+        f"pass {number} of {passes} before the very first step": f"""
+        def fit():
+            for i, x in enumerate(rows):
+                before()
+                inverse = F.dropout(x + 1).mul(x).add(x).rsqrt()  # culprit
+                head(body(inverse)).mean().backward()
+                if i % {passes} == {passes} - 1:
+                    opt.step(); opt.zero_grad()
+        rows = (batch for batch in batches[27 - {number} :])
+        fit()
+        """
+        for number, passes in [(1, 2), (1, 4), (3, 4)]
+    },
     "an input that its own line overwrites": """
         for x in batches:
             before()

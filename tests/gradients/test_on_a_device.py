@@ -62,7 +62,8 @@ def test_one_wait_per_backward_and_the_same_lines(tmp_path):
     done = subprocess.run([sys.executable, script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     waits, in_backward, in_forward, *in_training, stopped = done.stdout.splitlines()
-    assert (waits, in_training) == ("3", ["20", "20"])
+    # The guard also waits after the first backward, which may start an accumulation.
+    assert (waits, in_training) == ("3", ["20", "21"])
     assert "sample 3" in stopped
     assert "'(out * 0).sqrt()', '`sqrt` got 0." in in_backward
     assert "'(out - 50).sqrt()', '`sqrt` got values from -5" in in_forward
