@@ -300,3 +300,11 @@ def test_neither_copies_nor_originals_are_held_afterwards(ending):
         assert (copies[0](), original()) == (None, None)
     finally:
         gc.enable()
+
+
+def test_immortal_objects_are_not_taken_for_a_frozen_heap(monkeypatch):
+    """Python 3.12 counts them as frozen, and each re-run would then walk the whole heap."""
+    monkeypatch.setattr(gc, "get_freeze_count", lambda: 375)
+    older = []
+    listed = Sandbox({}).run(lambda _: any(each is older for each in gc.get_objects()), seconds=60)
+    assert not listed

@@ -13,6 +13,9 @@ from ipy_inplace.core.journal import Journal, replaced
 from ipy_inplace.sandbox.owners import is_users
 from ipy_inplace.source.ownership import is_library, is_users_function
 
+_MOST_IMMORTALS = 2000
+"""Python 3.12 counts its few hundred immortal objects as frozen. Any real heap is far larger."""
+
 
 def finalizer_of(cls: type) -> FunctionType | None:
     found = next((vars(base)["__del__"] for base in cls.__mro__ if "__del__" in vars(base)), None)
@@ -40,7 +43,7 @@ class NewObjects:
     def __init__(self, journal: Journal) -> None:
         journal.on_undo(gc.enable if gc.isenabled() else gc.disable)
         self._older: list[object] = []
-        if gc.get_freeze_count():  # the user's, which thawing would undo
+        if gc.get_freeze_count() > _MOST_IMMORTALS:  # the user's, which thawing would undo
             self._older = gc.get_objects()
             journal.on_undo(self._older.clear)
         else:
