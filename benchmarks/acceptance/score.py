@@ -248,7 +248,7 @@ def judge_untouched(case: Notebook, seen: dict[str, Any], printed: str) -> str |
 
 def wording(printed: str) -> Counter[str]:
     """How often each line occurs, whatever its numbers, addresses and units of time."""
-    lines = re.sub(r"0x\w+|-?\d[\d.e+-]*( [nµμm]?s\b)?", "#", printed).splitlines()
+    lines = re.sub(r"0x\w+|-?\d(e\+|[\d.e-])*( [nµμm]?s\b)?", "#", printed).splitlines()
     return Counter(line for line in lines if line.strip())
 
 
