@@ -217,13 +217,14 @@ class Guard:
         self._on_trial.clear()  # a step on trial may have ended in an error of its own
         # Before the first step, neither the weights are known nor whether gradients accumulate.
         is_early = not self._unseen.is_settled and self._calls < _MOST_PLACES
+        is_due = self._unseen.count_call()
         leaves: list[torch.Tensor] = []
-        if self._left is not None or not self._unseen.is_settled:
+        if is_early or is_due or self._left is not None:
             with own_errors_as_one_line("read the weights"), unobserved():
-                if is_early or self._left is not None:
-                    leaves = graph.leaves(graph.nodes_run_by(call))
+                leaves = graph.leaves(graph.nodes_run_by(call))
                 self._look_at_old_gradients(leaves)
-                self._unseen.before_backward(call)
+                if is_due:
+                    self._unseen.compare(leaves)
         self._calls += 1
         self._has_several_calls |= self._calls > 1
         may_accumulate = is_early or (self._has_several_calls and self._calls < _MOST_PLACES)

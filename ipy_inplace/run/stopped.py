@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dis
 import math
 import pickle
 import re
@@ -14,7 +13,7 @@ from typing import Any
 import torch
 
 from ipy_inplace.run.cell_snapshot import RandomStates
-from ipy_inplace.source.bytecode import instructions_of, is_top_level
+from ipy_inplace.source.bytecode import instructions_of, is_top_level, opname_at
 from ipy_inplace.source.ownership import is_library
 from ipy_inplace.torch_api import gradients
 from ipy_inplace.torch_api.tensors import grad_fn_of, unobserved
@@ -115,7 +114,7 @@ def _holds_nan(value: Any, may_be_data: bool) -> bool:
 def _is_users_raise(error: BaseException) -> bool:
     """An `assert` counts too."""
     return any(
-        not is_library(code.co_filename) and dis.opname[code.co_code[offset]] == "RAISE_VARARGS"
+        not is_library(code.co_filename) and opname_at(code, offset) == "RAISE_VARARGS"
         for code, offset in instructions_of(error.__traceback__)[-1:]
     )
 

@@ -8,8 +8,7 @@ from typing import TypeGuard
 
 import torch
 
-from ipy_inplace.torch_api import gradients, graph
-from ipy_inplace.torch_api.backward import BackwardCall
+from ipy_inplace.torch_api import gradients
 
 _MOST_WEIGHTS = 16
 _MOST_ELEMENTS = 1024
@@ -27,11 +26,12 @@ class UnseenUpdates:
         self._calls = 0
         self._samples: list[tuple[weakref.ref[torch.Tensor], torch.Tensor]] = []
 
-    def before_backward(self, call: BackwardCall) -> None:
+    def count_call(self) -> bool:
+        """Return whether to compare now: only at powers of two, since a device has to wait."""
         self._calls += 1
-        # Only at powers of two, since a device has to wait.
-        if self.is_settled or self._calls & (self._calls - 1):
-            return
+        return not (self.is_settled or self._calls & (self._calls - 1))
+
+    def compare(self, leaves: list[torch.Tensor]) -> None:
         pairs = ((reference(), old) for reference, old in self._samples)
         changes = [_has_changed(weight, old) for weight, old in pairs if _is_readable(weight)]
         # A forward pass may change a single one, as an embedding with `max_norm` does.
@@ -39,7 +39,7 @@ class UnseenUpdates:
             self.is_settled = True
             print(_NOTICE, file=sys.stderr)
             return
-        leaves = [*filter(_is_readable, graph.leaves(graph.nodes_run_by(call)))]
+        leaves = [*filter(_is_readable, leaves)]
         # Beside parameters, a plain leaf is an input, which an attack may update by hand.
         weights = [leaf for leaf in leaves if isinstance(leaf, torch.nn.Parameter)] or leaves
         chosen = weights[:: len(weights) // _MOST_WEIGHTS + 1]

@@ -28,8 +28,12 @@ def written_name(code: CodeType) -> str:
     return code.co_qualname.removeprefix(f"{RESUME}.<locals>.").replace(RESUMED, "")
 
 
+def opname_at(code: CodeType, lasti: int) -> str:
+    return dis.opname[code.co_code[lasti]]
+
+
 def is_return(code: CodeType, lasti: int) -> bool:
-    return dis.opname[code.co_code[lasti]] in ("RETURN_VALUE", "RETURN_CONST")
+    return opname_at(code, lasti) in ("RETURN_VALUE", "RETURN_CONST")
 
 
 def _steps(code: CodeType) -> list[dis.Instruction]:
